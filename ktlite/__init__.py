@@ -1,0 +1,1 @@
+"""ktlite serves large mixture-of-experts models on one workstation."""

@@ -1,0 +1,112 @@
+"""What the front end and the scheduler say to each other, as typed msgpack.
+
+The front end owns text: prompts arrive here as token ids, and stop strings become an `Abort`.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, field
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+
+class Generate(Struct, tag=True, kw_only=True):
+    """One completion. The sender has checked that the prompt and `max_tokens` fit the context."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int  # 0 only scores the prompt
+    min_tokens: int = 0
+    stop_tokens: list[int] = []
+    sampling: Sampling = field(default_factory=Sampling)
+    logprobs: int | None = None  # how many alternatives to report, up to MAX_LOGPROBS
+    prompt_logprobs: bool = False
+    grammar: str | None = None  # an llguidance grammar for the whole reply
+    use_cache: bool = True
+    cache_salt: str = ""
+    cache_marks: list[int] = []  # prompt lengths that other prompts are likely to share
+
+
+class Abort(Struct, tag=True):
+    """Drop a request. Outputs already on their way may still arrive; no ending follows."""
+
+    id: str
+
+
+class Shutdown(Struct, tag=True):
+    pass
+
+
+class Logprob(Struct, array_like=True):
+    """Of the model's own distribution, before temperature, penalties and masks."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Output(Struct, kw_only=True, omit_defaults=True):
+    """New tokens of one request. Its last output has `finish`; a stop token is included in `tokens`."""
+
+    id: str
+    tokens: list[int] = []
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []  # in the first output, for every prompt token but the first
+    cached_tokens: int = 0
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str = ""
+
+
+class Outputs(Struct, tag=True):
+    outputs: list[Output]
+
+
+class Ready(Struct, tag=True, kw_only=True):
+    max_model_len: int
+    vocab_size: int
+
+
+class Status(Struct, tag=True, kw_only=True):
+    """Sent about once a second, idle or busy. Counts run from start-up."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # share of the pages that running requests hold
+    expert_uses: int = 0
+    expert_hits: int = 0
+    promotions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Failed(Struct, tag=True):
+    """The scheduler's last words."""
+
+    message: str
+
+
+MAX_LOGPROBS = 20
+
+ToEngine = Generate | Abort | Shutdown
+FromEngine = Outputs | Ready | Status | Failed
+
+
+class Addresses(Struct, frozen=True):
+    """Two PUSH/PULL pipes with no high-water mark. The front end binds both, and the scheduler connects."""
+
+    requests: str
+    replies: str
+
+    @classmethod
+    def inside(cls, folder: Path) -> "Addresses":
+        return cls(f"ipc://{folder}/requests", f"ipc://{folder}/replies")

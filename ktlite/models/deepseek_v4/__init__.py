@@ -1,0 +1,1 @@
+"""DeepSeek-V4: Flash, Flash-0731 and Pro."""
