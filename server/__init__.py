@@ -1,0 +1,1 @@
+"""The HTTP front end: three API dialects over one `Backend`."""
