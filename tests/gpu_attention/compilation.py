@@ -1,0 +1,143 @@
+"""Compile kernels for a card that is not there.
+
+A *launcher function* takes no arguments and calls Triton launchers on CPU or meta tensors of true shapes. Each launch
+is compiled exactly as it would be on the card, and not run. In a test:
+
+    def test_kernels_fit_blackwell():
+        assert_fits_blackwell(launch_everything)
+
+From the repository's root, to see shared memory, registers and spills:
+
+    python -m tests.gpu_attention.compilation tests/gpu_attention/test_linear.py:launch_everything --arch 90
+"""
+
+import argparse
+import inspect
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+BLACKWELL = 120
+BLACKWELL_SHARED_BYTES = 101_376
+# Features that are missing on sm_120, depend on Triton's version there, or make results vary from run to run.
+RISKY_FEATURES = {
+    "tensor memory": r"tcgen05",
+    "TMA": r"cp\.async\.bulk|tensormap",
+    "dot_scaled": r"tt\.dot_scaled|block_scale",
+    "warp specialisation": r"warp_specialize|setmaxnreg",
+    "float atomics": r"\b(atom|red)\.\S*\bb?f(16|32|64)",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    constants: str
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+    risky_features: list[str]
+
+    def __str__(self):
+        usage = f"{self.shared_bytes} B shared, {self.registers} registers, {self.spilled_bytes} B spilled"
+        return f"{self.name}({self.constants}): {', '.join([usage, *self.risky_features])}"
+
+
+def compile_launches(function, arch=BLACKWELL):
+    """The distinct variants that a module-level launcher function reaches."""
+    # In a process of its own, because kernels that were defined for the interpreter cannot be compiled.
+    with tempfile.NamedTemporaryFile() as report:
+        target = f"{inspect.getfile(function)}:{function.__name__}"
+        command = [sys.executable, "-m", "tests.gpu_attention.compilation", target, f"--arch={arch}"]
+        subprocess.run([*command, f"--json={report.name}"], cwd=Path(__file__).parents[2], check=True)
+        return [Variant(**fields) for fields in json.load(report)]
+
+
+def assert_fits_blackwell(function):
+    variants = compile_launches(function)
+    assert variants, f"{function.__name__} launched no kernel"
+    unfit = [str(v) for v in variants if v.shared_bytes > BLACKWELL_SHARED_BYTES or v.risky_features]
+    assert not unfit, "\n".join(unfit)
+    return variants
+
+
+def _intercept(function, arch, on_new_kernel):
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    run, seen = JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            on_new_kernel(kernel)
+        return kernel
+
+    card = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+    driver.set_active(card)
+    with mock.patch.object(JITFunction, "run", compile_only):
+        function()
+
+
+def _cuobjdump(kernel, option):
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, option, cubin.name], text=True)
+
+
+def _describe(kernel):
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(kernel, "-res-usage")).groups()
+    names = kernel.src.fn.arg_names
+    constants = [f"{names[path[0]]}={value}" for path, value in kernel.src.constants.items()]
+    constants += [f"warps={kernel.metadata.num_warps}", f"stages={kernel.metadata.num_stages}"]
+    code = kernel.asm["ttir"] + kernel.asm["ttgir"] + kernel.asm["ptx"]
+    risky = [feature for feature, pattern in RISKY_FEATURES.items() if re.search(pattern, code)]
+    return Variant(kernel.name, " ".join(constants), kernel.metadata.shared, int(registers), int(stack), risky)
+
+
+def _dump(kernel, folder, index):
+    folder.mkdir(parents=True, exist_ok=True)
+    stages = {"ttgir": kernel.asm["ttgir"], "ptx": kernel.asm["ptx"], "sass": _cuobjdump(kernel, "-sass")}
+    for suffix, text in stages.items():
+        (folder / f"{index}-{kernel.name}.{suffix}").write_text(text)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("function", metavar="FILE:FUNCTION")
+    parser.add_argument("--arch", type=int, default=BLACKWELL, help="120 for Blackwell, 90 for Hopper")
+    parser.add_argument("--dump", type=Path, help="a folder for each variant's TTGIR, PTX and SASS")
+    parser.add_argument("--json", type=Path, help="a file for the variants")
+    arguments = parser.parse_args()
+    os.environ["TRITON_INTERPRET"] = "0"
+    variants = []
+
+    def record(kernel):
+        if arguments.dump:
+            _dump(kernel, arguments.dump, len(variants))
+        variants.append(_describe(kernel))
+        print(variants[-1], flush=True)
+
+    file, name = arguments.function.rsplit(":", 1)
+    _intercept(runpy.run_path(file)[name], arguments.arch, record)
+    if arguments.json:
+        arguments.json.write_text(json.dumps([asdict(variant) for variant in variants]))
+
+
+if __name__ == "__main__":
+    main()
