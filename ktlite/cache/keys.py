@@ -1,0 +1,36 @@
+"""Names for prefixes."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+
+PAGE_TOKENS = 128
+
+
+class PrefixKeys:
+    """A sequence's chain of digests: `keys[i]` stands for the salt and for every token up to the end of page i."""
+
+    def __init__(self, salt: str = "") -> None:
+        # Hashed twice, so that no salt can spell out the input of another chain's link.
+        self._seed = sha256(sha256(salt.encode(errors="surrogatepass")).digest()).digest()
+        self._digests: list[bytes] = []
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Takes all of the sequence's tokens so far, and hashes the full pages that are new."""
+        start = len(self._digests) * PAGE_TOKENS
+        if len(tokens) < start + PAGE_TOKENS:
+            return
+        fresh = array("I", tokens[start:])
+        digest = self._digests[-1] if self._digests else self._seed
+        for end in range(PAGE_TOKENS, len(fresh) + 1, PAGE_TOKENS):
+            digest = sha256(digest + fresh[end - PAGE_TOKENS : end].tobytes()).digest()
+            self._digests.append(digest)
+
+    def __getitem__(self, page: int) -> bytes:
+        return self._digests[page]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._digests)
+
+    def __len__(self) -> int:
+        return len(self._digests)
