@@ -1,0 +1,81 @@
+"""The system calls that Python does not wrap."""
+
+import ctypes
+import mmap
+import os
+import platform
+import signal
+
+import numpy as np
+
+HUGE_PAGE = 2 << 20
+
+_GENERIC_NUMBERS = {"futex": 98, "mbind": 235, "move_pages": 239}  # arm64 and every newer port
+_X86_NUMBERS = {"futex": 202, "mbind": 237, "move_pages": 279}
+IS_X86 = platform.machine() == "x86_64"
+SYSCALLS = _X86_NUMBERS if IS_X86 else _GENERIC_NUMBERS
+
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MPOL_BIND = 2
+_PR_SET_PDEATHSIG = 1
+MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 14, 23, 25
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, *args: int) -> None:
+    """Releases the GIL."""
+    if getattr(_libc, name)(*map(ctypes.c_long, args)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def create_shared(name: str, size: int) -> int:
+    """A descriptor for zeroed memory. It has no path, so nothing outlives its users, and /dev/shm sets no limit."""
+    descriptor = os.memfd_create(name)
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def map_shared(descriptor: int) -> np.ndarray:
+    """All of the descriptor's bytes, starting on a huge page. They stay mapped until the last view is dropped."""
+    size = os.fstat(descriptor).st_size
+    room = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    memory = room[-room.ctypes.data % HUGE_PAGE :][:size]
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    _call("mmap", memory.ctypes.data, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+    return memory
+
+
+def advise(memory: np.ndarray, advice: int) -> bool:
+    """Whether the kernel took the advice."""
+    try:
+        _call("madvise", memory.ctypes.data, memory.nbytes, advice)
+    except OSError:
+        return False
+    return True
+
+
+def bind_to_node(memory: np.ndarray, node: int) -> None:
+    """Pages first touched from now on come from this node, whichever process touches them."""
+    mask = np.zeros(node // 64 + 2, np.uint64)
+    mask[node // 64] = 1 << node % 64
+    start, size = memory.ctypes.data, memory.nbytes
+    _call("syscall", SYSCALLS["mbind"], start, size, _MPOL_BIND, mask.ctypes.data, 64 * len(mask), 0)
+
+
+def nodes_of(addresses: np.ndarray) -> np.ndarray:
+    """The node of the page at each int64 address; negative where no page is mapped."""
+    nodes = np.empty(len(addresses), np.int32)
+    _call("syscall", SYSCALLS["move_pages"], 0, len(addresses), addresses.ctypes.data, 0, nodes.ctypes.data, 0)
+    return nodes
+
+
+def die_with_parent(parent: int) -> None:
+    """SIGKILL, which also ends a stopped process, arrives when the thread that started this process ends."""
+    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        raise SystemExit(1)

@@ -1,0 +1,42 @@
+"""The shared memory through which tokens reach the pools and their answers come back."""
+
+import math
+import mmap
+import os
+
+import numpy as np
+
+from cpu_experts import linux
+
+_ALIGNMENT = 128  # CPUs fetch cache lines in pairs
+
+
+class Mailbox:
+    """Pool p writes out[p, t] for every t below the token count: its slice of the token's weighted experts, summed.
+
+    During a burst the sender writes the payload, then any new value to `request`, and waits until done[p, 0] equals
+    it for every pool. An expert or a token count that is out of range is answered with NaN.
+    """
+
+    def __init__(self, hidden: int, top_k: int, pools: int, capacity: int, descriptor: int | None = None) -> None:
+        """`descriptor` attaches to another process's mailbox of the same sizes."""
+        if min(hidden, top_k, pools, capacity) < 1:
+            raise ValueError(f"a mailbox needs positive sizes, not {hidden=}, {top_k=}, {pools=}, {capacity=}")
+        self.hidden, self.top_k, self.pools, self.capacity = hidden, top_k, pools, capacity
+        choices = (capacity, top_k)
+        shapes = [(1,), (1,), (pools, _ALIGNMENT // 4), choices, choices, (capacity, hidden), (pools, capacity, hidden)]
+        starts = np.cumsum([0, *(linux.round_up(4 * math.prod(shape), _ALIGNMENT) for shape in shapes)])
+        if descriptor is None:
+            descriptor = linux.create_shared("ktlite-mailbox", linux.round_up(int(starts[-1]), mmap.PAGESIZE))
+        self.descriptor = descriptor
+        self.memory = linux.map_shared(descriptor)
+        self.request, self.tokens, self.done, self.experts, weights, x, out = (
+            np.ndarray(shape, np.int32, self.memory, start) for shape, start in zip(shapes, starts, strict=False)
+        )
+        self.weights, self.x, self.out = (words.view(np.float32) for words in (weights, x, out))
+
+    def close(self) -> None:
+        """The memory itself is freed with its last view."""
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
