@@ -6,29 +6,21 @@ from ktlite.cache import SnapshotKind
 from tests.ktlite.cache.rig import Rig, keys_of
 
 MARK, PROMPT_END, REPLY_END, INTERVAL = SnapshotKind
-both_families = pytest.mark.parametrize("snapshots", [0, 4])
 
 
 def snapshot_depths(rig, keys):
     return [depth for depth in range(1, len(keys) + 1) if rig.cache.has_snapshot(keys, depth)]
 
 
-@both_families
-def test_side_requests_do_not_evict_a_long_conversation(snapshots):
+@pytest.mark.parametrize("snapshots", [0, 4])
+def test_side_requests_do_not_evict_a_long_conversation_until_it_is_long_abandoned(snapshots):
     rig, conversation = Rig(64, snapshots), keys_of((0, 60))
     rig.serve(conversation)
-    for name in range(1, 1500):
+    left = []
+    for name in range(1, 3000):
         rig.serve(keys_of((name, 2)))
-    assert rig.resumable(conversation) == 60
-
-
-@both_families
-def test_an_abandoned_conversation_ages_out_in_the_end(snapshots):
-    rig, conversation = Rig(16, snapshots), keys_of((0, 12))
-    rig.serve(conversation)
-    for name in range(1, 400):
-        rig.serve(keys_of((name, 4)))
-    assert rig.resumable(conversation) == 0
+        left.append(rig.resumable(conversation))
+    assert (left[2000], left[-1]) == (60, 0)
 
 
 @pytest.mark.parametrize(("pages", "snapshots"), [(60, 0), (60, 8), (200, 2)])
