@@ -1,0 +1,41 @@
+import time
+from functools import cache, partial
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from server.backend import Backend, BackendError
+from server.errors import error_response
+from server.generation import Core
+from server.guard import Guard, listed_origins
+from server.metrics import Metrics
+from server.openapi import describe
+from server.routes import router
+from server.settings import ServerSettings
+
+
+def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
+    """Run it on the backend's event loop. It may listen while the model loads."""
+    # FastAPI's documentation pages would load scripts from the internet.
+    app = FastAPI(title="ktlite", version="1", docs_url=None, redoc_url=None)
+    app.state.backend = backend
+    app.state.settings = settings
+    app.state.started = int(time.time())
+    app.state.metrics = Metrics(backend)
+    app.state.core = Core(backend, app.state.metrics, settings.max_queue)
+    app.include_router(router)
+    app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
+
+    for kind in (BackendError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(Guard, settings=settings)
+    if origins := listed_origins(settings):
+        # Outside the guard, because a browser's preflight carries no key.
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    return error_response(request.scope["path"], error)

@@ -1,0 +1,76 @@
+"""Replies of OpenAI's Chat Completions API."""
+
+from dataclasses import dataclass, field
+
+from server.backend import CallStart, Delta, Finish
+from server.dialects.chat_request import ChatBody
+from server.dialects.choices import ChoicesReply
+from server.dialects.reply import Json, logprobs_entry
+
+
+@dataclass
+class ChatChoice:
+    started: bool = False
+    reasoning: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    calls: list[tuple[CallStart, list[str]]] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+
+
+class ChatReply(ChoicesReply):
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+    whole_object = "chat.completion"
+
+    def __init__(self, body: ChatBody, model: str) -> None:
+        super().__init__(body.job(), body, model)
+        self._choices = [ChatChoice() for _ in range(self.job.choices)]
+
+    def on_delta(self, choice: int, delta: Delta) -> None:
+        state, change, logprobs = self._choices[choice], {}, None
+        if delta.reasoning:
+            state.reasoning.append(delta.reasoning)
+            change["reasoning_content"] = delta.reasoning
+        if delta.text:
+            state.text.append(delta.text)
+            change["content"] = delta.text
+        if delta.logprobs is not None:
+            state.logprobs.append(logprobs_entry(delta.logprobs))
+            logprobs = {"content": state.logprobs[-1:]}
+        self.send_choice(choice, {"delta": self._with_role(choice, change), "logprobs": logprobs}, delta)
+
+    def on_call(self, choice: int, call: CallStart) -> None:
+        self._choices[choice].calls.append((call, []))
+        self._send_call(choice, _call_fields(call, ""))
+
+    def on_arguments(self, choice: int, text: str) -> None:
+        self._choices[choice].calls[-1][1].append(text)
+        self._send_call(choice, {"function": {"arguments": text}})
+
+    def on_finish(self, choice: int, finish: Finish) -> None:
+        self.send_choice(choice, {"delta": self._with_role(choice, {}), "finish_reason": finish.reason})
+
+    def whole_choice(self, index: int) -> Json:
+        state = self._choices[index]
+        message: Json = {"role": "assistant", "content": "".join(state.text)}
+        if state.reasoning:
+            message["reasoning_content"] = "".join(state.reasoning)
+        if state.calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_call_fields(call, "".join(pieces)) for call, pieces in state.calls]
+        return {"message": message, "logprobs": {"content": state.logprobs} if state.logprobs else None}
+
+    def _send_call(self, choice: int, fields: Json) -> None:
+        call = {"index": len(self._choices[choice].calls) - 1, **fields}
+        self.send_choice(choice, {"delta": self._with_role(choice, {"tool_calls": [call]})})
+
+    def _with_role(self, choice: int, change: Json) -> Json:
+        state = self._choices[choice]
+        if state.started:
+            return change
+        state.started = True
+        return {"role": "assistant", "content": "", **change}
+
+
+def _call_fields(call: CallStart, arguments: str) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

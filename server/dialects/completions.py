@@ -1,0 +1,111 @@
+"""OpenAI's Completions API."""
+
+from dataclasses import dataclass, field
+from typing import cast
+
+from server.backend import Delta, Echo, Finish, InvalidRequest, Logprobs, RawPrompt
+from server.dialects.choices import ChoiceOptions, ChoicesReply
+from server.dialects.fields import Count, Limit, TokenId, TopCount, first_given, refuse
+from server.dialects.reply import Json, finite_logprob, spelling
+from server.generation import Job
+from server.limits import MAX_CHOICES
+
+DEFAULT_MAX_TOKENS = 16
+CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class CompletionBody(ChoiceOptions, kw_only=True):
+    prompt: str | list[TokenId | str | list[TokenId]]
+    max_tokens: Count | None = None
+    logprobs: TopCount | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+    best_of: Limit | None = None
+    suffix: str | None = None
+    response_format: Json | None = None
+
+    def job(self) -> Job:
+        refuse(self, suffix="put the model's fill-in-the-middle tokens in `prompt`")
+        if (self.response_format or {}).get("type") not in (None, "text"):
+            refuse(self, response_format="use /v1/chat/completions")
+        if self.best_of not in (None, 1, self.n):
+            refuse(self, best_of="ask for `n` choices with `logprobs`, and pick one")
+        prompts = [RawPrompt(content, self.add_special_tokens is not False) for content in self._contents()]
+        max_tokens = first_given(self.max_tokens, DEFAULT_MAX_TOKENS)
+        return self.to_job(
+            "completions", prompts, max_tokens, stop=self.stop, n=self.n, logprobs=self.logprobs, echo=bool(self.echo)
+        )
+
+    def _contents(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str) or (kinds := set(map(type, self.prompt))) <= {int}:
+            return [cast(str | list[int], self.prompt)]
+        if int in kinds:
+            raise InvalidRequest("`prompt` mixes token ids with whole prompts", "prompt")
+        if len(self.prompt) > MAX_CHOICES:
+            raise InvalidRequest(f"`prompt` holds more than {MAX_CHOICES} prompts", "prompt")
+        return cast(list[str | list[int]], self.prompt)
+
+
+@dataclass
+class CompletionChoice:
+    text: list[str] = field(default_factory=list)
+    logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)  # each with its offset in characters
+    offset: int = 0
+    texts_sent: int = 0
+    logprobs_sent: int = 0
+
+    def add(self, text: str, logprobs: tuple[Logprobs, ...]) -> None:
+        self.text.append(text)
+        for entry in logprobs:
+            self.logprobs.append((self.offset, entry))
+            self.offset += len(entry.chosen.piece.translate(None, CONTINUATION_BYTES))
+
+    def take_unsent(self) -> Json:
+        fields = _choice_fields(self.text[self.texts_sent :], self.logprobs[self.logprobs_sent :])
+        self.texts_sent, self.logprobs_sent = len(self.text), len(self.logprobs)
+        return fields
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl-"
+    chunk_object = whole_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: str) -> None:
+        super().__init__(body.job(), body, model)
+        self._choices = [CompletionChoice() for _ in range(self.job.choices)]
+
+    def on_echo(self, choice: int, echo: Echo) -> None:
+        self._choices[choice].add(echo.text, echo.logprobs)  # goes out with the first token
+
+    def on_delta(self, choice: int, delta: Delta) -> None:
+        state = self._choices[choice]
+        state.add(delta.text, () if delta.logprobs is None else (delta.logprobs,))
+        self.send_choice(choice, state.take_unsent(), delta)
+
+    def on_finish(self, choice: int, finish: Finish) -> None:
+        self.send_choice(choice, self._choices[choice].take_unsent() | {"finish_reason": finish.reason})
+
+    def whole_choice(self, index: int) -> Json:
+        return _choice_fields(self._choices[index].text, self._choices[index].logprobs)
+
+
+def _choice_fields(text: list[str], logprobs: list[tuple[int, Logprobs]]) -> Json:
+    if not logprobs:
+        return {"text": "".join(text), "logprobs": None}
+    columns = {
+        "tokens": [spelling(entry.chosen) for _, entry in logprobs],
+        "token_logprobs": [finite_logprob(entry.chosen) for _, entry in logprobs],
+        "top_logprobs": [_alternatives(entry) for _, entry in logprobs],
+        "text_offset": [offset for offset, _ in logprobs],
+    }
+    return {"text": "".join(text), "logprobs": columns}
+
+
+def _alternatives(entry: Logprobs) -> Json | None:
+    """The chosen token is always among them, as in OpenAI's replies."""
+    if entry.chosen.logprob is None:
+        return None
+    alternatives: Json = {}
+    for candidate in (*entry.top, entry.chosen):
+        alternatives.setdefault(spelling(candidate), finite_logprob(candidate))
+    return alternatives

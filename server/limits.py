@@ -1,0 +1,14 @@
+"""Bounds on a request, each far above what real clients send. docs/api.md lists them."""
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 2**21  # leaves room for a million-token prompt given as ids
+MAX_MESSAGES = 65_536
+MAX_TOOLS = 2_048
+MAX_NAME_LENGTH = 256
+MAX_SCHEMA_BYTES = 256 * 2**10
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1_024
+MAX_LOGIT_BIASES = 4_096
+MAX_CHOICES = 128
+MAX_INTEGER = 2**31 - 1

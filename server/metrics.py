@@ -1,0 +1,66 @@
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from server.backend import Backend
+
+# A cold prompt of several hundred thousand tokens takes many minutes.
+REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+
+
+class Metrics:
+    """In a registry of its own, so that two servers can share a process."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._registry = CollectorRegistry()
+        self._registry.register(EngineCollector(backend))
+        self.replies = self._counter("replies", "Replies, by API and ending", "api", "ending")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished replies")
+        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache")
+        self.cache_hits = self._counter("prefix_cache_hits", "Finished replies that resumed from the prefix cache")
+        self.generated_tokens = self._counter("generated_tokens", "Tokens sampled for replies that have ended")
+        self.first_token = self._histogram("time_to_first_token", "From a request's arrival", REQUEST_BUCKETS)
+        self.per_token = self._histogram("time_per_output_token", "Each reply's mean after its first", TOKEN_BUCKETS)
+        self.duration = self._histogram("reply_duration", "From a request's arrival to its finish", REQUEST_BUCKETS)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"ktlite_{name}", meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"ktlite_{name}_seconds", meaning, buckets=buckets, registry=self._registry)
+
+
+class EngineCollector(Collector):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._backend.stats()
+        # Load generators find these three by prefix, so no other name may start like them.
+        yield GaugeMetricFamily("vllm:num_requests_running", "Requests in the batch", stats.running)
+        yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests in the queue", stats.waiting)
+        yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Share of pages in use, from 0 to 1", stats.cache_usage)
+
+        yield GaugeMetricFamily("ktlite_ready", "1 while the engine serves", self._backend.health().state == "ready")
+        yield CounterMetricFamily("ktlite_expert_uses", "Routed experts chosen", stats.expert_uses)
+        yield CounterMetricFamily("ktlite_expert_hits", "Routed experts that were hot when chosen", stats.expert_hits)
+        yield _share("ktlite_expert_hit_rate", stats.expert_hits, stats.expert_uses)
+        yield CounterMetricFamily("ktlite_expert_promotions", "Experts made hot", stats.promotions)
+        yield CounterMetricFamily("ktlite_drafted_tokens", "Tokens proposed by speculation", stats.drafted_tokens)
+        yield CounterMetricFamily("ktlite_accepted_tokens", "Drafted tokens that were kept", stats.accepted_tokens)
+        yield _share("ktlite_draft_acceptance_rate", stats.accepted_tokens, stats.drafted_tokens)
+
+        repairs = CounterMetricFamily("ktlite_tool_call_repairs", "Malformed tool calls repaired", labels=["kind"])
+        for kind, count in stats.repairs.items():
+            repairs.add_metric([kind], count)
+        yield repairs
+
+
+def _share(name: str, part: int, whole: int) -> Metric:
+    return GaugeMetricFamily(name, "Since start-up, from 0 to 1", part / whole if whole else 0.0)

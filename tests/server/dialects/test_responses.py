@@ -1,0 +1,173 @@
+import openai
+import pytest
+
+from server.backend import Delta, Message, ResponseFormat, Tool, ToolCall
+from tests.server.scripted_backend import TWO_CALLS, WEATHER, call, finish, say, scored
+from tests.server.traffic import HELLO, frames
+
+PATH = "/v1/responses"
+FUNCTION = {"type": "function", "name": "weather", "parameters": WEATHER}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def create(request, openai_sdk):
+    def send(**fields):
+        fields = {"model": "any name", "input": "Hi", "store": False, **fields}
+        if request.param == "whole":
+            return openai_sdk.responses.create(**fields)
+        with openai_sdk.responses.stream(**fields) as stream:
+            return stream.get_final_response()
+
+    return send
+
+
+@pytest.fixture
+def translate(http, backend):
+    def send(**fields):
+        assert http.post(PATH, json={"input": "Hi", **fields}).status_code == 200
+        return backend.prompt
+
+    return send
+
+
+def test_answer_with_reasoning_and_usage(create):
+    reply = create()
+    reasoning, _ = reply.output
+    assert (reasoning.content[0].text, reasoning.summary) == ("Hmm.", [])
+    assert (reply.output_text, reply.status) == ("Paris ✓", "completed")
+    usage = reply.usage
+    assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == (100, 7, 107)
+    assert (usage.input_tokens_details.cached_tokens, usage.output_tokens_details.reasoning_tokens) == (60, 2)
+
+
+def test_adjacent_items_are_one_turn(create, backend):
+    backend.script = TWO_CALLS
+    reply = create(tools=[FUNCTION, {"type": "web_search"}])
+    results = [
+        {"type": "function_call_output", "call_id": "call_a", "output": "sunny"},
+        {"type": "function_call_output", "call_id": "call_b", "output": [{"type": "input_text", "text": "wet"}]},
+    ]
+    create(tools=[FUNCTION, {"type": "web_search"}], input=[*HELLO, *reply.output, *results])
+    calls = (
+        ToolCall(id="call_a", name="weather", arguments='{"city": "Paris"}'),
+        ToolCall(id="call_b", name="weather", arguments='{"city": "Rome"}'),
+    )
+    assert backend.prompt.messages[1:] == (
+        Message(role="assistant", content="Checking.", reasoning="Look.", tool_calls=calls),
+        Message(role="tool", content="sunny", tool_call_id="call_a"),
+        Message(role="tool", content="wet", tool_call_id="call_b"),
+    )
+    assert backend.prompt.tools == (Tool(name="weather", parameters=WEATHER),)
+
+
+def test_namespaced_custom_and_search_calls_keep_their_form(create, backend):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: PATCH"}
+    group = {"type": "namespace", "name": "sky", "description": "Forecasts", "tools": [FUNCTION]}
+    tools = [group, {"type": "custom", "name": "apply_patch", "format": grammar}, SEARCH]
+    sampled = [("a", "sky__weather", "{}"), ("b", "apply_patch", '{"input":"a\\nb"}'), ("c", "tool_search", '{"q":1}')]
+    backend.script = [*(event for parts in sampled for event in call(*parts)), *finish("tool_calls")]
+    grouped, custom, search = output = create(tools=tools).output
+    assert (grouped.type, grouped.namespace, grouped.name) == ("function_call", "sky", "weather")
+    assert (custom.type, custom.input) == ("custom_tool_call", "a\nb")
+    assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"q": 1})
+    assert "start: PATCH" in backend.prompt.tools[1].parameters["properties"]["input"]["description"]
+
+    create(tools=tools, input=[*HELLO, *output, {"type": "custom_tool_call_output", "call_id": "b", "output": "ok"}])
+    _, assistant, result = backend.prompt.messages
+    assert [(call.id, call.name, call.arguments) for call in assistant.tool_calls] == sampled
+    assert result == Message(role="tool", content="ok", tool_call_id="b")
+
+
+def test_a_reply_that_is_cut_short_still_completes_its_stream(create, backend):
+    backend.script = [*say("a"), *finish("length")]
+    reply = create(max_output_tokens=1)
+    assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert (reply.output_text, backend.requests[-1].max_tokens) == ("a", 1)
+
+
+def test_logprobs_cover_the_tokens_of_a_split_character(create, backend):
+    halves = Delta(token=1, logprobs=scored(b"\xc3", -1.0)), Delta(token=2, text="é", logprobs=scored(b"\xa9", -2.0))
+    backend.script = [*halves, *finish()]
+    (part,) = create(include=["message.output_text.logprobs"]).output[0].content
+    assert [(entry.bytes, entry.logprob) for entry in part.logprobs] == [([0xC3], -1.0), ([0xA9], -2.0)]
+    assert backend.requests[-1].logprobs == 0
+
+
+def test_order_of_events(http, backend):
+    backend.script = TWO_CALLS
+    events = frames(http, PATH, tools=[FUNCTION])
+
+    def item(*inner):
+        return ["output_item.added", *inner, "output_item.done"]
+
+    def part(kind):
+        return item("content_part.added", f"{kind}.delta", f"{kind}.done", "content_part.done")
+
+    def arguments(pieces):
+        return item(*["function_call_arguments.delta"] * pieces, "function_call_arguments.done")
+
+    middle = part("reasoning_text") + part("output_text") + arguments(2) + arguments(1)
+    names = [event["type"].removeprefix("response.") for event in events]
+    assert names == ["created", "in_progress", *middle, "completed"]
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == events[-1]["response"]["output"]
+
+
+def test_leading_developer_messages_join_the_instructions(translate):
+    def developer(words):
+        return {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": words}]}
+
+    prompt = translate(instructions="One", input=[developer("Two"), developer("Three"), *HELLO, developer("Later")])
+    assert [(message.role, message.content) for message in prompt.messages] == [
+        ("system", "One\n\nTwo\n\nThree"),
+        ("user", "Hi"),
+        ("system", "Later"),
+    ]
+
+
+def test_tools_lead_the_prompt_only_if_they_come_before_the_first_turn(translate):
+    late, found = (Tool(name=name, deferred=True) for name in ("late", "found"))
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [FUNCTION]},
+        *HELLO,
+        {"type": "tool_search_output", "call_id": "c", "tools": [{"type": "function", "name": "found"}]},
+        {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "late"}]},
+    ]
+    prompt = translate(input=items)
+    assert prompt.tools == (Tool(name="weather", parameters=WEATHER), found, late)
+    loaded = [(message.role, message.loaded_tools) for message in prompt.messages]
+    assert loaded == [("user", ()), ("tool", (found,)), ("system", (late,))]
+
+
+def test_a_tool_is_deferred_only_if_a_search_can_find_it(translate):
+    hidden = FUNCTION | {"defer_loading": True}
+    assert translate(tools=[hidden, SEARCH]).tools[0].deferred
+    assert not translate(tools=[hidden, {"type": "tool_search"}]).tools[0].deferred
+
+
+def test_options(translate):
+    prompt = translate(
+        reasoning={"effort": "medium", "summary": "auto"},
+        text={"verbosity": "low", "format": {"type": "json_schema", "name": "w", "schema": WEATHER}},
+        tools=[FUNCTION],
+        tool_choice={"type": "function", "name": "weather"},
+    )
+    assert (prompt.thinking, prompt.effort, prompt.response_format) == (True, "high", ResponseFormat(WEATHER))
+    assert (prompt.tool_choice, prompt.forced_tool) == ("required", "weather")
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"background": True}, "background"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input"),
+        ({"input": [{"content": "Hi"}]}, "input.role"),
+    ],
+)
+def test_refusals(create, fields, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        create(extra_body=fields)
+    assert caught.value.param == param

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from server.backend import InvalidRequest
+from server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from server.wire import decode
+from tests.server.traffic import BODIES
+
+JSON = {"content-type": "application/json; charset=utf-8"}
+MALFORMED = {
+    "empty": b"",
+    "cut short": b'{"model": "a',
+    "not an object": b"[]",
+    "not UTF-8": b'{"model": "\xff"}',
+    "lone surrogate": rb'{"model": "\ud83d"}',
+    "NaN": b'{"temperature": NaN}',
+    "infinite": b'{"temperature": 1e999}',
+    "long integer": b'{"seed": ' + b"9" * 5000 + b"}",
+    "deep": b'{"unknown": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
+    "deep and open": b'{"unknown": ' + b"[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize("case", MALFORMED)
+def test_malformed_bodies(http, path, case):
+    body = MALFORMED[case].replace(b"{", json.dumps(BODIES[path])[:-1].encode() + b",", 1)
+    response = http.post(path, content=body, headers=JSON)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+@pytest.mark.parametrize("headers", [{}, {"content-type": "text/plain"}])
+def test_the_content_type_must_be_json(http, headers):
+    assert http.post("/v1/completions", content=b'{"prompt": "Hi"}', headers=headers).status_code == 415
+
+
+def test_the_size_limit_holds_with_or_without_a_declared_length(http):
+    largest = b'{"prompt": "Hi"}'.ljust(MAX_BODY_BYTES)
+    assert http.post("/v1/completions", content=largest, headers=JSON).status_code == 200
+    for content in (largest + b" ", iter([largest, b" "])):
+        assert http.post("/v1/completions", content=content, headers=JSON).status_code == 413
+
+
+@pytest.mark.parametrize("value", [b"0,", b"[],", b'",",'])
+def test_too_many_values(value):
+    with pytest.raises(InvalidRequest, match="JSON values"):
+        decode(b"[" + value * MAX_JSON_VALUES + b"0]", list)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.text('"\\[]{},a', max_size=12), st.integers(MAX_JSON_DEPTH - 1, MAX_JSON_DEPTH + 2))
+def test_depth_is_exact_whatever_the_strings_hold(text, depth):
+    value = text
+    for level in range(depth):
+        value = {text: value} if level % 2 else [text, value, text]
+    if depth <= MAX_JSON_DEPTH:
+        assert decode(json.dumps(value).encode(), object) == value
+    else:
+        with pytest.raises(InvalidRequest, match="nested"):
+            decode(json.dumps(value).encode(), object)
