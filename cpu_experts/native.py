@@ -29,7 +29,7 @@ def entry(function: Callable[..., Any]) -> Any:
         return njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:
         logger.warning(
-            "no folder to cache %s in, so each start spends seconds compiling it; set NUMBA_CACHE_DIR to a writable one",
+            "no folder to cache %s in, so each start spends seconds compiling it; NUMBA_CACHE_DIR can name one",
             function.__name__,
         )
         return njit(**_OPTIONS)(function)

@@ -1,7 +1,6 @@
 """Float matrices to MXFP4, for checkpoints whose experts are not stored that way."""
 
 import numpy as np
-from numba import uint32
 
 from cpu_experts.layout import BLOCK
 from cpu_experts.native import entry, inner
@@ -18,9 +17,7 @@ def quantize_mxfp4(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Releases the GIL.
     """
     if weights.dtype not in (np.float32, np.uint16) or weights.ndim < 1 or weights.shape[-1] % BLOCK:
-        raise ValueError(
-            f"MXFP4 needs float32 or BF16 rows whose length is a multiple of {BLOCK}, not {weights.dtype} {weights.shape}"
-        )
+        raise ValueError(f"MXFP4 needs float32 or BF16 rows in blocks of {BLOCK}, not {weights.dtype} {weights.shape}")
     *rows, columns = weights.shape
     codes, scales = np.empty((*rows, columns // 2), np.uint8), np.empty((*rows, columns // BLOCK), np.uint8)
     source = np.ascontiguousarray(weights).reshape(-1).view(np.uint8)
@@ -63,14 +60,14 @@ def _scale_without_clipping(bits: np.ndarray, exponents: np.ndarray, scaled: np.
     """Bring each block's magnitudes into [0, 6]. False if one is not finite."""
     values = bits.view(np.float32)
     for block in range(len(exponents)):
-        top = uint32(0)
+        top = np.uint32(0)
         for i in range(BLOCK):
-            top = max(top, uint32(bits[BLOCK * block + i] & 0x7FFFFFFF))
+            top = max(top, np.uint32(bits[BLOCK * block + i] & 0x7FFFFFFF))
         if top >= _INFINITY:
             return False
         # 6 is 1.5 × 2², and the addend carries when the mantissa is above 1.5. Both candidates stay normal floats.
         exponents[block] = max(((np.int64(top) + 0x3FFFFF) >> 23) - 2, 2)
-        inverse = uint32((254 - np.int64(exponents[block])) << 23).view(np.float32)
+        inverse = np.uint32((254 - np.int64(exponents[block])) << 23).view(np.float32)
         for i in range(BLOCK):
             scaled[BLOCK * block + i] = abs(values[BLOCK * block + i]) * inverse
     return True
@@ -85,7 +82,7 @@ def _nearest(magnitude: np.float32) -> np.float32:
 
 @inner
 def _half_power_below(magnitude: np.float32) -> np.float32:
-    return np.float32(0.5) * uint32(np.float32(magnitude).view(np.uint32) & _INFINITY).view(np.float32)
+    return np.float32(0.5) * np.uint32(np.float32(magnitude).view(np.uint32) & _INFINITY).view(np.float32)
 
 
 @inner

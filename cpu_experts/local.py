@@ -1,0 +1,52 @@
+"""Experts computed on the calling thread: the scheduler's hot experts when there is no GPU."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from cpu_experts.job import create_job
+from cpu_experts.layout import ExpertLayout
+from cpu_experts.team import create_signals, lead
+from cpu_experts.tiers import Tier
+
+
+class LocalExperts:
+    """`memory` is uint8 [slots, expert_bytes]. Its contents may change between calls. For one thread at a time."""
+
+    def __init__(self, memory: np.ndarray, layout: ExpertLayout, tier: Tier) -> None:
+        if memory.dtype != np.uint8 or memory.shape[1:] != (layout.expert_bytes,) or not memory.flags.c_contiguous:
+            raise ValueError(
+                f"slots must be contiguous uint8 [n, {layout.expert_bytes}], not {memory.dtype} {memory.shape}"
+            )
+        self._memory, self._layout, self._tier = memory, layout, Tier(tier)
+        self._signals = create_signals()
+        self._reserve(1, 1)
+        # Compiles now, so that no request has to wait for it.
+        self.compute(np.zeros((1, layout.hidden), np.float32), np.full((1, 1), -1), np.zeros((1, 1)))
+
+    def compute(self, x: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """x [T, hidden], slots [T, k] with -1 to skip, and weights [T, k], to the weighted sum, float32 [T, hidden]."""
+        if slots.ndim != 2 or weights.shape != slots.shape or x.shape != (len(slots), self._layout.hidden):
+            raise ValueError(f"tokens {x.shape}, slots {slots.shape} and weights {weights.shape} do not fit together")
+        tokens, top_k = slots.shape
+        if tokens > self._tokens or top_k > self._top_k:
+            self._reserve(max(tokens, self._tokens), max(top_k, self._top_k))
+        x, slots, weights = _plain(x, np.float32), _plain(slots, np.int32), _plain(weights, np.float32)
+        parts = np.empty((len(self._jobs), *x.shape), np.float32)
+        for job, out in zip(self._jobs, parts, strict=True):
+            if not lead(self._signals, job, x, slots, weights, out):
+                raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
+        return parts[0] if len(parts) == 1 else parts.sum(0)
+
+    def _reserve(self, tokens: int, top_k: int) -> None:
+        self._tokens, self._top_k = tokens, top_k
+        starts = accumulate(self._layout.slice_bytes[:-1], initial=0)
+        self._jobs = [
+            create_job(self._memory[:, start:], self._layout, part, self._tier, 1, tokens, top_k)
+            for part, start in enumerate(starts)
+        ]
+
+
+def _plain(array: np.ndarray, dtype: type) -> np.ndarray:
+    """Any other kind of array would make numba compile again."""
+    return array if array.dtype == dtype and array.flags.carray else np.array(array, dtype, order="C")

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+
+from cpu_experts import team
+from cpu_experts.layout import ExpertLayout
+from cpu_experts.local import LocalExperts
+from cpu_experts.tiers import Tier, supported_tiers
+from tests.cpu_experts.reference import TOLERANCE, Bank, relative_error
+
+LAYOUT = ExpertLayout(256, (160, 96), 10.0)
+
+
+@pytest.fixture(params=list(Tier))
+def tier(request):
+    if request.param not in supported_tiers():
+        pytest.skip(f"this CPU lacks {request.param}")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def bank():
+    return Bank(LAYOUT, 4)
+
+
+@pytest.fixture
+def experts(bank, tier):
+    return LocalExperts(bank.slots(), LAYOUT, tier)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        LAYOUT,
+        ExpertLayout(32, (32,), 1.5),
+        ExpertLayout(1024, (512,), np.inf),
+        ExpertLayout(4096, (32, 256), 10.0),
+        ExpertLayout(544, (1120,), 10.0),
+    ],
+    ids=str,
+)
+def test_matches_float64(layout, tier):
+    bank = Bank(layout, 3)
+    experts = LocalExperts(bank.slots(), layout, tier)
+    for tokens in (1, 70):  # 70 is more than one pass over an expert takes
+        batch = bank.batch(tokens, 4)
+        assert relative_error(experts.compute(*batch), bank.expected(*batch)) < TOLERANCE[tier]
+
+
+def test_a_token_does_not_depend_on_its_batch(bank, experts):
+    batch = bank.batch(90, 3)
+    alone = [experts.compute(*(array[t : t + 1] for array in batch))[0] for t in range(90)]
+    np.testing.assert_array_equal(experts.compute(*batch), alone)
+
+
+@pytest.mark.skipif(Tier.AVX512 not in supported_tiers(), reason="this CPU lacks avx512")
+def test_integer_tiers_agree_bit_for_bit(bank):
+    wide, narrow = (LocalExperts(bank.slots(), LAYOUT, tier) for tier in (Tier.AVX512, Tier.AVX2))
+    np.testing.assert_array_equal(wide.compute(*bank.batch(40, 3)), narrow.compute(*bank.batch(40, 3)))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_token_only(bank, experts, poison):
+    x, slots, weights = bank.batch(4, 2)
+    slots[:, 0] = 1
+    clean = experts.compute(x, slots, weights)
+    x[1, 77], weights[2, 0] = poison, poison
+    got = experts.compute(x, slots, weights)
+    assert np.isnan(got[1:3]).all()
+    np.testing.assert_array_equal(got[[0, 3]], clean[[0, 3]])
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e4, 1e30])
+def test_tiny_and_huge_activations(bank, experts, tier, size):
+    x, slots, weights = bank.batch(8, 3)
+    x = np.sign(x) * np.float32(size)  # exact in int8, since rounding could flip a saturated clamp
+    # Sums of whole multiples can cancel exactly, where float32 leaves a residue that is large beside the clamp.
+    tolerance = TOLERANCE[tier] if size < 1 else 0.05
+    assert relative_error(experts.compute(x, slots, weights), bank.expected(x, slots, weights)) < tolerance
+
+
+def test_zeros_and_empty_batches(bank, experts):
+    x, slots, weights = bank.batch(3, 2)
+    x[0], slots[1], weights[2] = 0, -1, 0
+    x[1], weights[1] = np.nan, np.nan  # of a token that chose nothing here
+    assert (experts.compute(x, slots, weights) == 0).all()
+    assert experts.compute(x[:0], slots[:0], weights[:0]).shape == (0, LAYOUT.hidden)
+
+
+def test_the_largest_sums_do_not_overflow(tier):
+    bank = Bank(LAYOUT, 1)
+    for codes, _ in bank.matrices[0]:
+        codes[:] = 0x77
+    bank.store.write(0, *bank.matrices[0])
+    batch = np.full((1, LAYOUT.hidden), 0.01, np.float32), np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32)
+    got = LocalExperts(bank.slots(), LAYOUT, tier).compute(*batch)
+    assert relative_error(got, bank.expected(*batch)) < TOLERANCE[tier]
+
+
+def test_any_kind_of_array_runs_without_compiling(bank, experts):
+    x, slots, weights = bank.batch(5, 2)
+    want = experts.compute(x, slots, weights)
+    x.flags.writeable = False
+    np.testing.assert_array_equal(experts.compute(x, slots.astype(np.int64), np.asfortranarray(weights)), want)
+    assert len(team.lead.signatures) == 1
+
+
+def test_bad_input_is_refused(bank, experts, tier):
+    x, slots, weights = bank.batch(2, 2)
+    with pytest.raises(ValueError, match="do not fit together"):
+        experts.compute(x[:, :32], slots, weights)
+    slots[1, 1] = 4
+    with pytest.raises(ValueError, match="below 4"):
+        experts.compute(x, slots, weights)
+    with pytest.raises(ValueError, match="slots must be contiguous"):
+        LocalExperts(bank.slots()[:, 1:], LAYOUT, tier)
