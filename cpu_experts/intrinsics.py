@@ -68,7 +68,7 @@ def address_of(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
+def prefetch(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         Emitter(builder.block).prefetch(args[0])
         builder.position_at_end(builder.block)
@@ -102,7 +102,7 @@ def await_value(words: np.ndarray, index: int, value: int, upcoming: int, size: 
     spins, end = np.int64(0), upcoming + size
     while load(words, index) != value:
         if upcoming < end:
-            _prefetch(upcoming)
+            prefetch(upcoming)
             upcoming += CACHE_LINE
         else:
             spins = spin(spins)

@@ -23,10 +23,11 @@ logger = logging.getLogger(__name__)
 def serve(setup: Setup) -> None:
     """Runs until told to stop. The calling thread leads the team, which saves a wake-up for each batch."""
     done = encode(Done())
-    with zmq.Context() as context, context.socket(zmq.PAIR) as work:
-        work.linger = 1000
+    context = zmq.Context()
+    context.linger = 0
+    _start(_answer_pings, context.socket(zmq.PAIR), setup.pulse_address)
+    with context.socket(zmq.PAIR) as work:
         work.connect(setup.work_address)
-        _start(_answer_pings, context, setup.pulse_address)
         try:
             with closing(_Worker(setup)) as worker:
                 worker.start()
@@ -37,6 +38,7 @@ def serve(setup: Setup) -> None:
             logger.debug("the pool failed", exc_info=True)
             work.send(encode(Failed(f"{type(error).__name__}: {error}")))
             work.recv()  # exiting now could be noticed before the reason is
+    context.term()
 
 
 def _start(function: Callable[..., None], *args: Any) -> Thread:
@@ -45,9 +47,8 @@ def _start(function: Callable[..., None], *args: Any) -> Thread:
     return thread
 
 
-def _answer_pings(context: zmq.Context, address: str) -> None:
-    with suppress(zmq.ContextTerminated), context.socket(zmq.PAIR) as pulse:
-        pulse.linger = 0
+def _answer_pings(pulse: zmq.Socket, address: str) -> None:
+    with suppress(zmq.ContextTerminated), pulse:
         pulse.connect(address)
         while True:
             pulse.send(encode(Done()))

@@ -72,10 +72,9 @@ def test_a_value_that_is_not_finite_spoils_its_own_token_only(bank, experts, poi
 @pytest.mark.parametrize("size", [1e-12, 1e4, 1e30])
 def test_tiny_and_huge_activations(bank, experts, tier, size):
     x, slots, weights = bank.batch(8, 3)
-    x = np.sign(x) * np.float32(size)  # exact in int8, since rounding could flip a saturated clamp
-    # Sums of whole multiples can cancel exactly, where float32 leaves a residue that is large beside the clamp.
-    tolerance = TOLERANCE[tier] if size < 1 else 0.05
-    assert relative_error(experts.compute(x, slots, weights), bank.expected(x, slots, weights)) < tolerance
+    # One channel for each token: beside the clamp, any rounding of a huge sum would be huge too.
+    x = np.eye(*x.shape, dtype=np.float32) * x * np.float32(size)
+    assert relative_error(experts.compute(x, slots, weights), bank.expected(x, slots, weights)) < TOLERANCE[tier]
 
 
 def test_zeros_and_empty_batches(bank, experts):

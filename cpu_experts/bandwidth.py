@@ -1,0 +1,59 @@
+"""The limit that the pools are measured against: how fast their cores can read their memory, computing nothing."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import numpy as np
+
+from cpu_experts.intrinsics import address_of, fetch_add, prefetch
+from cpu_experts.native import entry
+from cpu_experts.simd import CACHE_LINE
+from cpu_experts.store import ExpertStore
+from cpu_experts.topology import PoolSpec
+
+_CHUNK = 1 << 20  # threads claim this many bytes at a time
+_MOST_BYTES = 4 << 30  # of each region
+# Streams that a thread reads side by side, and how far ahead it prefetches each. CPUs differ in which is best.
+_PATTERNS = ((1, 2048), (1, 8192), (2, 4096), (4, 2048), (8, 1024))
+
+
+def read_bandwidth(store: ExpertStore, specs: Sequence[PoolSpec]) -> float:
+    """Bytes per second, by the best of several patterns. The store should be filled, and far larger than the caches."""
+    ends = (*store.region_starts[1:], len(store.memory))
+    regions = [store.memory[start:end][:_MOST_BYTES] for start, end in zip(store.region_starts, ends, strict=True)]
+    _read(regions[0][:0], np.zeros(1, np.int32), 1, 0)  # compiles
+    return max(_measure(regions, specs, *pattern) for pattern in _PATTERNS for _ in range(2))
+
+
+def _measure(regions: list[np.ndarray], specs: Sequence[PoolSpec], streams: int, distance: int) -> float:
+    cursors = [np.zeros(1, np.int32) for _ in specs]
+    readers = [(part, cpu) for part, spec in enumerate(specs) for cpu in spec.cpus]
+    together = Barrier(len(readers))
+
+    def run(part: int, cpu: int) -> tuple[float, float]:
+        together.wait()
+        os.sched_setaffinity(0, {cpu})
+        start = time.perf_counter()
+        _read(regions[part], cursors[part], streams, distance)
+        return start, time.perf_counter()
+
+    with ThreadPoolExecutor(len(readers)) as threads:
+        spans = np.array(list(threads.map(run, *zip(*readers, strict=True))))
+    return sum(region.size for region in regions) / float(spans.max() - spans.min())
+
+
+@entry
+def _read(region: np.ndarray, cursor: np.ndarray, streams: int, distance: int) -> int:
+    """One byte of each cache line brings in all of it."""
+    total, length = 0, _CHUNK // streams
+    while True:
+        start = np.int64(fetch_add(cursor, 0, 1)) * _CHUNK
+        if start >= len(region):
+            return total
+        for offset in range(start, start + length, CACHE_LINE):
+            for stream in range(streams):
+                prefetch(address_of(region, offset + stream * length + distance))
+                total += region[offset + stream * length]
