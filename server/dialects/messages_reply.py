@@ -39,7 +39,8 @@ class MessagesReply(Reply):
     """The latest block stays open until the next begins, so that there is one to carry keep-alives."""
 
     def __init__(self, body: MessagesBody, model: str) -> None:
-        super().__init__(body.job(), "msg_", model)
+        # On resuming a session, Claude Code drops the thinking of replies that name another model than its own.
+        super().__init__(body.job(), "msg_", body.model or model)
         self._blocks: list[OutputBlock] = []
         self._first_kind = "text"
 

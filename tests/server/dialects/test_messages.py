@@ -37,7 +37,7 @@ def test_answer_with_thinking_and_usage(create):
     reply = create(thinking={"type": "adaptive", "display": "omitted"})
     thought, answer = reply.content
     assert (thought.thinking, answer.text, reply.stop_reason) == ("Hmm.", "Paris ✓", "end_turn")
-    assert thought.signature
+    assert thought.signature and reply.model == "any name"
     assert (reply.usage.input_tokens, reply.usage.cache_read_input_tokens, reply.usage.output_tokens) == (40, 60, 7)
 
 
