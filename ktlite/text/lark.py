@@ -1,0 +1,46 @@
+"""Writes grammars in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ktlite.text.json_text import to_json
+
+# With free whitespace a model can pad a value for ever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Lark:
+    """Collects definitions. Each method returns the name by which another definition refers to its result."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def rule(self, *sequence: str) -> str:
+        return self._define("rule", " ".join(sequence))
+
+    def any_text(self, ending: str = "") -> str:
+        """Any ordinary tokens, the last of which spell `ending`."""
+        return self._define("TEXT", f"/(?s:.*)/ {literal(ending)}")
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self._define("json", "%json " + to_json({**schema, "x-guidance": _JSON_STYLE}))
+
+    def finish(self, *start: str) -> str:
+        definitions = [f"{name}: {body}" for body, name in self._names.items()]
+        return "\n".join(["%llguidance {}", f"start: {' '.join(start)}", *definitions])
+
+    def _define(self, prefix: str, body: str) -> str:
+        return self._names.setdefault(body, f"{prefix}_{len(self._names)}")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+
+
+def control(token: int) -> str:
+    return f"<[{token}]>"
+
+
+def one_of(choices: Iterable[str]) -> str:
+    return f"({' | '.join(choices)})"

@@ -1,0 +1,94 @@
+"""A checkpoint's `tokenizer.json`, with control tokens kept apart from ordinary text."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from ktlite.errors import CheckpointError
+
+FILE = "tokenizer.json"
+
+# Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 upwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), start=256))
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    """Every added token is a control token, flagged special or not: V4 flags neither its turn markers nor `<think>`."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / FILE
+        try:
+            self._full = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{path} is not a readable tokenizer ({error}). Download it again.") from None
+        self._full.no_truncation()
+        self._full.no_padding()
+        self._plain = tokenizers.Tokenizer(self._full.model)
+        self._plain.normalizer = self._full.normalizer
+        self._plain.pre_tokenizer = self._full.pre_tokenizer
+        self._byte_level = isinstance(self._full.decoder, tokenizers.decoders.ByteLevel)
+        added = self._full.get_added_tokens_decoder()
+        self._spellings = {token: entry.content for token, entry in added.items()}
+        self.controls = {spelling: token for token, spelling in self._spellings.items()}
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+
+    def control(self, spelling: str) -> int:
+        if spelling not in self.controls:
+            raise CheckpointError(f"its {FILE} has no token {spelling}")
+        return self.controls[spelling]
+
+    def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
+        """The spelling of a control token stays text, so that no message can forge a turn."""
+        # Only the batch calls release the GIL.
+        batch = self._plain.encode_batch_fast([well_formed(text) for text in texts], add_special_tokens=False)
+        return [encoding.ids for encoding in batch]
+
+    def encode_raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """For a prompt whose author writes the control tokens."""
+        return self._full.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._full.decode(list(tokens), skip_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text. Nothing for an id that only pads the model's vocabulary."""
+        if token in self._spellings:
+            return self._spellings[token].encode()
+        piece = self._full.id_to_token(token)
+        if piece is None:
+            return b""
+        if self._byte_level:
+            return piece.translate(_UNPRINTABLE).encode("latin-1", "replace")
+        if byte := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # Other decoders treat the first token of a text apart, most often by dropping its space.
+        return self.decode([token, token])[len(self.decode([token])) :].encode()
+
+
+class Detokenizer:
+    """Turns a stream of tokens into text, holding back an unfinished UTF-8 character.
+
+    Special tokens give no text, and neither does any token of a checkpoint without a tokenizer.
+    """
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        if self._tokenizer is None or token in self._tokenizer.special:
+            return ""
+        return self._utf8.decode(self._tokenizer.token_bytes(token))
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def well_formed(text: str) -> str:
+    """Replaces lone surrogates, which JSON allows and which clients leave behind when they truncate a text."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
