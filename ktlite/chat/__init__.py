@@ -1,0 +1,1 @@
+"""From a request to the scheduler's tokens and back, for any model family."""

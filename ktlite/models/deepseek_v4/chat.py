@@ -1,0 +1,110 @@
+"""DeepSeek-V4's chat format. The checkpoint has no template, so the turns are written here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, takewhile
+from pathlib import Path
+from typing import Any
+
+from ktlite.models.deepseek_v4 import dsml, dsml_reader
+from ktlite.models.deepseek_v4.chat_head import write_head
+from ktlite.text.chat_format import ChatFormat, Piece, Rendered, Sampled, shown_text
+from ktlite.text.lark import Lark
+from ktlite.text.reply import ReplySyntax
+from ktlite.text.tokenizer import Tokenizer
+from server.backend import Conversation, Effort, Message, ToolCall
+
+_BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+_USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+_THINK, _END_THINK = "<think>", "</think>"
+
+# The first release has a text for its highest effort only, which later releases use for "high".
+_FIRST_RELEASE_EFFORTS: dict[Effort, Effort] = {"low": "low", "high": "low", "max": "high"}
+
+
+def chat_format(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> ChatFormat:
+    return V4Chat(tokenizer, first_release=not any(key.startswith("dspark_") for key in config))
+
+
+class V4Chat:
+    """Thinks by default, at low effort."""
+
+    def __init__(self, tokenizer: Tokenizer, first_release: bool) -> None:
+        spellings = (_BOS, _EOS, _USER, _ASSISTANT, _THINK, _END_THINK, dsml.SPELLING)
+        self._ids = {spelling: tokenizer.control(spelling) for spelling in spellings}
+        self._efforts = _FIRST_RELEASE_EFFORTS if first_release else {}
+        self.end_of_turn = self._ids[_EOS]
+        self.syntax = ReplySyntax(
+            call_token=self._ids[dsml.SPELLING],
+            call_spelling=dsml.SPELLING,
+            calls_lead=dsml.CALLS_LEAD,
+            openers=dsml_reader.OPENERS,
+            read_calls=dsml_reader.read_calls,
+            end_of_reasoning=self._ids[_END_THINK],
+        )
+
+    def render(self, conversation: Conversation, sampled: Mapping[int, Sampled]) -> Rendered:
+        thinking = conversation.thinking is not False
+        effort = (conversation.effort or "low") if thinking else "low"
+        system = list(takewhile(lambda message: message.role == "system", conversation.messages))
+        head = write_head(
+            "\n\n".join(map(shown_text, system)),
+            [tool for tool in conversation.tools if not tool.deferred],
+            conversation.response_format,
+            self._efforts.get(effort, effort),
+            self._ids,
+        )
+        turns = list(self._turns(conversation, len(system), thinking, sampled))
+        if conversation.continue_final_message:
+            return Rendered(head, turns[:-1])  # without its end-of-turn token
+        return Rendered(head, [*turns, *self._open_reply(thinking)], ends_in_reasoning=thinking)
+
+    def call_grammar(self, lark: Lark, schemas: Mapping[str, Mapping[str, Any] | None], parallel: bool) -> str:
+        return dsml.CallGrammar(lark, self.syntax.call_token).block(schemas, parallel)
+
+    def _turns(
+        self, conversation: Conversation, first: int, thinking: bool, sampled: Mapping[int, Sampled]
+    ) -> Iterator[Piece]:
+        messages = conversation.messages
+        last_user = max((index for index, message in enumerate(messages) if _is_users(message)), default=-1)
+        latest_calls: Sequence[ToolCall] = ()
+        for from_user, run in groupby(range(first, len(messages)), lambda index: _is_users(messages[index])):
+            if from_user:
+                yield from (self._ids[_USER], _user_turn([messages[index] for index in run], latest_calls))
+                continue
+            for index in run:
+                message = messages[index]
+                if message.role == "system":
+                    yield shown_text(message)  # where it stands, since moving it to the front would lose the cache
+                    continue
+                keeps_reasoning = thinking and (bool(conversation.tools) or index > last_user)
+                yield from self._assistant_turn(message, keeps_reasoning, sampled.get(index))
+                latest_calls = message.tool_calls or latest_calls
+
+    def _assistant_turn(self, message: Message, keeps_reasoning: bool, sampled: Sampled | None) -> Iterator[Piece]:
+        yield from self._open_reply(keeps_reasoning)
+        if sampled and sampled.began_in_reasoning == keeps_reasoning:
+            yield sampled.tokens
+        else:
+            if keeps_reasoning:
+                yield from (message.reasoning or "", self._ids[_END_THINK])
+            yield message.content
+            if message.tool_calls:
+                yield from dsml.write_calls(message.tool_calls, self.syntax.call_token)
+        yield self.end_of_turn
+
+    def _open_reply(self, with_reasoning: bool) -> tuple[int, int]:
+        return self._ids[_ASSISTANT], self._ids[_THINK if with_reasoning else _END_THINK]
+
+
+def _is_users(message: Message) -> bool:
+    return message.role in ("user", "tool")
+
+
+def _user_turn(messages: list[Message], calls: Sequence[ToolCall]) -> str:
+    """A result carries no id, so its place among the results says which call it answers."""
+    order = {call.id: place for place, call in enumerate(calls)}
+    results = iter(sorted((m for m in messages if m.role == "tool"), key=lambda m: order.get(m.tool_call_id, 0)))
+    return "\n\n".join(
+        f"<tool_result>{shown_text(next(results))}</tool_result>" if message.role == "tool" else shown_text(message)
+        for message in messages
+    )

@@ -1,0 +1,66 @@
+"""Granite's chat format: the checkpoint's own template, which leaves it to us to write calls into a message."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ktlite.models.granite import calls
+from ktlite.text.chat_format import ChatFormat, Rendered, Sampled, describe_tool, shown_text
+from ktlite.text.json_text import to_json
+from ktlite.text.lark import Lark
+from ktlite.text.reply import ReplySyntax
+from ktlite.text.template import ChatTemplate, Slots
+from ktlite.text.tokenizer import Tokenizer
+from server.backend import Conversation, Message
+
+
+def chat_format(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> ChatFormat:
+    return GraniteChat(folder, tokenizer)
+
+
+class GraniteChat:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self.end_of_turn = tokenizer.control("<|end_of_text|>")
+        self.syntax = ReplySyntax(
+            call_token=tokenizer.control(calls.SPELLING),
+            call_spelling=calls.SPELLING,
+            openers=calls.OPENERS,
+            read_calls=calls.read_calls,
+        )
+        self._template = ChatTemplate(folder, tokenizer.controls)
+        # Granite 3.0's template drops every role that it does not list.
+        self._roles = {"tool": "tool_response"} if "'tool_response'" in self._template.source else {}
+
+    def render(self, conversation: Conversation, sampled: Mapping[int, Sampled]) -> Rendered:
+        slots = Slots(self._template)
+        messages = [
+            {"role": self._roles.get(message.role, message.role), "content": _content(message, sampled.get(at), slots)}
+            for at, message in enumerate(conversation.messages)
+        ]
+        head_end, prompt_end = slots.hold(""), slots.hold("")
+        if first_turn := next((message for message in messages if message["role"] != "system"), None):
+            first_turn["content"] = head_end + first_turn["content"]
+        if conversation.continue_final_message:
+            messages[-1]["content"] += prompt_end
+        tools = [
+            {"type": "function", "function": describe_tool(tool)} for tool in conversation.tools if not tool.deferred
+        ]
+        prompt = self._template.render(
+            messages=messages,
+            tools=json.loads(slots.shield(to_json(tools))) or None,
+            add_generation_prompt=not conversation.continue_final_message,
+        ).partition(prompt_end)[0]
+        # The cut is made at a control token, where it cannot change how the text is tokenized.
+        cut = max(0, prompt.rfind("<|start_of_role|>", 0, max(0, prompt.find(head_end))))
+        return Rendered(slots.pieces(prompt[:cut]), slots.pieces(prompt[cut:]))
+
+    def call_grammar(self, lark: Lark, schemas: Mapping[str, Mapping[str, Any] | None], parallel: bool) -> str:
+        return calls.call_grammar(lark, self.syntax.call_token, schemas, parallel)
+
+
+def _content(message: Message, sampled: Sampled | None, slots: Slots) -> str:
+    if sampled:
+        return slots.hold(sampled.tokens)
+    text = slots.shield(shown_text(message))
+    return text + calls.SPELLING + slots.shield(calls.write_calls(message.tool_calls)) if message.tool_calls else text

@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ktlite.chat.conversations import TOOLS, FrontEnd, chat
+from tests.ktlite.text.checkpoints import small_granite, spelt_out
+
+T = "<|tool_call|>"
+GOOD = '{"name": "read_file", "arguments": {"path": "}]é"}}'
+CALL = ("read_file", {"path": "}]é"})
+
+ACCEPTED = {
+    "plain": (f"{T}[{GOOD}]", [CALL], {}),
+    "parallel and spaced": (f'{T} [\n{GOOD},\n {{"arguments": {{}}, "name": "grep"}}\n]\n', [CALL, ("grep", {})], {}),
+    "extra brace": (f"{T}[{GOOD}}}, {GOOD}}}]", [CALL, CALL], {"extra_brace": 2}),
+    "unclosed list": (f"{T}[{GOOD}", [CALL], {"missing_bracket": 1}),
+    "no list": (T + GOOD, [CALL], {"missing_bracket": 1}),
+    "imitated token": (f"<tool_call>[{GOOD}]", [CALL], {"missing_call_token": 1}),
+    "no token": (f"[{GOOD}]", [CALL], {"missing_call_token": 1}),
+    "arguments as text": (T + '[{"name": "grep", "arguments": "{}"}]', [("grep", {})], {"value_type": 1}),
+    "no arguments": (T + '[{"name": "grep"}]', [("grep", {})], {"missing_arguments": 1}),
+}
+REFUSED = [
+    T,
+    T + "I would rather not.",
+    T + '[{"name": "read_file", "arguments": {"path": ',
+    T + '[{"name": "other", "arguments": {}}}]',
+    T + '[{"name": "read_file", "arguments": {}}}]',
+    T + '[{"name": "grep", "arguments": {"limit": NaN}}]',
+    T + '[{"name": "grep", "arguments": {"pattern": "a"}}, "globs": []}]',
+    T + "[" * 5000,
+    '[{"name": "Ann", "age": 31}]',
+    f"Write <tool_call>[{GOOD}] to read it.",
+    f"Like this: [{GOOD}]",
+    "2 <tool",
+]
+
+
+@pytest.fixture(scope="module")
+def front(tmp_path_factory):
+    return FrontEnd(small_granite(tmp_path_factory.mktemp("granite")))
+
+
+@pytest.mark.parametrize(("text", "calls", "repairs"), ACCEPTED.values(), ids=ACCEPTED)
+def test_calls_are_read_and_their_repairs_counted(front, text, calls, repairs):
+    reply = front.reply(chat(tools=TOOLS), text)
+    assert (reply.text, reply.calls, reply.repairs, reply.finish.reason) == ("", calls, repairs, "tool_calls")
+
+
+@pytest.mark.parametrize("text", REFUSED, ids=range(len(REFUSED)))
+def test_what_cannot_be_repaired_is_returned_as_text(front, text):
+    reply = front.reply(chat(tools=TOOLS), text)
+    assert (reply.text, reply.calls, reply.finish.reason) == (text, [], "stop")
+
+
+def test_a_cut_keeps_only_the_finished_calls(front):
+    reply = front.reply(chat(tools=TOOLS), f"Sure.{T}[{GOOD}, {GOOD[:-1]}", cut_off=True)
+    assert (reply.text, reply.calls, reply.finish.reason) == ("Sure." + GOOD[:-1], [CALL], "length")
+
+
+FRAGMENTS = [T, "<tool_call>", GOOD, *'[]{},"< ', '"name": "grep"', '"arguments": ', "text", '"\\ud800"']
+
+
+@settings(max_examples=250, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join), st.booleans())
+def test_any_jumble_reads_the_same_from_other_tokens_and_loses_no_text(front, text, cut_off):
+    usual, spelt = (front.reply(chat(tools=TOOLS), s, cut_off) for s in (text, spelt_out(front.tokenizer, text)))
+    assert (usual.text, usual.calls, usual.repairs) == (spelt.text, spelt.calls, spelt.repairs)
+    assert usual.calls or usual.text == text
