@@ -86,10 +86,18 @@ class ChatOptions(ChoiceOptions, kw_only=True):
     thinking: fields.Thinking | None = None
     chat_template_kwargs: TemplateOptions | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         if self.continue_final_message and (messages[-1].role != "assistant" or messages[-1].tool_calls):
-            raise InvalidRequest("only an assistant's last message without calls can go on", "continue_final_message")
+            raise InvalidRequest(
+                "`continue_final_message` needs a last message from the assistant, without calls",
+                "continue_final_message",
+            )
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise InvalidRequest(
+                "`add_generation_prompt: false` needs `continue_final_message`", "add_generation_prompt"
+            )
         mode, forced = self._tool_choice()
         template = self.chat_template_kwargs or TemplateOptions()
         effort = self.reasoning_effort or template.reasoning_effort

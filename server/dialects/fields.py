@@ -26,7 +26,7 @@ TokenId = Annotated[int, Meta(ge=0, le=limits.MAX_INTEGER)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-Name = Annotated[str, Meta(pattern=r'^[^\s"<>]+$', max_length=limits.MAX_NAME_LENGTH)]
+Name = Annotated[str, Meta(pattern=r'^[^\s"<>]+$(?!\n)', max_length=limits.MAX_NAME_LENGTH)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
 LogitBias = Annotated[dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_LOGIT_BIASES)]
@@ -62,7 +62,10 @@ class Options(Struct, kw_only=True):
     min_tokens: Count | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
-    cache_salt: Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)] | None = None
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_LENGTH)] | None = None
+    stop_token_ids: list[Any] | None = None
+    structured_outputs: Any = None
+    guided_json: Any = None
 
     def to_job(
         self,
@@ -75,6 +78,8 @@ class Options(Struct, kw_only=True):
         logprobs: int | None = None,
         echo: bool = False,
     ) -> Job:
+        use_format = "ask for a JSON schema in the API's own field"
+        refuse(self, stop_token_ids="use stop strings", structured_outputs=use_format, guided_json=use_format)
         stops = [stop] if isinstance(stop, str) else stop or []
         requests = tuple(
             GenerationRequest(

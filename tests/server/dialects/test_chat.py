@@ -21,15 +21,6 @@ def chat(request, openai_sdk):
     return create
 
 
-@pytest.fixture
-def translate(http, backend):
-    def send(**fields):
-        assert http.post(PATH, json={"messages": HELLO, **fields}).status_code == 200
-        return backend.requests[-1]
-
-    return send
-
-
 def test_answer_with_reasoning_and_usage(chat):
     reply = chat()
     (choice,) = reply.choices
@@ -160,6 +151,8 @@ def test_constraints(translate):
         ({"tools": [{"function": {"name": "f", "parameters": {"enum": ["x" * 300_000]}}}]}, "tools"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"functions": [{"name": "f"}]}, "functions"),
+        ({"guided_json": WEATHER}, "guided_json"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"continue_final_message": True}, "continue_final_message"),
     ],
 )

@@ -20,15 +20,6 @@ def create(request, anthropic_sdk):
     return send
 
 
-@pytest.fixture
-def translate(http, backend):
-    def send(**fields):
-        assert http.post(f"{PATH}?beta=true", json={"messages": HELLO, **fields}).status_code == 200
-        return backend.prompt
-
-    return send
-
-
 def text(words):
     return {"type": "text", "text": words, "cache_control": {"type": "ephemeral"}}
 
@@ -97,11 +88,11 @@ def test_the_billing_line_goes_and_later_system_text_stays_in_place(translate):
         Message(role="system", content="Reminder"),
     )
     for system in ([text(billing), text("Be brief.")], f"{billing}\nBe brief.", "Be brief."):
-        assert translate(system=system, messages=messages).messages == expected
+        assert translate(system=system, messages=messages).prompt.messages == expected
 
 
 def test_blocks_and_a_string_are_the_same_message(translate):
-    assert translate(messages=[{"role": "user", "content": [text("Hi")]}]) == translate()
+    assert translate(messages=[{"role": "user", "content": [text("Hi")]}]).prompt == translate().prompt
 
 
 def test_other_blocks_become_text(translate):
@@ -111,7 +102,7 @@ def test_other_blocks_become_text(translate):
         {"type": "search_result", "source": "a book", "content": [text("A passage")]},
         {"type": "novelty", "content": {"type": "error"}},
     ]
-    (message,) = translate(messages=[{"role": "user", "content": blocks}]).messages
+    (message,) = translate(messages=[{"role": "user", "content": blocks}]).prompt.messages
     note = "[{} content omitted: this model reads only text]".format
     assert message.content.split("\n\n") == [note("image"), "A page", "A passage", note("novelty")]
 
@@ -123,7 +114,7 @@ def test_deferred_tools_are_shown_once_where_they_are_named(translate):
     definition = {"type": "tool_definition", "definition": {"name": "defined", "input_schema": {}}}
     additions = [{"type": "tool_addition", "tool": tool} for tool in ({"name": "added"}, definition)]
     messages = [{"role": "user", "content": [found, found]}, {"role": "system", "content": additions}]
-    prompt = translate(tools=[*tools, {"type": "web_search_20250305", "name": "web_search"}], messages=messages)
+    prompt = translate(tools=[*tools, {"type": "web_search_20250305", "name": "web_search"}], messages=messages).prompt
     assert prompt.tools == (late, added, defined)
     assert [(message.content, message.loaded_tools) for message in prompt.messages] == [
         ("", (late,)),
@@ -134,22 +125,22 @@ def test_deferred_tools_are_shown_once_where_they_are_named(translate):
 
 def test_nothing_is_deferred_to_a_search_that_cannot_run(translate):
     tools = [{"type": "tool_search_tool_regex_20251119", "name": "search"}, TOOLS[0] | {"defer_loading": True}]
-    assert translate(tools=tools).tools == (Tool(name="weather", parameters=WEATHER),)
+    assert translate(tools=tools).prompt.tools == (Tool(name="weather", parameters=WEATHER),)
 
 
 def test_options(translate):
-    assert (translate().thinking, translate(thinking={"type": "disabled"}).thinking) == (False, False)
+    assert (translate().prompt.thinking, translate(thinking={"type": "disabled"}).prompt.thinking) == (False, False)
     prompt = translate(
         thinking={"type": "enabled", "budget_tokens": 1024},
         output_config={"effort": "max", "format": {"type": "json_schema", "schema": WEATHER}},
         tools=TOOLS,
         tool_choice={"type": "tool", "name": "weather", "disable_parallel_tool_use": True},
-    )
+    ).prompt
     assert (prompt.thinking, prompt.effort, prompt.response_format) == (True, "max", ResponseFormat(WEATHER))
     assert (prompt.tool_choice, prompt.forced_tool, prompt.parallel_tool_calls) == ("required", "weather", False)
-    assert translate(tools=TOOLS, tool_choice={"type": "any"}).tool_choice == "required"
+    assert translate(tools=TOOLS, tool_choice={"type": "any"}).prompt.tool_choice == "required"
 
 
 def test_a_last_assistant_turn_is_continued(translate):
-    assert translate(messages=[*HELLO, {"role": "assistant", "content": "The answer is"}]).continue_final_message
-    assert not translate().continue_final_message
+    assert translate(messages=[*HELLO, {"role": "assistant", "content": "The answer is"}]).prompt.continue_final_message
+    assert not translate().prompt.continue_final_message

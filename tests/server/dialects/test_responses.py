@@ -22,15 +22,6 @@ def create(request, openai_sdk):
     return send
 
 
-@pytest.fixture
-def translate(http, backend):
-    def send(**fields):
-        assert http.post(PATH, json={"input": "Hi", **fields}).status_code == 200
-        return backend.prompt
-
-    return send
-
-
 def test_answer_with_reasoning_and_usage(create):
     reply = create()
     reasoning, _ = reply.output
@@ -119,7 +110,9 @@ def test_leading_developer_messages_join_the_instructions(translate):
     def developer(words):
         return {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": words}]}
 
-    prompt = translate(instructions="One", input=[developer("Two"), developer("Three"), *HELLO, developer("Later")])
+    prompt = translate(
+        instructions="One", input=[developer("Two"), developer("Three"), *HELLO, developer("Later")]
+    ).prompt
     assert [(message.role, message.content) for message in prompt.messages] == [
         ("system", "One\n\nTwo\n\nThree"),
         ("user", "Hi"),
@@ -135,7 +128,7 @@ def test_tools_lead_the_prompt_only_if_they_come_before_the_first_turn(translate
         {"type": "tool_search_output", "call_id": "c", "tools": [{"type": "function", "name": "found"}]},
         {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "late"}]},
     ]
-    prompt = translate(input=items)
+    prompt = translate(input=items).prompt
     assert prompt.tools == (Tool(name="weather", parameters=WEATHER), found, late)
     loaded = [(message.role, message.loaded_tools) for message in prompt.messages]
     assert loaded == [("user", ()), ("tool", (found,)), ("system", (late,))]
@@ -143,8 +136,8 @@ def test_tools_lead_the_prompt_only_if_they_come_before_the_first_turn(translate
 
 def test_a_tool_is_deferred_only_if_a_search_can_find_it(translate):
     hidden = FUNCTION | {"defer_loading": True}
-    assert translate(tools=[hidden, SEARCH]).tools[0].deferred
-    assert not translate(tools=[hidden, {"type": "tool_search"}]).tools[0].deferred
+    assert translate(tools=[hidden, SEARCH]).prompt.tools[0].deferred
+    assert not translate(tools=[hidden, {"type": "tool_search"}]).prompt.tools[0].deferred
 
 
 def test_options(translate):
@@ -153,7 +146,7 @@ def test_options(translate):
         text={"verbosity": "low", "format": {"type": "json_schema", "name": "w", "schema": WEATHER}},
         tools=[FUNCTION],
         tool_choice={"type": "function", "name": "weather"},
-    )
+    ).prompt
     assert (prompt.thinking, prompt.effort, prompt.response_format) == (True, "high", ResponseFormat(WEATHER))
     assert (prompt.tool_choice, prompt.forced_tool) == ("required", "weather")
 
