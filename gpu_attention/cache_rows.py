@@ -17,11 +17,18 @@ def vector_row(width: int, rotary: int, packed: bool) -> tuple[torch.dtype, int]
     """The type and length of a stored vector. Packed rows are padded for 16-byte loads."""
     if not packed:
         return torch.float32, width
+    if (width - rotary) % VECTOR_BLOCK:
+        raise ValueError(f"a packed vector needs a multiple of {VECTOR_BLOCK} unturned channels, not {width - rotary}")
     return torch.uint8, -(-(width + rotary + (width - rotary) // VECTOR_BLOCK) // 16) * 16
 
 
 def key_row(width: int, packed: bool) -> tuple[torch.dtype, int]:
-    return (torch.uint8, width // 2 + width // FP4_BLOCK) if packed else (torch.float32, width)
+    """The type and length of a stored key. Packed rows are padded for 4-byte loads."""
+    if not packed:
+        return torch.float32, width
+    if width < FP4_BLOCK or width.bit_count() != 1:
+        raise ValueError(f"a packed key's width must be a power of two, and {FP4_BLOCK} at least, not {width}")
+    return torch.uint8, -(-(width // 2 + width // FP4_BLOCK) // 4) * 4
 
 
 def store_vectors(x: Tensor, rotary: int, dtype: torch.dtype) -> Tensor:
@@ -49,11 +56,17 @@ def hadamard(x: Tensor) -> Tensor:
 
 def store_keys(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Without rounding, the rotation cancels between queries and keys, so float32 rows leave it out."""
-    return torch.cat(pack_fp4(hadamard(x)), -1) if dtype == torch.uint8 else x
+    if dtype != torch.uint8:
+        return x
+    rows = torch.cat(pack_fp4(hadamard(x)), -1)
+    return torch.nn.functional.pad(rows, (0, key_row(x.shape[-1], True)[1] - rows.shape[-1]))
 
 
 def load_keys(rows: Tensor, width: int) -> Tensor:
-    return unpack_fp4(rows[..., : width // 2], rows[..., width // 2 :]) if rows.dtype == torch.uint8 else rows
+    if rows.dtype != torch.uint8:
+        return rows
+    codes, exponents, _ = rows.tensor_split([width // 2, width // 2 + width // FP4_BLOCK], -1)
+    return unpack_fp4(codes, exponents)
 
 
 def paged_rows(pages: Tensor, page_table: Tensor, run: Run, count: int) -> Tensor:

@@ -5,9 +5,13 @@ An operation reads the positions of its own run from the batch's `fresh` rows, a
 """
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.tokens import Run, Tokens
+from gpu_attention.tokens import FEW_TOKENS, Run, Tokens
+
+_COLUMNS = 1024
 
 
 def recall(ring: Tensor, fresh: Tensor, run: Run, first: int) -> Tensor:
@@ -20,3 +24,36 @@ def remember_twin(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
     """ring is [lanes, length, row], and fresh [T, row] may be a range of a wider tensor's columns."""
     kept = tokens.positions >= tokens.ends - ring.shape[1]
     ring[tokens.lanes[kept], tokens.positions[kept] % ring.shape[1]] = fresh[kept]
+
+
+def remember(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
+    _, length, width = ring.shape
+    count = min(len(tokens), max(length, FEW_TOKENS))
+    _remember_kernel[(count, triton.cdiv(width, _COLUMNS))](
+        ring, ring.stride(0), ring.stride(1), fresh, fresh.stride(0), tokens.positions, tokens.ends, tokens.lanes,
+        len(tokens) - count, length, width, _COLUMNS,
+    )  # fmt: skip
+
+
+@triton.jit
+def recalled_rows(
+    wanted: tl.tensor, start: tl.tensor, fresh_run: tl.tensor, fresh_stride: int, lane_ring: tl.tensor,
+    ring_stride: int, LENGTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`recall` inside a kernel: pointers to the rows of `wanted` positions. `fresh_run` points at the run's first."""
+    in_batch = fresh_run + (wanted - start).to(tl.int64) * fresh_stride
+    return tl.where(wanted >= start, in_batch, lane_ring + (wanted % LENGTH).to(tl.int64) * ring_stride)
+
+
+@triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["positions", "ends", "lanes"])
+def _remember_kernel(
+    ring: tl.tensor, lane_stride: int, ring_stride: int, fresh: tl.tensor, fresh_stride: int, positions: tl.tensor,
+    ends: tl.tensor, lanes: tl.tensor, first: int, LENGTH: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = first + tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(fresh + token * fresh_stride + columns, columns < WIDTH)
+    position, lane = tl.load(positions + token), tl.load(lanes + token).to(tl.int64)
+    kept = tl.where(position >= tl.load(ends + token) - LENGTH, WIDTH, 0)
+    slot = (position % LENGTH).to(tl.int64)
+    tl.store(ring + lane * lane_stride + slot * ring_stride + columns, row, columns < kept)

@@ -1,0 +1,145 @@
+"""Reading and writing the rows of `cache_rows` inside a kernel. A row's pointer type tells its format."""
+
+import triton
+import triton.language as tl
+
+from gpu_attention import cache_rows, formats
+
+_VECTOR_BLOCK = tl.constexpr(cache_rows.VECTOR_BLOCK)
+_KEY_BLOCK = tl.constexpr(formats.FP4_BLOCK)
+
+
+@triton.jit
+def page_rows(
+    pages: tl.tensor, page_stride: int, row_stride: int, lane_table: tl.tensor, numbers: tl.tensor, wanted: tl.tensor,
+    PAGE_ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Pointers to a sequence's rows `numbers`. Those that are not `wanted` must not be followed."""
+    page = tl.load(lane_table + numbers // PAGE_ROWS, wanted, 0).to(tl.int64)
+    return pages + page * page_stride + numbers % PAGE_ROWS * row_stride
+
+
+@triton.jit
+def write_vector(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> None:
+    """x is float32 [1, BLOCK]."""
+    BLOCK: tl.constexpr = x.shape[1]
+    STILL: tl.constexpr = WIDTH - ROTARY
+    columns = tl.arange(0, BLOCK)[None, :]
+    if row.dtype.element_ty == tl.uint8:
+        tail = row.to(tl.pointer_type(tl.bfloat16)) + (columns - STILL // 2)
+        tl.store(tail, x.to(tl.bfloat16), (columns >= STILL) & (columns < WIDTH))
+        scaled, exponents = _scaled_blocks(x, _VECTOR_BLOCK, 1e-4, 448.0)
+        tl.store(row + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), columns < STILL)
+        blocks = tl.arange(0, BLOCK // _VECTOR_BLOCK)[None, :]
+        tl.store(row + WIDTH + ROTARY + blocks, exponents.to(tl.uint8), blocks < STILL // _VECTOR_BLOCK)
+    else:
+        tl.store(row + columns, x, columns < WIDTH)
+
+
+@triton.jit
+def read_vectors(
+    rows: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, ROTARY: tl.constexpr, TYPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Channels FIRST to END as [rows, BLOCK], padded with zeros. Either all of them are rotary, or none is."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    rows, wanted = rows[:, None], wanted[:, None]
+    inside = wanted & (columns < END - FIRST)
+    if rows.dtype.element_ty != tl.uint8:
+        part = tl.load(rows + FIRST + columns, inside, 0.0).to(TYPE)
+    elif FIRST == WIDTH - ROTARY:
+        tail = tl.multiple_of((rows + FIRST).to(tl.pointer_type(tl.bfloat16)), (16, 16))
+        part = tl.load(tail + columns, inside, 0.0).to(tl.float32).to(TYPE)
+    else:
+        codes = tl.load(rows + FIRST + columns, inside, 0).to(tl.float8e4nv, bitcast=True).to(TYPE)
+        blocks = tl.arange(0, BLOCK // _VECTOR_BLOCK)[None, :] + FIRST // _VECTOR_BLOCK
+        scales = _power_of_two(tl.load(rows + WIDTH + ROTARY + blocks, wanted, 0)).to(TYPE)
+        codes = tl.reshape(codes, (codes.shape[0], BLOCK // _VECTOR_BLOCK, _VECTOR_BLOCK))
+        part = tl.reshape(codes * scales[:, :, None], (codes.shape[0], BLOCK))
+    return part
+
+
+@triton.jit
+def write_key(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """x is float32 [1, BLOCK]."""
+    if row.dtype.element_ty == tl.uint8:
+        codes, exponents = _key_codes(x)
+        even, odd = tl.split(tl.reshape(codes, (WIDTH // 2, 2)))
+        tl.store(row + tl.arange(0, WIDTH // 2), (even | (odd << 4)).to(tl.uint8))
+        tl.store(row + WIDTH // 2 + tl.arange(0, WIDTH // _KEY_BLOCK)[None, :], exponents.to(tl.uint8))
+    else:
+        columns = tl.arange(0, x.shape[1])[None, :]
+        tl.store(row + columns, x, columns < WIDTH)
+
+
+@triton.jit
+def read_keys(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """[rows, BLOCK], padded with zeros. Packed keys come as bfloat16, in which they are exact."""
+    rows, wanted = rows[:, None], wanted[:, None]
+    if rows.dtype.element_ty == tl.uint8:
+        places = tl.arange(0, WIDTH // 8)[None, :]
+        words = tl.load(rows.to(tl.pointer_type(tl.int32)) + places, wanted, 0)
+        scales = _power_of_two(tl.load(rows + WIDTH // 2 + places // (_KEY_BLOCK // 8), wanted, 0))
+        words = tl.interleave(words << 16, words)
+        words = tl.interleave(words << 8, words)
+        words = tl.interleave(words << 4, words)
+        keys = _scaled_fp4(words, scales).to(tl.bfloat16)
+    else:
+        columns = tl.arange(0, BLOCK)[None, :]
+        keys = tl.load(rows + columns, wanted & (columns < WIDTH), 0.0)
+    return keys
+
+
+@triton.jit
+def rounded_like_keys(x: tl.tensor) -> tl.tensor:
+    """What float32 x [rows, width] would be after being stored as packed keys."""
+    codes, exponents = _key_codes(x)
+    return _scaled_fp4(codes << 28, _power_of_two(exponents))
+
+
+@triton.jit
+def _key_codes(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    scaled, exponents = _scaled_blocks(_hadamard(x), _KEY_BLOCK, 6 * 2.0**-126, 6.0)
+    size = tl.abs(scaled)
+    steps = tl.where(size < 2, 2 * size, tl.where(size < 4, size, size * 0.5))
+    # A sum with 2^23 is rounded to a whole number, ties to even, which is then in the lowest bits.
+    codes = ((steps + 8388608.0).to(tl.int32, bitcast=True) + tl.where(size < 2, 0, tl.where(size < 4, 2, 4))) & 7
+    return codes | tl.where(scaled < 0, 8, 0), exponents
+
+
+@triton.jit
+def _scaled_fp4(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """The FP4 values in the top nibbles of words [rows, width], in equal blocks under scales [rows, blocks]."""
+    # In a float32's sign, lowest exponent bits and highest mantissa bit, a code means its value × 2^-126.
+    values = ((words >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
+    values = tl.reshape(values, (scales.shape[0], scales.shape[1], words.shape[1] // scales.shape[1]))
+    return tl.reshape(values * scales[:, :, None], words.shape)
+
+
+@triton.jit
+def _hadamard(x: tl.tensor) -> tl.tensor:
+    ROWS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    for stage in tl.static_range(16):
+        if 2**stage < WIDTH:
+            a, b = tl.split(tl.reshape(x, (ROWS, WIDTH // 2, 2)))
+            x = tl.reshape(tl.permute(tl.join(a + b, a - b), (0, 2, 1)), (ROWS, WIDTH))
+    return x * WIDTH**-0.5
+
+
+@triton.jit
+def _scaled_blocks(
+    x: tl.tensor, SIZE: tl.constexpr, LEAST: tl.constexpr, LARGEST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """x [rows, width] brought within LARGEST by a power of two for each block, and those powers' E8M0 codes."""
+    blocks = tl.reshape(x, (x.shape[0], x.shape[1] // SIZE, SIZE))
+    peaks = tl.maximum(tl.max(tl.abs(blocks), 2), LEAST)
+    # The difference of two floats' bits is the logarithm of their ratio, exact where that is a whole number.
+    limit = tl.full((), LARGEST, tl.float32).to(tl.int32, bitcast=True)
+    exponents = ((peaks.to(tl.int32, bitcast=True) - limit + 0x7FFFFF) >> 23) + 127
+    return tl.reshape(blocks * _power_of_two(254 - exponents)[:, :, None], x.shape), exponents
+
+
+@triton.jit
+def _power_of_two(exponents: tl.tensor) -> tl.tensor:
+    return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)

@@ -1,0 +1,32 @@
+import torch
+
+from benchmarks.attention import Layer
+from tests.gpu_attention.compilation import assert_fits_blackwell, compile_launches
+
+
+def launch(cases, dtype):
+    for count, context in cases:
+        for operation in Layer(count, context, dtype, "meta").operations().values():
+            operation()
+
+
+def launch_fast():
+    launch([(1, 1), (17, 17)], torch.bfloat16)
+
+
+def launch_reference():
+    launch([(1, 1), (17, 17)], torch.float32)
+
+
+def launch_fast_at_other_lengths():
+    launch([(2, 5000), (11, 2**20), (16, 2**15), (128, 128), (2047, 99_999), (2048, 2**20)], torch.bfloat16)
+
+
+def test_fast_kernels_fit_blackwell_and_a_short_warm_up_reaches_them_all():
+    assert set(map(str, assert_fits_blackwell(launch_fast))) == set(
+        map(str, compile_launches(launch_fast_at_other_lengths))
+    )
+
+
+def test_reference_kernels_fit_blackwell():
+    assert_fits_blackwell(launch_reference)
