@@ -150,7 +150,7 @@ def _claim(job: Job, word: int, total: int, least: int) -> tuple[int, int]:
     if left <= 0:
         return total, total
     size = max(least, left // (2 * threads - 1))
-    start = np.int64(fetch_add(job.progress, word, size))
+    start: int = fetch_add(job.progress, word, size)
     return min(start, total), min(start + size, total)
 
 

@@ -119,6 +119,7 @@ class Pools:
 
     def revive(self) -> bool:
         """Wait until each pool has shown that it is alive, or has been replaced. Whether any was."""
+        self.wait_ready()
         asked, replaced = time.monotonic(), False
         while any(pool.alive_at < asked for pool in self._pools):
             replaced |= self._mend(ping_every_s=0, patience_ms=POLL_MS)

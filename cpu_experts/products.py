@@ -103,7 +103,8 @@ def _read_columns(e: Emitter, start: Value, pitch: int, lanes: int) -> list[Valu
     def mix(a: Value, b: Value, pattern: tuple[int, ...]) -> Value:
         return e.pick(a, b, [group + i % 4 + i // 4 * lanes for group in range(0, lanes, 4) for i in pattern])
 
-    pairs = [(mix(*vectors[:2], pattern), mix(*vectors[2:], pattern)) for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    a, b, c, d = vectors
+    pairs = [(mix(a, b, pattern), mix(c, d, pattern)) for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(*pair, pattern) for pair in pairs for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -9,8 +10,8 @@ from numba.core import cgutils
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 CACHE_LINE = 64
 
-Value = ir.Value
-Number = Value | int
+Value: TypeAlias = ir.Value
+Number: TypeAlias = Value | int
 
 
 class Emitter(ir.IRBuilder):
