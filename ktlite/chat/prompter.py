@@ -92,7 +92,9 @@ class Prompter:
         room = engine.max_model_len - len(prompt)
         if room < (0 if request.max_tokens == 0 else 1):
             raise ContextOverflow(len(prompt), engine.max_model_len)
-        _check_ids(prompt, engine.vocab_size, "prompt")
+        given_as_ids = isinstance(request.prompt, RawPrompt) and isinstance(request.prompt.content, list)
+        if given_as_ids or self._tokenizer_for("prompt").size > engine.vocab_size:
+            _check_ids(prompt, engine.vocab_size, "prompt")
         max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         stop_tokens = {token for token in self._defaults.stop_tokens + stops if 0 <= token < engine.vocab_size}
         return Generate(
@@ -111,7 +113,10 @@ class Prompter:
     def _render(self, conversation: Conversation) -> Rendered:
         # A message that is to be continued must end exactly where the client ended it.
         finished = conversation.messages[:-1] if conversation.continue_final_message else conversation.messages
-        return self.chat.render(conversation, self.replays.find(finished))
+        try:
+            return self.chat.render(conversation, self.replays.find(finished))
+        except RecursionError:
+            raise InvalidRequest("The arguments of a tool call are nested too deeply.", "messages") from None
 
     def _encode_raw(self, prompt: RawPrompt) -> list[int]:
         if isinstance(prompt.content, str):

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ktlite.text.json_text import to_json
+from server.backend import InvalidRequest
+
+MAX_GRAMMAR_CHARACTERS = 4 << 20
 
 # With free whitespace a model can pad a value for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -15,6 +18,7 @@ class Lark:
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
+        self._written = 0
 
     def rule(self, *sequence: str) -> str:
         return self._define("rule", " ".join(sequence))
@@ -31,6 +35,9 @@ class Lark:
         return "\n".join(["%llguidance {}", f"start: {' '.join(start)}", *definitions])
 
     def _define(self, prefix: str, body: str) -> str:
+        self._written += len(body)
+        if self._written > MAX_GRAMMAR_CHARACTERS:
+            raise InvalidRequest(f"The schemas to enforce need a grammar of over {MAX_GRAMMAR_CHARACTERS >> 20} MiB.")
         return self._names.setdefault(body, f"{prefix}_{len(self._names)}")
 
 

@@ -59,7 +59,7 @@ class Slots:
     def __init__(self, template: ChatTemplate) -> None:
         self._controls = template.controls
         self._hazard = re.compile(f"{template.spellings}|{_EDGE}")
-        self._cut = re.compile(f"({template.spellings})|{_EDGE}([0-9]+){_EDGE}")
+        self._cut = re.compile(f"{template.spellings}|{_EDGE}[0-9]+{_EDGE}")
         self._contents: list[Piece] = []
 
     def hold(self, piece: Piece) -> str:
@@ -73,7 +73,7 @@ class Slots:
         pieces: list[Piece] = []
         position = 0
         for match in self._cut.finditer(rendered):
-            piece = self._controls[match[1]] if match[1] else self._contents[int(match[2])]
+            piece = self._controls[match[0]] if match[0] in self._controls else self._contents[int(match[0][1:-1])]
             pieces += [rendered[position : match.start()], piece]
             position = match.end()
         return [*pieces, rendered[position:]]

@@ -35,6 +35,7 @@ class Tokenizer:
         added = self._full.get_added_tokens_decoder()
         self._spellings = {token: entry.content for token, entry in added.items()}
         self.controls = {spelling: token for token, spelling in self._spellings.items()}
+        self.size = 1 + max(self._full.get_vocab().values(), default=0)
         self.special = frozenset(token for token, entry in added.items() if entry.special)
 
     def control(self, spelling: str) -> int:

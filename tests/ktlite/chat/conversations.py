@@ -66,7 +66,6 @@ class Reply:
 
 class FrontEnd:
     def __init__(self, folder, max_model_len=1 << 16):
-        self.folder = folder
         self.prompter = Prompter(folder)
         self.tokenizer = self.prompter.tokenizer
         self.engine = Ready(max_model_len=max_model_len, vocab_size=vocab_size(folder) if self.tokenizer else 100)

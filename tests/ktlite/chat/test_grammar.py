@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from ktlite.chat.grammar import reply_grammar
 from ktlite.text.constraint import Constraints
 from server.backend import InvalidRequest, ResponseFormat, Tool
 from tests.ktlite.chat.conversations import GREP, READ, TOOLS, FrontEnd, chat, schema
@@ -137,6 +138,13 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_was_promised(
         front.prepare(chat(tools=(READ, replace(tool, strict=True))))
     assert front.permits(chat(tools=(tool,), tool_choice="required", thinking=False), written(front, ("odd", {"x": 1})))
     assert "may miss its schema" in caplog.text
+
+
+def test_a_huge_grammar_is_refused(front):
+    wide = schema([], **{f"p{index}": {"$ref": "#/properties/p0"} for index in range(1, 5000)}, p0={"type": "null"})
+    tools = tuple(Tool(name=f"t{index}", parameters=wide, strict=True) for index in range(40))
+    with pytest.raises(InvalidRequest, match="grammar of over"):
+        reply_grammar(front.prompter.chat, chat(tools=tools), in_reasoning=False)
 
 
 @pytest.mark.parametrize("option", [{"ignore_eos": True}, {"min_tokens": 5}])

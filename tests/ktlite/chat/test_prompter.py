@@ -41,6 +41,12 @@ def test_bad_requests_are_refused_with_the_cause(front, prompt, options, complai
         front.prepare(prompt, **options)
 
 
+def test_text_cannot_reach_past_a_vocabulary_smaller_than_the_tokenizers(front):
+    front.engine = messages.Ready(max_model_len=10, vocab_size=50)
+    with pytest.raises(InvalidRequest, match="50 in prompt"):
+        front.prepare(RawPrompt("w49 w50"))
+
+
 def test_defaults_come_from_the_checkpoint(tmp_path):
     settings = {"eos_token_id": [3, 4], "temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": None}
     front = FrontEnd(write_files(word_level(tmp_path), generation_config=settings))
