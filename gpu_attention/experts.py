@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_attention import expert_kernels as kernels
+from gpu_attention import one_token_experts as one_token
 from gpu_attention.formats import FP4_BLOCK, unpack_fp4
 from gpu_attention.linear import swiglu
+from gpu_attention.slot_layout import padded
+from gpu_attention.tokens import FEW_TOKENS
 
 BLOCK_PAIRS = 128
 
@@ -77,3 +82,129 @@ def sum_pairs_twin(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
     """Add to `out` (float32 [T, D]) the rows of `grouped_experts` that are `written` (int32 [T, k], 0 or 1)."""
     rows = pair_outputs.unflatten(0, written.shape).float()
     out += torch.where(written[:, :, None] != 0, rows, 0).sum(1)
+
+
+class PairTile(NamedTuple):
+    rows: int
+    pairs: int
+    step: int
+    warps: int
+    stages: int
+
+
+class TokenTile(NamedTuple):
+    rows: int
+    warps: int
+
+
+_MIX_TILES = {8: PairTile(128, 8, 256, 4, 3), 16: PairTile(128, 16, 256, 4, 3)}
+# A block goes to the first tile that holds its pairs.
+_GROUPED_TILES = PairTile(128, 32, 256, 4, 3), PairTile(256, BLOCK_PAIRS, 128, 8, 3)
+_GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 2), TokenTile(8, 4)
+_BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
+
+
+def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    """A single bfloat16 token is rounded to int8 for each 32 values before both products, as in the CPU pools."""
+    _check(x, slots, places, weights, out)
+    if len(x) > FEW_TOKENS:
+        raise ValueError(f"mix_experts takes up to {FEW_TOKENS} tokens, not {len(x)}: use grouped_experts")
+    if len(x) == 1:
+        _mix_one_token(x, places, weights, slots, out)
+        return
+    tile, count = _MIX_TILES[8 if len(x) <= 8 else 16], places.numel()
+    blocks, pairs = places.new_empty(count, 3), places.new_empty(count, tile.pairs)
+    inputs = x.new_empty(count, tile.pairs, padded(slots.hidden))
+    kernels.plan_mix[count,](
+        x, places, blocks, pairs, inputs, count, slots.hidden, places.shape[1], tile.pairs,
+        1 << (FEW_TOKENS * places.shape[1] - 1).bit_length(),
+    )  # fmt: skip
+    pair_outputs = out.new_empty(count, slots.hidden)
+    _run_blocks(inputs, pairs, blocks, weights, slots, pair_outputs, (tile,))
+    _sum_pairs(pair_outputs, places, 0, out)
+
+
+def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    _check(x, slots, pairs, blocks, weights, out)
+    for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
+        some = blocks[first : first + _BLOCKS_AT_ONCE]
+        inputs = x.new_empty(len(some), BLOCK_PAIRS, padded(slots.hidden))
+        kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](x, pairs, some, inputs, slots.hidden, weights.shape[1], 4)
+        _run_blocks(inputs, pairs, some, weights, slots, out, _GROUPED_TILES)
+
+
+def sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
+    _require_contiguous(pair_outputs, written, out)
+    _sum_pairs(pair_outputs, written, 1, out)
+
+
+def _sum_pairs(pair_outputs: Tensor, marks: Tensor, least_mark: int, out: Tensor) -> None:
+    (count, hidden), step = out.shape, 1024
+    kernels.add_pairs[count, -(-hidden // step)](pair_outputs, marks, out, hidden, marks.shape[1], least_mark, step)
+
+
+def _require_contiguous(*tensors: Tensor) -> None:
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        raise ValueError("the expert kernels need contiguous tensors")
+
+
+def _check(x: Tensor, slots: ExpertSlots, *others: Tensor) -> None:
+    _require_contiguous(x, *others)
+    if x.shape[1] != slots.hidden or any(size % FP4_BLOCK for size in (slots.hidden, *slots.widths)):
+        raise ValueError(
+            f"inputs {list(x.shape)} must be {slots.hidden} wide, and that and the slices' widths {slots.widths} "
+            f"must be multiples of {FP4_BLOCK}"
+        )
+    memory, size = slots.memory, 3 * sum(slots.widths) * slots.hidden // FP4_BLOCK * 17
+    if memory.shape[1] != size or memory.stride(1) != 1 or memory.stride(0) % 16 or memory.data_ptr() % 16:
+        raise ValueError(f"each slot must be {size} contiguous bytes that start at a multiple of 16")
+
+
+def _mix_one_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    choices, width = places.shape[1], sum(slots.widths)
+    layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths
+    activations = x.new_empty(choices, width)
+    tile = _GATE_UP_TILE
+    one_token.token_gate_up[2 * width // tile.rows, choices](
+        x,
+        places,
+        weights,
+        activations,
+        float(slots.limit),
+        *layout,
+        width,
+        tile.rows,
+        32 * tile.warps,
+        num_warps=tile.warps,
+    )
+    tile = _DOWN_TILE
+    one_token.token_down[slots.hidden // tile.rows,](
+        activations, places, out, *layout, width, choices, tile.rows, 32 * tile.warps, num_warps=tile.warps
+    )
+
+
+def _run_blocks(
+    inputs: Tensor,
+    pairs: Tensor,
+    blocks: Tensor,
+    weights: Tensor,
+    slots: ExpertSlots,
+    out: Tensor,
+    tiles: tuple[PairTile, ...],
+) -> None:
+    width, room = sum(map(padded, slots.widths)), inputs.shape[1]
+    layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths, width, room
+    activations = inputs.new_empty(len(blocks), room, width)
+    if inputs.dtype == torch.float32:
+        tiles = (PairTile(32, room, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
+    fewest = 1
+    for tile in tiles:
+        shape = fewest, tile.pairs, tile.rows, tile.step
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        kernels.pairs_gate_up[2 * width // tile.rows, len(blocks)](
+            inputs, pairs, blocks, weights, activations, float(slots.limit), *layout, *shape, **options
+        )
+        kernels.pairs_down[-(-slots.hidden // tile.rows), len(blocks)](
+            activations, pairs, blocks, out, *layout, *shape, **options
+        )
+        fewest = tile.pairs + 1

@@ -1,11 +1,15 @@
 """Products with dense weights, which stay in the type they were stored in."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpu_attention.formats import expand_scales
+from gpu_attention.linear_kernels import matrix_product, vector_product
+from gpu_attention.tokens import FEW_TOKENS
 
 
 @dataclass(frozen=True)
@@ -36,3 +40,82 @@ def gated_linear_twin(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
     """SwiGLU of a matrix that holds the gate's rows and then as many up rows."""
     gate, up = linear_twin(x, matrix, torch.float32).chunk(2, 1)
     return swiglu(gate, up, limit).to(x.dtype)
+
+
+def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
+    return _product(x, matrix, dtype or x.dtype, groups, None)
+
+
+def gated_linear(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
+    return _product(x, matrix, x.dtype, 1, float(limit))
+
+
+class VectorTile(NamedTuple):
+    rows: int
+    warps: int
+    chunk: int
+
+
+class MatrixTile(NamedTuple):
+    rows: int
+    tokens: int
+    step: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def _vector_tile(matrix: Matrix) -> VectorTile:
+    return VectorTile(8 if len(matrix.values) >= 4096 else 4, 4, 8)
+
+
+def _matrix_tile(x: Tensor, matrix: Matrix) -> MatrixTile:
+    count, rows, size = len(x), len(matrix.values), matrix.values.itemsize
+    if x.dtype == torch.float32 or size == 4:
+        return MatrixTile(64, 32, 32, 1, 4, 2)
+    if count <= FEW_TOKENS:
+        tokens = 8 if count <= 8 else 16
+        if rows > 8192:
+            return MatrixTile(64, tokens, 256 // size, 1, 4, 4)
+        return MatrixTile(32 if rows >= 4096 else 16, tokens, 512 // size, 4, 4, 3)
+    if count <= 256:
+        return MatrixTile(64, 64, 128 // size, 1, 4, 4)
+    return MatrixTile(128, 128, 64, 1, 4, 3)
+
+
+def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
+    if (matrix.values.dtype == torch.float8_e4m3fn) != (matrix.scales is not None):
+        raise ValueError("FP8 weights need scales, and no other weights have them")
+    if matrix.scales is None:
+        return None
+    (rows, spare_rows), (columns, spare_columns) = map(divmod, matrix.values.shape, matrix.scales.shape)
+    if spare_rows or spare_columns or columns < 16 or columns.bit_count() != 1 or not matrix.scales.is_contiguous():
+        raise ValueError(
+            f"scales {list(matrix.scales.shape)} must be contiguous and cut weights {list(matrix.values.shape)} "
+            "into equal blocks whose width is a power of two from 16 on"
+        )
+    return rows, columns
+
+
+def _product(x: Tensor, matrix: Matrix, dtype: torch.dtype, groups: int, limit: float | None) -> Tensor:
+    (rows, width), count, parts = matrix.values.shape, len(x), 1 if limit is None else 2
+    if x.shape[1:] != (groups * width,) or rows % (groups * parts):
+        raise ValueError(f"inputs {list(x.shape)} do not fit weights {[rows, width]} in {groups * parts} share(s)")
+    if x.stride(1) != 1 or not matrix.values.is_contiguous():
+        raise ValueError("a product needs contiguous weights, and inputs with contiguous rows")
+    outputs, block = rows // (groups * parts), _scale_block(matrix)
+    y = torch.empty(count, groups * outputs, dtype=dtype, device=x.device)
+    tile = _vector_tile(matrix) if count == 1 else _matrix_tile(x, matrix)
+    tiles = -(-outputs * parts // tile.rows)
+    operands = x, matrix.values, matrix.scales, y, limit
+    alike = math.gcd(block[0], outputs, tile.rows // parts) if block else 1
+    shape = outputs, width, block, alike, tile.rows
+    if isinstance(tile, VectorTile):
+        step = min(32 * tile.warps * tile.chunk, max(1 << (width - 1).bit_length(), tile.chunk))
+        vector_product[tiles, groups](*operands, *shape, step, tile.chunk, num_warps=tile.warps)
+    else:
+        matrix_product[-(-count // tile.tokens), tiles, groups](
+            *operands, count, x.stride(0), *shape, tile.step, tile.tokens, tile.splits,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return y

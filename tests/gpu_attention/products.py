@@ -1,0 +1,47 @@
+"""What the tests of dense products and of experts share."""
+
+import pytest
+import torch
+
+from tests.conftest import HAS_GPU
+
+DEVICE = "cuda" if HAS_GPU else "cpu"
+# Triton's interpreter has neither inline assembly nor faithful bfloat16 arithmetic.
+PRECISIONS = [
+    pytest.param(torch.float32, id="float32"),
+    pytest.param(torch.bfloat16, id="bfloat16", marks=pytest.mark.gpu),
+]
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 6e-3}
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def random_bytes(low, high, *shape):
+    return torch.randint(low, high, shape, dtype=torch.uint8, device=DEVICE)
+
+
+def assert_rows_close(got, want, tolerance):
+    """Each row within a relative distance, and NaN in the same rows."""
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    assert torch.equal(got.isnan(), want.isnan())
+    got, want = got.double().nan_to_num(), want.double().nan_to_num()
+    errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp_min(1e-30)
+    assert errors.max() <= tolerance
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned(monkeypatch):
+    """Scratch memory starts as NaN, or as the largest integer."""
+    torch.manual_seed(0)
+
+    def poisoning(allocate):
+        def poisoned(*args, **options):
+            tensor = allocate(*args, **options)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+
+        return poisoned
+
+    monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
