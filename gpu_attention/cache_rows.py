@@ -23,12 +23,12 @@ def vector_row(width: int, rotary: int, packed: bool) -> tuple[torch.dtype, int]
 
 
 def key_row(width: int, packed: bool) -> tuple[torch.dtype, int]:
-    """The type and length of a stored key. Packed rows are padded for 4-byte loads."""
+    """The type and length of a stored key. A packed row's scales are padded to a word."""
     if not packed:
         return torch.float32, width
-    if width < FP4_BLOCK or width.bit_count() != 1:
-        raise ValueError(f"a packed key's width must be a power of two, and {FP4_BLOCK} at least, not {width}")
-    return torch.uint8, -(-(width // 2 + width // FP4_BLOCK) // 4) * 4
+    if width not in (32, 64, 128):
+        raise ValueError(f"a packed key has 32, 64 or 128 channels, not {width}")
+    return torch.uint8, width // 2 + 4
 
 
 def store_vectors(x: Tensor, rotary: int, dtype: torch.dtype) -> Tensor:

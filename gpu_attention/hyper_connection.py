@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.norm import normed, rms
+from gpu_attention.operands import computed_once
 from gpu_attention.sinkhorn import sinkhorn, sinkhorn_twin
 from gpu_attention.tokens import FEW_TOKENS
 
@@ -23,10 +24,13 @@ class _Tile(NamedTuple):
     channels: int  # at a time
     slices: int  # at most
     gate_tokens: int  # for each program that runs Sinkhorn
+    write_warps: int
+    read_warps: int
+    stages: int
 
 
-_DECODE_TILE = _Tile(FEW_TOKENS, 32, 128, 1)
-_PREFILL_TILE = _Tile(32, 64, 8, 32)
+_DECODE_TILE = _Tile(FEW_TOKENS, 32, 128, 1, 4, 4, 1)
+_PREFILL_TILE = _Tile(32, 32, 16, 32, 4, 8, 2)
 
 
 @dataclass(frozen=True)
@@ -78,14 +82,14 @@ def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnect
     _write_kernel[(slices, triton.cdiv(count, tile.tokens))](
         old, old.stride(0), old.stride(1), None if update is None else streams.gates, update,
         0 if update is None else update.stride(0), values, weights.projection, sums, count,
-        width, slices, steps, tile.tokens, tile.channels, num_stages=1,
+        width, slices, steps, tile.tokens, tile.channels, num_warps=tile.write_warps, num_stages=tile.stages,
     )  # fmt: skip
     gates, x = sums.new_empty((count, 20)), old.new_empty((count, width))
     gate_programs = triton.cdiv(count, tile.gate_tokens)
     _read_kernel[(gate_programs + count,)](
         values, values.stride(0), values.stride(1), sums, weights.base, weights.scale, weights.norm, weights.norm_eps,
         weights.gate_eps, gates, x, count, weights.sinkhorn_rounds, width, triton.next_power_of_2(width), slices,
-        triton.next_power_of_2(slices), tile.gate_tokens, num_warps=8,
+        triton.next_power_of_2(slices), tile.gate_tokens, num_warps=tile.read_warps,
     )  # fmt: skip
     return Streams(values, gates), x
 
@@ -120,7 +124,7 @@ def _write_kernel(
                 stream = mixed.to(new.dtype.element_ty)
                 tl.store(new + (tokens * 4 + j) * WIDTH + columns, stream, inside)
             squares += stream.to(tl.float32) * stream.to(tl.float32)
-            logits = _project(stream, matrices[j], logits)
+            logits = _project(computed_once(stream), matrices[j], logits)
     logits = tl.where(outputs == _SQUARES, tl.sum(squares, 1, keep_dims=True), logits)
     tl.store(sums + (tokens * SLICES + tl.program_id(0)) * _SUMS + outputs, logits, present)
 
@@ -150,7 +154,8 @@ def _project(stream: tl.tensor, matrix: tl.tensor, logits: tl.tensor) -> tl.tens
     else:
         # Two bfloat16 terms keep 16 bits of each weight.
         coarse = matrix.to(stream.dtype)
-        logits = tl.dot(stream, (matrix - coarse.to(tl.float32)).to(stream.dtype), tl.dot(stream, coarse, logits))
+        fine = (matrix - coarse.to(tl.float32)).to(stream.dtype)
+        logits = tl.dot(stream, computed_once(fine), tl.dot(stream, computed_once(coarse), logits))
     return logits
 
 

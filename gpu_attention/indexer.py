@@ -25,7 +25,7 @@ _DECODE_TILE = _Tile(64, 1, 4, 1)
 _PREFILL_TILE = _Tile(256, 64, 8, 3)
 _FLOAT32_TILE = _Tile(32, 16, 8, 1)
 _DECODE_PROGRAMS = 1024
-_DECODE_HEADS, _PREFILL_HEADS = 1, 16  # for each warp that turns queries
+_DECODE_HEADS, _PREFILL_HEADS = 1, 8  # for each warp that turns queries
 _TWIN_KEYS = 1024
 
 
@@ -127,21 +127,32 @@ def _score_kernel(
     GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A group of one run's tokens, against every so many tiles of the keys that the last of them sees."""
-    leader = tl.program_id(1) * GROUP
-    members = 1 if GROUP == 1 else tl.minimum(token_count - leader, GROUP)
+    leader = tl.program_id(1).to(tl.int64) * GROUP
+    members = 1 if GROUP == 1 else tl.minimum(token_count - tl.program_id(1) * GROUP, GROUP)
     visible = (tl.load(positions + leader) + members) // RATIO
     table = page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
-    heads, columns = tl.arange(0, HEAD_BLOCK)[None, :], tl.arange(0, BLOCK)[:, None]
     end = tl.where(visible > COUNT, tl.minimum(visible - first, span), 0)
     for offset in range(tl.program_id(0) * KEYS, end, tl.num_programs(0) * KEYS):
         places = offset + tl.arange(0, KEYS)
+        if GROUP == 1:  # A lone query is asked for first, so that it arrives with the keys.
+            query, weights = _load_query(turned, head_weights, weight_stride, leader, HEADS, WIDTH, HEAD_BLOCK, BLOCK)
         rows = page_rows(keys, page_stride, row_stride, table, first + places, places < end, PAGE_ROWS)
         tile = read_keys(rows, places < end, WIDTH, BLOCK)
         for member in range(members):
-            token = (leader + member).to(tl.int64)
-            query = tl.load(
-                turned + (token * HEADS + heads) * WIDTH + columns, (heads < HEADS) & (columns < WIDTH), 0.0
-            )
-            weights = tl.load(head_weights + token * weight_stride + heads, heads < HEADS, 0.0)
+            token = leader + member
+            if GROUP > 1:
+                query, weights = _load_query(
+                    turned, head_weights, weight_stride, token, HEADS, WIDTH, HEAD_BLOCK, BLOCK
+                )
             matches = tl.maximum(tl.dot(tile, query, input_precision="ieee"), 0.0)
             tl.store(ranks + token * span + places, rank_of(tl.sum(matches * weights, 1)))
+
+
+@triton.jit
+def _load_query(
+    turned: tl.tensor, head_weights: tl.tensor, weight_stride: int, token: tl.tensor, HEADS: tl.constexpr,
+    WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    heads, columns = tl.arange(0, HEAD_BLOCK)[None, :], tl.arange(0, BLOCK)[:, None]
+    query = tl.load(turned + (token * HEADS + heads) * WIDTH + columns, (heads < HEADS) & (columns < WIDTH), 0.0)
+    return query, tl.load(head_weights + token * weight_stride + heads, heads < HEADS, 0.0)

@@ -92,8 +92,8 @@ def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Ten
     else:
         splits, tile_tokens, out, log_masses = 1, rows // members, torch.empty_like(queries), None
     _attend_kernel[(groups, triton.cdiv(count, tile_tokens), splits)](
-        queries, float(scale), out, log_masses, count, *paging, PAGE_TOKENS, query_heads, groups, width, block, tile_tokens, rows,
-        tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+        queries, float(scale), out, log_masses, count, *paging, PAGE_TOKENS, query_heads, groups, width, block,
+        tile_tokens, rows, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out if log_masses is None else join_splits(out, log_masses)
 
@@ -102,7 +102,8 @@ def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Ten
 def _store_kernel(
     fresh: tl.tensor, token_stride: int, head_stride: int, frequencies: tl.tensor, queries: tl.tensor, pages: tl.tensor,
     page_stride: int, row_stride: int, positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int,
-    PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+    PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turn a token's queries and keys, and put its keys and values in their page."""
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK // 2)[None, :]
@@ -125,8 +126,8 @@ def _store_kernel(
 def _attend_kernel(
     queries: tl.tensor, scale: float, out: tl.tensor, log_masses: tl.tensor, count: int, pages: tl.tensor,
     page_stride: int, row_stride: int, positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int,
-    PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A group's heads for TOKENS tokens of one run, over every `splits`th tile of keys. The longest go first."""
     group, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)

@@ -38,11 +38,9 @@ def turned_pairs(a: tl.tensor, b: tl.tensor, angles: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
-def tail_frequencies(
-    frequencies: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr
-) -> tl.tensor:
+def tail_frequencies(frequencies: tl.tensor, BLOCK: tl.constexpr, width: int, ROTARY: tl.constexpr) -> tl.tensor:
     """[1, BLOCK / 2]: a frequency for each pair of a vector's channels, which is zero before its last ROTARY."""
-    pairs = tl.arange(0, BLOCK // 2)[None, :] - (WIDTH - ROTARY) // 2
+    pairs = tl.arange(0, BLOCK // 2)[None, :] - (width - ROTARY) // 2
     return tl.load(frequencies + pairs, (pairs >= 0) & (pairs < ROTARY // 2), 0.0)
 
 

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from gpu_attention import cache_rows, formats
+from gpu_attention.operands import computed_once
 
-_VECTOR_BLOCK = tl.constexpr(cache_rows.VECTOR_BLOCK)
+PART = tl.constexpr(cache_rows.VECTOR_BLOCK)  # the channels of a vector that share a scale, and are read together
 _KEY_BLOCK = tl.constexpr(formats.FP4_BLOCK)
 
 
@@ -28,35 +29,52 @@ def write_vector(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.c
     if row.dtype.element_ty == tl.uint8:
         tail = row.to(tl.pointer_type(tl.bfloat16)) + (columns - STILL // 2)
         tl.store(tail, x.to(tl.bfloat16), (columns >= STILL) & (columns < WIDTH))
-        scaled, exponents = _scaled_blocks(x, _VECTOR_BLOCK, 1e-4, 448.0)
+        scaled, exponents = _scaled_blocks(x, PART, 1e-4, 448.0)
         tl.store(row + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), columns < STILL)
-        blocks = tl.arange(0, BLOCK // _VECTOR_BLOCK)[None, :]
-        tl.store(row + WIDTH + ROTARY + blocks, exponents.to(tl.uint8), blocks < STILL // _VECTOR_BLOCK)
+        blocks = tl.arange(0, BLOCK // PART)[None, :]
+        tl.store(row + WIDTH + ROTARY + blocks, exponents.to(tl.uint8), blocks < STILL // PART)
     else:
         tl.store(row + columns, x, columns < WIDTH)
 
 
 @triton.jit
-def read_vectors(
-    rows: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr, ROTARY: tl.constexpr, TYPE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Channels FIRST to END as [rows, BLOCK], padded with zeros. Either all of them are rotary, or none is."""
-    columns = tl.arange(0, BLOCK)[None, :]
+def fetch_vectors(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> tl.tuple:
+    """Start to read rows, for `unpack_vectors`: their parts as stored, and those parts' scales if they are packed."""
+    STILL: tl.constexpr = WIDTH - ROTARY
     rows, wanted = rows[:, None], wanted[:, None]
-    inside = wanted & (columns < END - FIRST)
-    if rows.dtype.element_ty != tl.uint8:
-        part = tl.load(rows + FIRST + columns, inside, 0.0).to(TYPE)
-    elif FIRST == WIDTH - ROTARY:
-        tail = tl.multiple_of((rows + FIRST).to(tl.pointer_type(tl.bfloat16)), (16, 16))
-        part = tl.load(tail + columns, inside, 0.0).to(tl.float32).to(TYPE)
+    exponents = ()
+    if rows.dtype.element_ty == tl.uint8:
+        tails = tl.multiple_of((rows + STILL).to(tl.pointer_type(tl.bfloat16)), (16, 16))
+        parts = load_parts(rows, tails, wanted, WIDTH, ROTARY)
+        for part in tl.static_range(len(parts) - 1):
+            exponents += (tl.load(rows + WIDTH + ROTARY + part, wanted, 0),)
     else:
-        codes = tl.load(rows + FIRST + columns, inside, 0).to(tl.float8e4nv, bitcast=True).to(TYPE)
-        blocks = tl.arange(0, BLOCK // _VECTOR_BLOCK)[None, :] + FIRST // _VECTOR_BLOCK
-        scales = _power_of_two(tl.load(rows + WIDTH + ROTARY + blocks, wanted, 0)).to(TYPE)
-        codes = tl.reshape(codes, (codes.shape[0], BLOCK // _VECTOR_BLOCK, _VECTOR_BLOCK))
-        part = tl.reshape(codes * scales[:, :, None], (codes.shape[0], BLOCK))
-    return part
+        parts = load_parts(rows, rows + STILL, wanted, WIDTH, ROTARY)
+    return parts, exponents
+
+
+@triton.jit
+def unpack_vectors(parts: tl.tuple, exponents: tl.tuple, TYPE: tl.constexpr) -> tl.tuple:
+    vectors = ()
+    for part in tl.static_range(len(parts)):
+        if part < len(exponents):
+            values = parts[part].to(tl.float8e4nv, bitcast=True).to(TYPE) * _power_of_two(exponents[part]).to(TYPE)
+        else:
+            values = parts[part].to(tl.float32).to(TYPE)
+        vectors += (computed_once(values),)
+    return vectors
+
+
+@triton.jit
+def load_parts(
+    rows: tl.tensor, tails: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr
+) -> tl.tuple:
+    """Vectors at rows [n, 1], as parts [n, PART] padded with zeros. The last part is the rotary tail."""
+    columns, parts = tl.arange(0, PART)[None, :], ()
+    for first in tl.static_range(0, WIDTH - ROTARY, PART):
+        parts += (tl.load(rows + first + columns, wanted & (columns < WIDTH - ROTARY - first), 0),)
+    parts += (tl.load(tails + columns, wanted & (columns < ROTARY), 0),)
+    return parts
 
 
 @triton.jit
@@ -77,13 +95,13 @@ def read_keys(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
     """[rows, BLOCK], padded with zeros. Packed keys come as bfloat16, in which they are exact."""
     rows, wanted = rows[:, None], wanted[:, None]
     if rows.dtype.element_ty == tl.uint8:
-        places = tl.arange(0, WIDTH // 8)[None, :]
-        words = tl.load(rows.to(tl.pointer_type(tl.int32)) + places, wanted, 0)
-        scales = _power_of_two(tl.load(rows + WIDTH // 2 + places // (_KEY_BLOCK // 8), wanted, 0))
+        rows, places = rows.to(tl.pointer_type(tl.int32)), tl.arange(0, WIDTH // 8)[None, :]
+        words = tl.load(rows + places, wanted, 0)
+        exponents = tl.load(rows + WIDTH // 8, wanted, 0) >> (places // (_KEY_BLOCK // 8) * 8)
         words = tl.interleave(words << 16, words)
         words = tl.interleave(words << 8, words)
         words = tl.interleave(words << 4, words)
-        keys = _scaled_fp4(words, scales).to(tl.bfloat16)
+        keys = computed_once(_scaled_fp4(words, _power_of_two(exponents & 255)).to(tl.bfloat16))
     else:
         columns = tl.arange(0, BLOCK)[None, :]
         keys = tl.load(rows + columns, wanted & (columns < WIDTH), 0.0)

@@ -54,7 +54,8 @@ def _balance_columns(mix: tl.tuple, eps: float) -> tl.tuple:
 
 @triton.jit
 def _shares(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, eps: float) -> tl.tuple:
-    share = 1 / ((a + b) + (c + d + eps))
+    total = (a + b) + (c + d + eps)
+    share = tl.rsqrt(total * total)  # a third of the instructions of a division
     return a * share, b * share, c * share, d * share
 
 

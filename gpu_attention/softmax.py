@@ -16,6 +16,7 @@ from gpu_attention.rotary import rotated, tail_frequencies
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a split without keys makes no NaN
 MOST_SPLITS = 32
+_JOINED_CHANNELS = 128  # by each program
 
 
 def split_scratch(like: Tensor, heads: int, splits: int) -> tuple[Tensor, Tensor]:
@@ -34,9 +35,9 @@ def join_splits(
     """[T, H, d]. Sinks add to each head's mass, and with frequencies the tail is turned back from `positions`."""
     count, heads, splits, width = means.shape
     out = means.new_empty((count, heads, width))
-    _join_kernel[(heads, count)](
+    _join_kernel[(heads, count, triton.cdiv(width, _JOINED_CHANNELS))](
         means, log_masses, sinks, frequencies, positions, out, splits, heads, width,
-        0 if frequencies is None else 2 * len(frequencies), triton.next_power_of_2(width), MOST_SPLITS,
+        0 if frequencies is None else 2 * len(frequencies), _JOINED_CHANNELS, MOST_SPLITS, num_warps=2,
     )  # fmt: skip
     return out
 
@@ -64,10 +65,10 @@ def _join_kernel(
     out: tl.tensor, splits: int, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, token = tl.program_id(0), tl.program_id(1)
-    row, places, columns = token * HEADS + head, tl.arange(0, SPLITS)[:, None], tl.arange(0, BLOCK)[None, :]
+    head, token, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK
+    row, places, columns = token * HEADS + head, tl.arange(0, SPLITS)[:, None], first + tl.arange(0, BLOCK)[None, :]
     if frequencies is not None:
-        position, rates = tl.load(positions + token), tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
+        position, rates = tl.load(positions + token), tail_frequencies(frequencies, BLOCK, WIDTH - first, ROTARY)
     sink = NO_SCORE if sinks is None else tl.load(sinks + head) * LOG2_E
     parts = tl.load(means + (row * splits + places) * WIDTH + columns, (places < splits) & (columns < WIDTH), 0.0)
     logs = tl.load(log_masses + row * splits + places, places < splits, NO_SCORE)

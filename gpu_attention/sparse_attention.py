@@ -10,9 +10,10 @@ from torch import Tensor
 
 from gpu_attention.cache_rows import load_vectors, paged_rows
 from gpu_attention.norm import rms
+from gpu_attention.operands import computed_once
 from gpu_attention.rings import recall, recalled_rows
 from gpu_attention.rotary import rotate_tail, rotated, tail_frequencies
-from gpu_attention.row_codec import page_rows, read_vectors
+from gpu_attention.row_codec import PART, fetch_vectors, load_parts, page_rows, unpack_vectors
 from gpu_attention.softmax import LOG2_E, MOST_SPLITS, NO_SCORE, close_split, join_splits, softmax_step, split_scratch
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
@@ -76,8 +77,10 @@ def sparse_attention(
     queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor, tokens: Tokens
 ) -> Tensor:
     (count, heads, width), rotary = queries.shape, 2 * len(frequencies)
-    if width > _WIDEST:
-        raise ValueError(f"sparse attention takes heads of up to {_WIDEST} channels, not {width}")
+    if width > _WIDEST or rotary > PART.value:
+        raise ValueError(
+            f"heads may have up to {_WIDEST} channels, {PART.value} of them rotary, not {width} and {rotary}"
+        )
     decoding = count <= FEW_TOKENS
     tile = _FLOAT32_TILE if queries.dtype == torch.float32 else _DECODE_TILE if decoding else _PREFILL_TILE
     head_block = min(tile.heads, max(triton.next_power_of_2(heads), 16))
@@ -97,23 +100,10 @@ def sparse_attention(
         frequencies, tokens.positions, tokens.starts, tokens.lanes, tokens.page_table, tokens.page_table.stride(0),
         out, log_masses, WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
         RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=0 if selected is None else selected.shape[1], HEADS=heads,
-        WIDTH=width, ROTARY=rotary, EDGES=_part_edges(width, rotary), HEAD_BLOCK=head_block, KEYS=tile.keys,
+        WIDTH=width, ROTARY=rotary, HEAD_BLOCK=head_block, KEYS=tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out if log_masses is None else join_splits(out, log_masses, sinks, frequencies, tokens.positions)
-
-
-def _part_edges(width: int, rotary: int) -> tuple[int, ...]:
-    """Tiles are powers of two wide, so a vector is cut into such parts, and then its tail: 256 + 128 + 64 + 64."""
-    edges = [0]
-    while (left := width - rotary - edges[-1]) > 0:
-        edges.append(edges[-1] + (left if left < 16 else 1 << (left.bit_length() - 1)))
-    return (*edges, width)
-
-
-@triton.constexpr_function
-def _part_block(edges: tuple[int, ...], part: int) -> int:
-    return max(triton.next_power_of_2(edges[part + 1] - edges[part]), 16)
 
 
 @triton.jit(
@@ -125,102 +115,104 @@ def _attend_kernel(
     sinks: tl.tensor, eps: float, frequencies: tl.tensor, positions: tl.tensor, starts: tl.tensor, lanes: tl.tensor,
     page_table: tl.tensor, table_stride: int, out: tl.tensor, log_masses: tl.tensor, WINDOW: tl.constexpr,
     LENGTH: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr, SELECTED: tl.constexpr, HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, ROTARY: tl.constexpr, EDGES: tl.constexpr, HEAD_BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, ROTARY: tl.constexpr, HEAD_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some heads of one token, over every `splits`th tile of its keys: the window's rows, and then the entries."""
-    TAIL: tl.constexpr = len(EDGES) - 2
+    """Some heads of one token, over every `splits`th tile of its keys. Each tile is fetched a step ahead."""
     token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
     position, start, lane = tl.load(positions + token), tl.load(starts + token), tl.load(lanes + token).to(tl.int64)
-    rates = tail_frequencies(frequencies, _part_block(EDGES, TAIL), ROTARY, ROTARY)
-    query = _load_query(
-        queries + token * query_stride + heads * head_stride, heads < HEADS, eps, position, rates, EDGES
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+    query_rows, present = (queries + token * query_stride + heads * head_stride)[:, None], (heads < HEADS)[:, None]
+    query = load_parts(query_rows, query_rows + (WIDTH - ROTARY), present, WIDTH, ROTARY)
+    rates = tail_frequencies(frequencies, PART, ROTARY, ROTARY)
+
+    window = (
+        start,
+        fresh + (token - position + start) * fresh_stride,
+        fresh_stride,
+        ring + lane * lane_stride,
+        ring_stride,
     )
-    fresh_run, lane_ring = fresh + (token - position + start) * fresh_stride, ring + lane * lane_stride
-    key_count = WINDOW
+    history, key_count = None, WINDOW
     if entries is not None:
-        visible = (position + 1) // RATIO
-        key_count += visible if selected is None else tl.minimum(visible, SELECTED)
+        history = (entries, page_stride, row_stride, page_table + lane * table_stride)
+        key_count += (position + 1) // RATIO
+    if selected is not None:
+        selected, key_count = selected + token * SELECTED, tl.minimum(key_count, WINDOW + SELECTED)
+    places = split * KEYS + tl.arange(0, KEYS)
+    rows, wanted = _key_rows(places, key_count, position, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
+    stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY)
+    query = _normed_and_turned(query, eps, position, rates, WIDTH)
 
     peak, mass = tl.full((HEAD_BLOCK,), NO_SCORE, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
     sums = [tl.zeros(part.shape, tl.float32) for part in query]
     for first in range(split * KEYS, key_count, splits * KEYS):
-        places = first + tl.arange(0, KEYS)
-        rows = recalled_rows(position - places, start, fresh_run, fresh_stride, lane_ring, ring_stride, LENGTH)
-        wanted = (places < WINDOW) & (places <= position)
-        if entries is not None:
-            numbers, is_entry = places - WINDOW, (places >= WINDOW) & (places < key_count)
-            if selected is not None:
-                numbers = tl.load(selected + token * SELECTED + numbers, is_entry, -1)
-                is_entry = numbers >= 0
-            table = page_table + lane * table_stride
-            rows = tl.where(
-                is_entry, page_rows(entries, page_stride, row_stride, table, numbers, is_entry, PAGE_ROWS), rows
-            )
-            wanted |= is_entry
-        sums, peak, mass = _attend_tile(query, rows, wanted, sums, peak, mass, EDGES)
+        places, vectors = first + tl.arange(0, KEYS), unpack_vectors(stored, exponents, query[0].dtype)
+        following = places + splits * KEYS
+        rows, wanted = _key_rows(following, key_count, position, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
+        stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY)
+        sums, peak, mass = _attend_tile(query, vectors, _is_key(places, key_count, position, WINDOW), sums, peak, mass)
 
     out_rows = (token * HEADS + heads) * splits + split
     if log_masses is None:
         factor = 1 / (mass + tl.exp2(tl.load(sinks + heads, heads < HEADS, 0.0) * LOG2_E - peak))[:, None]
+        tail = rotated(sums[len(sums) - 1] * factor, -position, rates)
     else:
         factor, log_mass = close_split(peak, mass)
         tl.store(log_masses + out_rows, log_mass, heads < HEADS)
-    for part in tl.static_range(TAIL + 1):
-        mean = sums[part] * factor
-        if part == TAIL and log_masses is None:
-            mean = rotated(mean, -position, rates)
-        columns = EDGES[part] + tl.arange(0, mean.shape[1])[None, :]
-        tl.store(
-            out + out_rows[:, None] * WIDTH + columns, mean, (heads < HEADS)[:, None] & (columns < EDGES[part + 1])
-        )
+        tail = sums[len(sums) - 1] * factor
+    columns = tl.arange(0, PART)[None, :]
+    targets = out + out_rows[:, None] * WIDTH + columns
+    for part in tl.static_range(len(sums) - 1):
+        tl.store(targets + part * PART, sums[part] * factor, present & (columns + part * PART < WIDTH - ROTARY))
+    tl.store(targets + (WIDTH - ROTARY), tail, present & (columns < ROTARY))
 
 
 @triton.jit
-def _load_query(
-    rows: tl.tensor, present: tl.tensor, eps: float, position: tl.tensor, rates: tl.tensor, EDGES: tl.constexpr
+def _is_key(places: tl.tensor, key_count: tl.tensor, position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """A token's keys are its window, newest first, and then its entries."""
+    return (places < key_count) & ((places >= WINDOW) | (places <= position))
+
+
+@triton.jit
+def _key_rows(
+    places: tl.tensor, key_count: tl.tensor, position: tl.tensor, window: tl.tuple, history: tl.tuple,
+    selected: tl.tensor, WINDOW: tl.constexpr, LENGTH: tl.constexpr, PAGE_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    rows = recalled_rows(position - places, *window, LENGTH)
+    if history is not None:
+        numbers, is_entry = places - WINDOW, (places >= WINDOW) & (places < key_count)
+        if selected is not None:
+            numbers = tl.load(selected + numbers, is_entry, 0)
+        rows = tl.where(is_entry, page_rows(*history, numbers, is_entry, PAGE_ROWS), rows)
+    return rows, _is_key(places, key_count, position, WINDOW)
+
+
+@triton.jit
+def _normed_and_turned(
+    parts: tl.tuple, eps: float, position: tl.tensor, rates: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
     """Normed vectors are small, so float16 can stand in for bfloat16. It is finer, and FP8 expands to it directly."""
-    TYPE: tl.constexpr = tl.float32 if rows.dtype.element_ty == tl.float32 else tl.float16
-    TAIL: tl.constexpr = len(EDGES) - 2
-    raw, squares = (), 0.0
-    for part in tl.static_range(TAIL + 1):
-        columns = EDGES[part] + tl.arange(0, _part_block(EDGES, part))[None, :]
-        values = tl.load(rows[:, None] + columns, present[:, None] & (columns < EDGES[part + 1]), 0.0).to(tl.float32)
-        squares += tl.sum(values * values, 1, keep_dims=True)
-        raw += (values,)
-    factor = tl.rsqrt(squares / EDGES[TAIL + 1] + eps)
+    TYPE: tl.constexpr = tl.float32 if parts[0].dtype == tl.float32 else tl.float16
+    squares = tl.zeros(parts[0].shape, tl.float32)
+    for part in tl.static_range(len(parts)):
+        squares += parts[part].to(tl.float32) * parts[part].to(tl.float32)
+    factor = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps) * (WIDTH**-0.5 * LOG2_E)
     query = ()
-    for part in tl.static_range(TAIL + 1):
-        values = rotated(raw[part], position, rates) if part == TAIL else raw[part]
-        query += ((values * factor).to(TYPE),)
+    for part in tl.static_range(len(parts)):
+        values = parts[part].to(tl.float32) * factor
+        query += (computed_once((rotated(values, position, rates) if part == len(parts) - 1 else values).to(TYPE)),)
     return query
 
 
 @triton.jit
 def _attend_tile(
-    query: tl.tuple,
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    sums: tl.tuple,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    EDGES: tl.constexpr,
+    query: tl.tuple, vectors: tl.tuple, wanted: tl.tensor, sums: tl.tuple, peak: tl.tensor, mass: tl.tensor
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    WIDTH: tl.constexpr = EDGES[len(query)]
-    ROTARY: tl.constexpr = WIDTH - EDGES[len(query) - 1]
-    TYPE: tl.constexpr = query[0].dtype
-    vectors = ()
-    for part in tl.static_range(len(query)):
-        vectors += (
-            read_vectors(rows, wanted, EDGES[part], EDGES[part + 1], query[part].shape[1], WIDTH, ROTARY, TYPE),
-        )
-    scores = tl.zeros((peak.shape[0], rows.shape[0]), tl.float32)
+    scores = tl.zeros((peak.shape[0], wanted.shape[0]), tl.float32)
     for part in tl.static_range(len(query)):
         scores = tl.dot(query[part], tl.trans(vectors[part]), scores, input_precision="ieee")
-    scores = tl.where(wanted[None, :], scores * (WIDTH**-0.5 * LOG2_E), -float("inf"))
-    shares, fade, peak, mass = softmax_step(scores, peak, mass)
-    updated = ()
+    shares, fade, peak, mass = softmax_step(tl.where(wanted[None, :], scores, -float("inf")), peak, mass)
+    shares, updated = shares.to(query[0].dtype), ()
     for part in tl.static_range(len(query)):
-        updated += (tl.dot(shares.to(TYPE), vectors[part], sums[part] * fade, input_precision="ieee"),)
+        updated += (tl.dot(shares, vectors[part], sums[part] * fade, input_precision="ieee"),)
     return updated, peak, mass

@@ -113,4 +113,7 @@ def _choose(ranks: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     marks = tl.where(ranks > threshold, 1, tl.where(ranks == threshold, 1 << 16, 0))
     running, room = tl.cumsum(marks), COUNT - (tl.sum(marks) & 0xFFFF)
     ties = running >> 16
-    return (marks == 1) | ((marks > 1) & (ties <= room)), (running & 0xFFFF) + tl.minimum(ties, room) - 1
+    kept = (marks == 1) | ((marks > 1) & (ties <= room))
+    # Narrowed, because Triton then passes these between threads, and not the pointers that are made from them.
+    slots = tl.where(kept, (running & 0xFFFF) + tl.minimum(ties, room) - 1, -1).to(tl.int16).to(tl.int32)
+    return slots >= 0, slots

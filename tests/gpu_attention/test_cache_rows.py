@@ -44,7 +44,7 @@ def test_flash_takes_about_three_and_a_half_kilobytes_a_token():
 def test_widths_that_cannot_be_packed_are_refused():
     with pytest.raises(ValueError, match="multiple of 64"):
         cache_rows.vector_row(96, 16, True)
-    with pytest.raises(ValueError, match="power of two"):
+    with pytest.raises(ValueError, match="32, 64 or 128"):
         cache_rows.key_row(96, True)
 
 
