@@ -1,0 +1,117 @@
+"""Choosing each token's experts, and finding those that are on the GPU."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_attention.tokens import PADDING_LANE
+
+
+@dataclass(frozen=True)
+class Router:
+    """The chosen experts' scores, scaled to sum to `total`, are their weights."""
+
+    scoring: Literal["softmax", "sqrt_softplus"]
+    total: float = 1.0
+    bias: Tensor | None = None  # float32 [experts], added to the scores for choosing only
+    by_token: Tensor | None = None  # int32 [vocabulary, k], a fixed choice
+
+
+class Routing(NamedTuple):
+    """Each is [T, k]. Padding tokens have -1 for their experts and places."""
+
+    experts: Tensor  # int32
+    places: Tensor  # int32: the expert's slot, or -1
+    weights: Tensor  # float32
+
+
+def route_twin(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
+    """From float32 logits [T, experts] and the layer's int32 table of slots. Of equal scores the first wins."""
+    scores = logits.softmax(1) if router.scoring == "softmax" else torch.nn.functional.softplus(logits).sqrt()
+    if router.by_token is not None:
+        experts = router.by_token[ids].long()
+    else:
+        ranks = logits if router.bias is None else scores + router.bias
+        experts = ranks.argsort(dim=1, descending=True, stable=True)[:, : out.experts.shape[1]]
+    chosen, padding = scores.gather(1, experts), (lanes == PADDING_LANE)[:, None]
+    torch.mul(chosen, router.total / (chosen.sum(1, keepdim=True) + 1e-20), out=out.weights)
+    out.experts.copy_(experts).masked_fill_(padding, -1)
+    out.places.copy_(slot_of[experts]).masked_fill_(padding, -1)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # 1 + small rounds away what the series keeps.
+    tail = tl.where(small < 0.03, small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25))), tl.log(1 + small))
+    return tl.where(x < 0, 0, x) + tail
+
+
+@triton.jit(do_not_specialize_on_alignment=["ids", "lanes", "slot_of", "experts_out", "places_out", "weights_out"])
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    by_token: tl.tensor,
+    ids: tl.tensor,
+    lanes: tl.tensor,
+    slot_of: tl.tensor,
+    experts_out: tl.tensor,
+    places_out: tl.tensor,
+    weights_out: tl.tensor,
+    total: float,
+    EXPERTS: tl.constexpr,
+    EXPERT_SPAN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    CHOICE_SPAN: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    PADDING: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    numbers, choices = tl.arange(0, EXPERT_SPAN), tl.arange(0, CHOICE_SPAN)
+    real, used = numbers < EXPERTS, choices < TOP_K
+    row = logits + token * EXPERTS
+    if by_token is not None:
+        experts = tl.load(by_token + tl.load(ids + token) * TOP_K + choices, used, 0)
+    else:
+        ranks = tl.load(row + numbers, real, 0.0)
+        if bias is not None:
+            ranks = tl.sqrt_rn(_softplus(ranks)) + tl.load(bias + numbers, real, 0.0)
+        # NaN ranks first, as in the twin, so that it reaches the weights.
+        ranks = tl.where(real, tl.where(ranks == ranks, ranks, float("inf")), -float("inf"))
+        experts = tl.zeros((CHOICE_SPAN,), tl.int32)
+        for choice in tl.static_range(TOP_K):
+            best = tl.min(tl.where(ranks == tl.max(ranks), numbers, EXPERT_SPAN))
+            experts = tl.where(choices == choice, best, experts)
+            ranks = tl.where(numbers == best, -float("inf"), ranks)
+    chosen = tl.load(row + experts, used, -float("inf"))
+    scores = tl.exp(chosen - tl.max(chosen)) if SOFTMAX else tl.sqrt_rn(_softplus(chosen))
+    live = tl.load(lanes + token) != PADDING
+    at = token * TOP_K + choices
+    tl.store(weights_out + at, scores * (total / (tl.sum(scores) + 1e-20)), used)
+    tl.store(experts_out + at, tl.where(live, experts, -1), used)
+    tl.store(places_out + at, tl.load(slot_of + experts, used & live, -1), used)
+
+
+def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
+    (tokens, experts), top_k = logits.shape, out.experts.shape[1]
+    _route[(tokens,)](
+        logits,
+        router.bias,
+        router.by_token,
+        ids,
+        lanes,
+        slot_of,
+        *out,
+        router.total,
+        experts,
+        triton.next_power_of_2(experts),
+        top_k,
+        triton.next_power_of_2(top_k),
+        router.scoring == "softmax",
+        PADDING_LANE,
+        num_warps=1,
+    )

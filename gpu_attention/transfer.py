@@ -1,0 +1,58 @@
+"""Copies from pinned host memory that a kernel makes itself.
+
+A graph's own copies have fixed addresses, and the copy engine would keep a small copy waiting behind whole experts.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_FETCH_PROGRAMS, _FETCH_SPAN, _COPY_SPAN = 128, 4096, 1024
+
+
+def copy_words_twin(source: Tensor, target: Tensor) -> None:
+    """Both are flat int32."""
+    target.copy_(source)
+
+
+def fetch_experts_twin(store: Tensor, regions: Tensor, orders: Tensor, slots: Tensor) -> None:
+    """Copy the experts that `Fetches.orders` names from `store` (flat bytes) into the first of `slots` [slots, bytes].
+
+    `regions` is int64 [slices, 2]: where each slice of the store's first expert begins, and its length.
+    """
+    for slot, home in enumerate(orders[1 : 1 + int(orders[0])].tolist()):
+        slots[slot] = torch.cat([store[start + home * size :][:size] for start, size in regions.tolist()])
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["source", "target"])
+def _copy_words(source: tl.tensor, target: tl.tensor, count: int, SPAN: tl.constexpr) -> None:
+    at = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    tl.store(target + at, tl.load(source + at, at < count), at < count)
+
+
+@triton.jit
+def _fetch_experts(
+    store: tl.tensor, regions: tl.tensor, orders: tl.tensor, slots: tl.tensor, SLICES: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    written = tl.zeros((), tl.int64)
+    for order in range(tl.load(orders)):
+        home = tl.load(orders + 1 + order).to(tl.int64)
+        for part in range(SLICES):
+            # Slices are whole 16-byte vectors, which the division lets the compiler see.
+            start, size = tl.load(regions + 2 * part) // 16, tl.load(regions + 2 * part + 1) // 16
+            source, target = store + (start + home * size) * 4, slots + written * 4
+            for first in range(tl.program_id(0) * SPAN, size * 4, tl.num_programs(0) * SPAN):
+                at = first + tl.arange(0, SPAN)
+                tl.store(target + at, tl.load(source + at, at < size * 4), at < size * 4)
+            written += size
+
+
+def copy_words(source: Tensor, target: Tensor) -> None:
+    _copy_words[(triton.cdiv(len(source), _COPY_SPAN),)](source, target, len(source), _COPY_SPAN)
+
+
+def fetch_experts(store: Tensor, regions: Tensor, orders: Tensor, slots: Tensor) -> None:
+    _fetch_experts[(_FETCH_PROGRAMS,)](
+        store.view(torch.int32), regions, orders, slots.view(torch.int32), len(regions), _FETCH_SPAN
+    )
