@@ -1,0 +1,70 @@
+"""The settings. Each described field of `Config` is also a flag, with its description as the help text."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+CONFIG_VERSION = 1
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+Auto = Literal["auto"]
+Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Gigabytes = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GB"})]  # of 2³⁰ bytes, as RAM and cards are sold
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Pool(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    node: Annotated[int, Meta(ge=0)] | None = None
+    cores: str | None = None  # such as "0-15,32-47"; by default the node's physical cores
+    threads: Count | None = None
+    share: Annotated[float, Meta(gt=0)] | None = None  # of each expert's width; by default in proportion to threads
+
+
+class Promotion(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    half_life: Annotated[float, Meta(ge=1)] = 24  # decode steps
+    margin: Annotated[float, Meta(ge=0)] = 1  # uses by which a newcomer must beat its victim
+    uploads_per_step: Count = 16
+
+
+class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    version: Count = CONFIG_VERSION
+    model: str = DEFAULT_MODEL
+
+    host: Annotated[str, _help("Address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _help("Port to listen on; 0 takes a free one.")] = 8000
+    served_model_name: Annotated[str | None, _help("The name in /v1/models. By default MODEL.")] = None
+    api_key_file: Annotated[str | None, _help("File with the key that clients must send. Or set KTLITE_API_KEY.")] = (
+        None
+    )
+    allow_no_api_key: Annotated[bool, _help("Listen beyond loopback although no key is set.")] = False
+    allowed_host: Annotated[tuple[str, ...], _help("A further name that clients may reach the server by.")] = ()
+    allowed_origin: Annotated[tuple[str, ...], _help("A web origin whose pages may call the server.")] = ()
+    max_queue: Annotated[Count, _help("Requests in progress, beyond which more are refused.")] = 256
+
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _help("auto, cpu or cuda[:N].")] = "auto"
+    precision: Annotated[Literal["fast", "reference"], _help("reference is float32 throughout, and slow.")] = "fast"
+    gpu_experts: Annotated[Annotated[int, Meta(ge=0)] | Auto, _help("Hot experts for each layer, on average.")] = "auto"
+    gpu_memory: Annotated[Gigabytes | None, _help("The most GPU memory to use. By default all that is free.")] = None
+    max_model_len: Annotated[Count | None, _help("Longest prompt plus reply. By default what fits.")] = None
+    max_num_seqs: Annotated[Count, Meta(le=1024), _help("Requests that run at once.")] = 8
+    prefill_chunk: Annotated[Count | Auto, _help("Prompt tokens computed at once.")] = "auto"
+
+    prefix_cache: Annotated[bool, _help("Reuse the state of earlier prompts.")] = True
+    cache_ram: Annotated[Gigabytes | Auto, _help("RAM for cached prompts that leave the GPU.")] = "auto"
+    cache_dir: Annotated[str | None, _help("Folder in which cached prompts survive a restart.")] = None
+    cache_dir_size: Annotated[Gigabytes, _help("The most that --cache-dir may hold.")] = 32
+
+    placement: Annotated[Literal["dynamic", "static"], _help("Whether hot experts follow the routing.")] = "dynamic"
+    dispatch: Annotated[Literal["auto", "doorbell", "zmq"], _help("How decode reaches the pools.")] = "auto"
+    pcie_share: Annotated[Share | Auto, _help("Share of missed experts sent to the GPU, not to the pools.")] = "auto"
+    cpu_threads: Annotated[Count | None, _help("Threads of all pools together. By default most cores.")] = None
+    cpu_tier: Annotated[Literal["auto", "amx", "avx512", "avx2", "portable"], _help("The pools' kernels.")] = "auto"
+    huge_pages: Annotated[bool, _help("Keep the experts in huge pages, where the system gives them.")] = True
+    in_process: Annotated[bool, _help("Run all parts as threads of one process, for a debugger.")] = False
+
+    pools: tuple[Pool, ...] = ()
+    promotion: Promotion = field(default_factory=Promotion)
