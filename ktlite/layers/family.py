@@ -1,0 +1,76 @@
+"""What the engine asks of a model family. Its `model` module has `describe(checkpoint) -> Architecture`."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_attention.kernels import Kernels
+from ktlite.checkpoint.weights import WeightReader
+from ktlite.layers.batch import Batch
+from ktlite.layers.state import State, StateLayout
+
+
+class Numerics(NamedTuple):
+    activations: torch.dtype
+    rounded_cache: bool  # as the model was trained, where it was
+
+
+PRECISIONS = {"fast": Numerics(torch.bfloat16, True), "reference": Numerics(torch.float32, False)}
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    layers: int
+    per_layer: int
+    top_k: int
+    hidden: int
+    inter: int
+    limit: float  # SwiGLU's clamp, or infinity
+
+    @property
+    def count(self) -> int:
+        return self.layers * self.per_layer
+
+    @property
+    def expert_bytes(self) -> int:
+        """Three matrices of 4-bit codes, with a byte of scale for each 32."""
+        return 3 * self.hidden * self.inter * 17 // 32
+
+
+class Footprint(NamedTuple):
+    """Device memory, in bytes, beside the routed experts and the state."""
+
+    weights: int
+    per_chunk_token: int  # activations that last a whole layer
+    per_tile_token: int  # attention's scratch
+
+
+class Model(Protocol):
+    def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
+        """Pauses after each layer, and returns the head's input [T, D]."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [T, vocabulary]"""
+
+
+class Architecture(Protocol):
+    """A verified checkpoint, of which only the headers have been read."""
+
+    name: str
+    vocab_size: int
+    max_positions: int
+    experts: ExpertShape
+    notices: tuple[str, ...]  # what the user should know about how it is run
+
+    def state_layout(self, numerics: Numerics) -> StateLayout: ...
+
+    def footprint(self, numerics: Numerics) -> Footprint: ...
+
+    def read_expert(self, layer: int, expert: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """MXFP4 codes and scales of the gate, up and down matrices. Many threads call this at once."""
+
+    def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model: ...

@@ -1,0 +1,67 @@
+"""Granite MoE's forward pass."""
+
+from collections.abc import Generator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from gpu_attention.kernels import Kernels
+from gpu_attention.router import Router
+from ktlite.checkpoint.weights import WeightReader
+from ktlite.layers.batch import Batch
+from ktlite.layers.state import State
+from ktlite.models.granite.config import Config
+
+
+class Layer:
+    def __init__(self, layer: int, weights: WeightReader, state: State) -> None:
+        name = f"model.layers.{layer}"
+        self.attention_norm = weights.floats(f"{name}.input_layernorm.weight")
+        self.heads = weights.matrix(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
+        self.pages = state.paged("keys_and_values", layer)
+        self.out = weights.matrix(f"{name}.self_attn.o_proj")
+        self.experts_norm = weights.floats(f"{name}.post_attention_layernorm.weight")
+        self.gate = weights.matrix(f"{name}.block_sparse_moe.router.layer")
+
+
+class Network:
+    def __init__(
+        self, config: Config, weights: WeightReader, kernels: Kernels, state: State, dtype: torch.dtype
+    ) -> None:
+        self._config, self._kernels = config, kernels
+        self._embedding = weights.matrix("model.embed_tokens")
+        self._layers = [Layer(layer, weights, state) for layer in range(config.num_hidden_layers)]
+        self._head_norm = weights.floats("model.norm.weight") / config.logits_scaling
+        self._head = self._embedding if config.tie_word_embeddings else weights.matrix("lm_head")
+        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+        self._frequencies = (1 / config.rope_base**exponents).to(self._head_norm.device)
+        self._router = Router("softmax")
+        self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=dtype)
+
+    def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
+        kernels, multiplier = self._kernels, self._config.residual_multiplier
+        # The embedding is the first update to an empty residual.
+        update, scale = embedding(batch.ids, self._embedding.values).float(), self._config.embedding_multiplier
+        residual = torch.zeros_like(update)
+        for index, layer in enumerate(self._layers):
+            residual, x = self._add_and_norm(residual, update, scale, layer.attention_norm)
+            residual, x = self._add_and_norm(residual, self._attend(layer, x, batch), multiplier, layer.experts_norm)
+            batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._router, batch)
+            update, scale = torch.zeros_like(residual), multiplier
+            batch.experts.finish(update)
+            yield
+        return self._add_and_norm(residual, update, scale, self._head_norm)[1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._kernels.linear(hidden, self._head, torch.float32)
+
+    def _attend(self, layer: Layer, x: Tensor, batch: Batch) -> Tensor:
+        config, kernels = self._config, self._kernels
+        heads = kernels.linear(x, layer.heads).unflatten(1, (-1, config.head_dim))
+        attended = [
+            kernels.paged_attention(part, layer.pages, config.attention_multiplier, self._frequencies, tile.tokens)
+            for part, tile in zip(batch.split(heads), batch.tiles, strict=True)
+        ]
+        return kernels.linear(batch.join(attended).flatten(1), layer.out, torch.float32)
