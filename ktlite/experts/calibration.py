@@ -1,0 +1,60 @@
+"""Measuring at start-up how fast this machine's pools and PCIe link move experts."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktlite.experts.host import HostExperts
+from ktlite.experts.split import Rates
+
+_ROUNDS = 5
+_FEW_TOKENS, _MANY_TOKENS = 4, 32
+
+
+def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
+    """Each round takes other experts, since the last ones are still in the CPU's cache."""
+    experts = itertools.cycle(np.flatnonzero(host.homes >= 0).tolist())
+    distinct = _FEW_TOKENS * host.shape.top_k
+    host.mailbox.x[:_MANY_TOKENS] = np.random.default_rng(0).standard_normal((_MANY_TOKENS, host.shape.hidden))
+    host.mailbox.weights[:_MANY_TOKENS] = 1
+
+    def pool_seconds(tokens: int, different: int) -> float:
+        chosen = host.homes[list(itertools.islice(experts, different))]
+        host.mailbox.experts[:tokens] = np.resize(chosen, (tokens, host.shape.top_k))
+        started = time.perf_counter()
+        host.pools.submit(tokens)
+        host.pools.wait()
+        return time.perf_counter() - started
+
+    trip = median(pool_seconds(1, 1) for _ in range(_ROUNDS))  # ZeroMQ's share, which the doorbell does not pay
+    read = max(median(pool_seconds(_FEW_TOKENS, distinct) for _ in range(_ROUNDS)) - trip, 1e-6) / (distinct - 1)
+    pair = median(pool_seconds(_MANY_TOKENS, host.shape.top_k) for _ in range(3)) / (_MANY_TOKENS * host.shape.top_k)
+    upload = median(_elapsed(_start_uploads(host, experts, staging, distinct)) for _ in range(_ROUNDS)) / distinct
+
+    slowdowns = []
+    for _ in range(_ROUNDS):
+        # As many uploads as would last as long as the pools' work.
+        count = min(max(round(distinct * read / upload), 1), 4 * distinct)
+        marks = _start_uploads(host, experts, staging, count)
+        pool = (pool_seconds(_FEW_TOKENS, distinct) - trip) / (distinct - 1) / read
+        slowdowns.append((pool + _elapsed(marks) / count / upload) / 2)
+    return Rates(upload, read, pair, float(np.clip(median(slowdowns), 1, 2)))
+
+
+def _start_uploads(host: HostExperts, experts: Iterator[int], staging: Tensor, count: int) -> list[torch.cuda.Event]:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    marks[0].record()
+    for index in range(count):
+        host.upload(next(experts), staging[index % len(staging)])
+    marks[1].record()
+    return marks
+
+
+def _elapsed(marks: list[torch.cuda.Event]) -> float:
+    marks[1].synchronize()
+    return marks[0].elapsed_time(marks[1]) / 1000

@@ -1,0 +1,94 @@
+"""A decode step's experts. With the doorbell the host takes no part, so the whole step can be one CUDA graph."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_attention.doorbell import EXPIRED, POSTED, TICKET, Doorbell, Fetches
+from gpu_attention.kernels import Kernels
+from gpu_attention.router import Router, Routing
+from gpu_attention.tokens import FEW_TOKENS
+from ktlite.experts.host import HostExperts
+from ktlite.experts.slots import Slots
+from ktlite.layers.batch import Batch
+
+_DEADLINE_MS = 2000
+_EPOCH = 1 << 20  # tickets jump by this much after a failure, so that no late answer matches
+_STATE_WORDS = 4
+
+
+class DecodeExperts:
+    def __init__(self, host: HostExperts, slots: Slots, kernels: Kernels, shares: np.ndarray, doorbell: bool) -> None:
+        """`shares` says how many experts to fetch over PCIe for each number of misses."""
+        self._host, self._slots, self._kernels, self.doorbell = host, slots, kernels, doorbell
+        shape, mailbox, device = host.shape, host.mailbox, slots.table.device
+        self._in_burst = False
+
+        # Everything that the host wants to know of a step, in one piece: the doorbell's state, and the routing.
+        per_layer = (FEW_TOKENS, shape.top_k)
+        self.record = torch.zeros(
+            _STATE_WORDS + 2 * shape.layers * FEW_TOKENS * shape.top_k, dtype=torch.int32, device=device
+        )
+        self._experts, self._places = self.record[_STATE_WORDS:].view(2, shape.layers, *per_layer)
+        self._weights = torch.zeros(per_layer, device=device)
+
+        self._bell = Doorbell(
+            self.record[:3],
+            *(torch.from_numpy(words) if doorbell else None for words in (mailbox.request, mailbox.done)),
+            *map(torch.from_numpy, (mailbox.tokens, mailbox.experts, mailbox.weights, mailbox.x, mailbox.out)),
+            deadline_ms=_DEADLINE_MS,
+        )  # type: ignore[arg-type, misc]
+        orders = torch.zeros(1 + len(slots.staging), dtype=torch.int32, device=device)
+        self._fetches = Fetches(torch.tensor(shares, device=device), orders, slots.staging.start)
+        self._fetching = bool(shares.any())
+        self._homes = torch.tensor(host.homes, device=device).view(shape.layers, -1)
+        self._regions = torch.tensor(host.regions, device=device)
+
+    def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
+        tokens = len(x)
+        routing = Routing(self._experts[layer, :tokens], self._places[layer, :tokens], self._weights[:tokens])
+        self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
+        self._x, self._routing, self._submitted = x, routing, False
+        if self._slots.holds_all:
+            return
+        places = self._kernels.post_misses(x, routing, self._homes[layer], self._fetches, self._bell)
+        self._routing = routing._replace(places=places)
+        if not self.doorbell and self._bell.state[POSTED].item():
+            self._host.pools.submit(tokens)
+            self._submitted = True
+
+    def finish(self, out: Tensor) -> None:
+        kernels, slots = self._kernels, self._slots
+        if self._fetching:
+            staging = slots.weights.memory[slots.staging.start :]
+            kernels.fetch_experts(self._host.memory, self._regions, self._fetches.orders, staging)
+        kernels.mix_experts(self._x, self._routing.places, self._routing.weights, slots.weights, out)
+        if self._submitted:
+            self._host.pools.wait()
+        if not slots.holds_all:
+            kernels.collect_answers(self._bell, out)
+
+    def begin_burst(self) -> None:
+        """From here the pools spin on the doorbell."""
+        if self.doorbell and not self._in_burst and not self._slots.holds_all:
+            self._host.pools.open_burst()
+            self._in_burst = True
+
+    def end_burst(self) -> None:
+        if self._in_burst:
+            self._host.pools.close_burst()
+            self._in_burst = False
+
+    def read(self, record: np.ndarray, tokens: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """A step's experts and places, each [layers, tokens, k], or None if a pool missed its deadline."""
+        if record[EXPIRED]:
+            return None
+        experts, places = record[_STATE_WORDS:].reshape(2, *self._experts.shape)[:, :, :tokens]
+        return experts, places
+
+    def recover(self) -> None:
+        """Call with no step in flight."""
+        self._host.pools.revive()
+        self.end_burst()
+        self._bell.state[TICKET] += _EPOCH
+        self._bell.state[EXPIRED] = 0

@@ -1,0 +1,57 @@
+"""The experts as the runner sees them: a way to compute them for each kind of batch, and promotion between steps."""
+
+from functools import partial
+
+import numpy as np
+
+from gpu_attention.kernels import Kernels
+from gpu_attention.tokens import FEW_TOKENS
+from ktlite.experts.decode import DecodeExperts
+from ktlite.experts.host import HostExperts
+from ktlite.experts.prefill import PrefillExperts, UploadRing
+from ktlite.experts.slots import Slots
+from ktlite.experts.split import Rates, fetch_shares, plan_layer
+from ktlite.layers.transfer import Uploader
+
+
+class HybridExperts:
+    def __init__(
+        self,
+        host: HostExperts,
+        slots: Slots,
+        kernels: Kernels,
+        uploader: Uploader,
+        rates: Rates,
+        *,
+        pcie_share: float | None,
+        doorbell: bool,
+        dynamic: bool,
+    ) -> None:
+        """`pcie_share` overrides the split that the rates call for."""
+        self.host, self.slots, self.rates = host, slots, rates
+        self._kernels, self._uploader, self._dynamic = kernels, uploader, dynamic
+        self.uses = self.hits = 0
+        shape = host.shape
+        self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
+        shares = fetch_shares(rates, pcie_share, FEW_TOKENS * shape.top_k, len(slots.staging))
+        self.decode = DecodeExperts(host, slots, kernels, shares, doorbell)
+        self._ring = UploadRing(host, slots)
+        # With nowhere to upload to, the mailbox has room for a whole chunk.
+        pool_pairs = host.mailbox.capacity * (1 if slots.staging else shape.top_k)
+        self._planner = partial(plan_layer, rates=rates, forced_share=pcie_share, pool_capacity=pool_pairs)
+
+    def for_prefill(self, ages: np.ndarray) -> PrefillExperts:
+        """`ages` counts, for each token, the tokens between it and its prompt's end."""
+
+        def warm(layer: int, experts: np.ndarray) -> None:
+            self.slots.placement.warm(self._first_of_layer[layer] + experts, ages)
+
+        return PrefillExperts(self.host, self.slots, self._ring, self._kernels, self._uploader, self._planner, warm)
+
+    def observe(self, experts: np.ndarray, places: np.ndarray) -> None:
+        """Learn from a finished decode step's routing, [layers, tokens, k]."""
+        self.uses += experts.size
+        self.hits += int((places >= 0).sum())
+        self.slots.placement.observe((self._first_of_layer + experts).reshape(-1))
+        if self._dynamic:
+            self.slots.promote()

@@ -1,0 +1,147 @@
+"""A prefill chunk's experts: in place, uploaded for one layer, or in the pools, all at the same time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_attention.experts import pair_blocks
+from gpu_attention.kernels import Kernels
+from gpu_attention.router import Router, Routing
+from ktlite.experts.host import HostExperts
+from ktlite.experts.slots import Slots
+from ktlite.experts.split import LayerPlan
+from ktlite.layers.batch import Batch
+from ktlite.layers.transfer import Download, Uploader
+
+Planner = Callable[[np.ndarray, np.ndarray], LayerPlan]  # of each expert's count, and whether it is resident
+Observer = Callable[[int, np.ndarray], None]  # of a layer and its experts [T, k]
+
+
+class UploadRing:
+    """The staging slots in two halves: a group of experts is copied into one while the other is computed from."""
+
+    def __init__(self, host: HostExperts, slots: Slots) -> None:
+        self._host, self._slots = host, slots
+        self._streams = torch.get_device_module(slots.table.device)
+        self._copying = self._streams.Stream()
+        self.group_size = max(len(slots.staging) // 2, 1)
+        self._free = [self._streams.Event() for _ in range(2)]
+        self._filled = [self._streams.Event() for _ in range(2)]
+
+    def slots(self, count: int) -> np.ndarray:
+        """Where the first `count` uploads of a layer go."""
+        return self._slots.staging.start + np.arange(count) % (2 * self.group_size)
+
+    def release(self, group: int) -> None:
+        """The group's half may be overwritten once the work queued so far is done."""
+        self._free[group % 2].record()
+
+    def upload(self, group: int, experts: np.ndarray) -> None:
+        first = self._slots.staging.start + group % 2 * self.group_size
+        with self._streams.stream(self._copying):
+            self._free[group % 2].wait()
+            for slot, expert in enumerate(experts.tolist(), first):
+                self._host.upload(expert, self._slots.weights.memory[slot])
+            self._filled[group % 2].record()
+
+    def await_upload(self, group: int) -> None:
+        self._filled[group % 2].wait()
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One layer's, between `start` and `finish`."""
+
+    x: Tensor
+    weights: Tensor
+    experts: np.ndarray  # [T, k]
+    counts: np.ndarray
+    slot_of: np.ndarray
+    plan: LayerPlan
+    groups: list[np.ndarray]  # of uploads, numbered across layers
+    pooled_tokens: Tensor | None
+
+
+class PrefillExperts:
+    def __init__(
+        self,
+        host: HostExperts,
+        slots: Slots,
+        ring: UploadRing,
+        kernels: Kernels,
+        uploader: Uploader,
+        planner: Planner,
+        observer: Observer,
+    ) -> None:
+        self._host, self._slots, self._ring, self._kernels, self._uploader = host, slots, ring, kernels, uploader
+        self._planner, self._observer = planner, observer
+
+    def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
+        shape, ring = self._host.shape, self._ring
+        choices = torch.empty(3, len(x), shape.top_k, dtype=torch.int32, device=x.device)
+        routing = Routing(choices[0], choices[1], choices[2].view(torch.float32))
+        self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
+        experts, places, weights = Download(choices).wait()[0]
+
+        # A promotion may end during routing. An expert that any token found in a slot is there for all of them.
+        slot_of = np.full(shape.per_layer, -1, np.int32)
+        slot_of[experts[places >= 0]] = places[places >= 0]
+        counts = np.bincount(experts.reshape(-1), minlength=shape.per_layer)
+        plan = self._planner(counts, slot_of >= 0)
+        slot_of[plan.uploaded] = ring.slots(len(plan.uploaded))
+
+        uploads = layer * shape.per_layer + plan.uploaded
+        groups = [uploads[first : first + ring.group_size] for first in range(0, len(uploads), ring.group_size)]
+        for group, members in enumerate(groups[:2]):
+            ring.release(group)
+            ring.upload(group, members)
+        cold = np.where(slot_of[experts] < 0, self._host.homes[layer * shape.per_layer + experts], -1)
+        pooled_tokens = self._submit(x, cold, weights.view(np.float32)) if len(plan.pooled) else None
+        self._work = _Work(x, routing.weights.clone(), experts, counts, slot_of, plan, groups, pooled_tokens)
+        self._observer(layer, experts)
+
+    def finish(self, out: Tensor) -> None:
+        work = self._work
+        del self._work
+        if len(work.plan.resident) or work.groups:
+            self._compute_on_device(work, out)
+        if work.pooled_tokens is not None:
+            self._host.pools.wait()
+            for answer in torch.from_numpy(self._host.mailbox.out[:, : len(work.pooled_tokens)]):
+                out.index_add_(0, work.pooled_tokens, answer.to(out.device, non_blocking=True))
+
+    def _submit(self, x: Tensor, cold: np.ndarray, weights: np.ndarray) -> Tensor:
+        """Send the pools those tokens that have a cold expert."""
+        mailbox, tokens = self._host.mailbox, np.flatnonzero((cold >= 0).any(1))
+        on_device = self._uploader.integers(tokens)
+        mailbox.experts[: len(tokens)], mailbox.weights[: len(tokens)] = cold[tokens], weights[tokens]
+        torch.from_numpy(mailbox.x[: len(tokens)]).copy_(x.index_select(0, on_device).float())
+        self._host.pools.submit(len(tokens))
+        return on_device
+
+    def _compute_on_device(self, work: _Work, out: Tensor) -> None:
+        ring, uploader, resident = self._ring, self._uploader, work.plan.resident
+        order = np.concatenate([resident, work.plan.uploaded])
+        rank = np.full(len(work.counts), len(order), np.int16)
+        rank[order] = np.arange(len(order))
+        pair_ranks = rank[work.experts]
+        pairs = uploader.integers(np.argsort(pair_ranks, axis=None, kind="stable"))
+        outputs = work.x.new_empty(work.experts.size, work.x.shape[1])
+
+        # The resident experts make one call, and each group of uploads another.
+        calls = np.split(order, range(len(resident), len(order), ring.group_size))
+        tables = [pair_blocks(work.slot_of[experts], work.counts[experts]) for experts in calls]
+        all_blocks = uploader.integers(np.concatenate(tables)).split([len(table) for table in tables])
+        all_pairs = pairs.tensor_split(np.cumsum([work.counts[experts].sum() for experts in calls]).tolist())
+        for group, (chosen, blocks) in enumerate(zip(all_pairs, all_blocks, strict=False), -1):
+            if group >= 0:
+                ring.await_upload(group)
+            if len(chosen):
+                self._kernels.grouped_experts(work.x, chosen, blocks, work.weights, self._slots.weights, outputs)
+            if 0 <= group < len(work.groups) - 2:
+                ring.release(group)
+                ring.upload(group + 2, work.groups[group + 2])
+        self._kernels.sum_pairs(outputs, uploader.integers(pair_ranks < len(order)), out)
