@@ -1,0 +1,90 @@
+"""Decode steps, overlapped so that the device never waits for the host."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ktlite.engine.outbox import Outbox
+from ktlite.errors import KtliteError
+from ktlite.runner.decode import LATEST, Feed, Forward
+from ktlite.runner.runner import Runner
+from ktlite.runner.sampler import Sample
+from ktlite.scheduler.scheduler import Scheduler
+from ktlite.scheduler.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+_MOST_REPLAYS = 5
+
+
+class _Step(NamedTuple):
+    sequences: list[Sequence]
+    forward: Forward
+    samples: Callable[[], list[Sample]]
+
+
+class Decoding:
+    """A step's forward pass is queued first, on the token that the device drew last.
+
+    While it runs, the host reads that token, updates penalties and grammars, and only then queues the step's draw.
+    """
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox) -> None:
+        self._runner, self._scheduler, self._outbox = runner, scheduler, outbox
+        self.in_flight: _Step | None = None
+        self._replays = 0
+
+    @property
+    def has_work(self) -> bool:
+        return self.in_flight is not None or any(sequence.decoding for sequence in self._scheduler.running)
+
+    def step(self) -> None:
+        decoder = self._runner.decoder
+        sequences = self._scheduler.next_decode(decoder.sizes[-1])
+        if not sequences:
+            self.drain()
+            return
+        forward = decoder.start([_feed(sequence) for sequence in sequences])
+        for sequence in sequences:
+            sequence.queued += 1
+        if self.drain(forward):
+            draws = [self._outbox.draw(sequence) for sequence in sequences]
+            self.in_flight = _Step(sequences, forward, self._runner.sampler.start(draws))
+
+    def drain(self, behind: Forward | None = None) -> bool:
+        """Read the step in flight. If a pool failed it, undo it and the pass `behind` it, and return False."""
+        step, self.in_flight = self.in_flight, None
+        if step is None:
+            return True
+        if not self._runner.decoder.finish(step.forward):
+            self._undo(behind)
+            return False
+        self._replays = 0
+        for sequence, sample in zip(step.sequences, step.samples(), strict=True):
+            if not sequence.queued:  # it has ended, or been set aside
+                continue
+            sequence.queued -= 1
+            if sample.finite:
+                self._scheduler.advance(sequence, 1)
+                self._outbox.deliver(sequence, sample)
+            else:
+                self._outbox.fail_not_finite(sequence)
+        return True
+
+    def _undo(self, behind: Forward | None) -> None:
+        """The rings' slack still holds what the undone steps read, so they only have to be run again."""
+        self._replays += 1
+        if self._replays > _MOST_REPLAYS:
+            raise KtliteError("The expert pools keep missing their deadline. Try `--dispatch zmq`, which has none.")
+        log.warning("An expert pool missed its deadline; replaying the step")
+        if behind is not None:
+            behind.record.wait()
+        self._runner.experts.decode.recover()
+        for sequence in self._scheduler.running:
+            sequence.queued = 0
+
+
+def _feed(sequence: Sequence) -> Feed:
+    return Feed(
+        sequence.lane, sequence.computed + sequence.queued, [LATEST if sequence.queued else sequence.tokens[-1]]
+    )

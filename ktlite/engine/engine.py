@@ -1,0 +1,106 @@
+"""Requests in, tokens out. One thread owns the engine and calls `step` for as long as there is work."""
+
+import time
+from typing import Protocol
+
+import msgspec
+
+from ktlite.engine.decoding import Decoding
+from ktlite.engine.outbox import Outbox
+from ktlite.engine.prefilling import Prefilling
+from ktlite.engine.reply import Reply
+from ktlite.messages import Generate, Output, Ready, Status
+from ktlite.runner.runner import Runner
+from ktlite.scheduler.scheduler import Scheduler
+from ktlite.scheduler.sequence import Sequence
+from ktlite.text.constraint import Constraint
+
+_PREFILL_TURN_S = 0.1  # how long prefill may keep running streams waiting, give or take a layer
+_DECODE_SHARE = 0.2  # of the time that prefill took, what decode then gets
+
+
+class Grammars(Protocol):
+    def start(self, grammar: str, stop_tokens: list[int]) -> Constraint: ...
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, grammars: Grammars, limits: Ready, chunk: int, prefix_cache: bool
+    ) -> None:
+        self.runner, self.scheduler, self.limits = runner, scheduler, limits
+        self._grammars, self._prefix_cache = grammars, prefix_cache
+        self._outbox = Outbox(scheduler)
+        self._decoding = Decoding(runner, scheduler, self._outbox)
+        self._prefilling = Prefilling(runner, scheduler, self._outbox, chunk)
+        self._prefill_seconds = 0.0  # since decode last ran
+        self._decode_until = 0.0
+        self._rested = True
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._outbox.replies) or self._outbox.has_outputs or self._decoding.has_work
+
+    def add(self, request: Generate) -> None:
+        request = msgspec.structs.replace(request, use_cache=request.use_cache and self._prefix_cache)
+        try:
+            self._check(request)
+            constraint = self._grammars.start(request.grammar, request.stop_tokens) if request.grammar else None
+        except ValueError as error:
+            self._outbox.refuse(request.id, str(error))
+            return
+        sequence = Sequence.of(request)
+        self._outbox.replies[sequence] = Reply(request, self.limits.vocab_size, constraint)
+        self.scheduler.add(sequence)
+
+    def abort(self, request_id: str) -> None:
+        sequence = next((each for each in self._outbox.replies if each.request.id == request_id), None)
+        if sequence is not None and not self._prefilling.abort(sequence):
+            self._outbox.drop(sequence)
+
+    def step(self) -> list[Output]:
+        """One decode step, or one layer of prefill."""
+        self._rested = False
+        self.scheduler.admit()
+        started = time.monotonic()
+        if self._prefill_seconds > _PREFILL_TURN_S:
+            self._decode_until, self._prefill_seconds = started + _DECODE_SHARE * self._prefill_seconds, 0
+        if self._decoding.has_work and (started < self._decode_until or not self._prefilling.has_work):
+            self._decoding.step()
+            self._prefill_seconds = 0
+        elif self._decoding.in_flight:
+            self._decoding.drain()
+        elif self._prefilling.has_work:
+            self._prefilling.step()
+            self._prefill_seconds += time.monotonic() - started
+        if not self._decoding.has_work:
+            self.runner.experts.decode.end_burst()
+        return self._outbox.take()
+
+    def rest(self) -> bool:
+        """With no work: check the books once, and write the cache behind. Returns whether more is left to write."""
+        if not self._rested:
+            self._rested = True
+            self.scheduler.cache.audit()
+        return self.scheduler.cache.idle()
+
+    def status(self) -> Status:
+        experts, scheduler = self.runner.experts, self.scheduler
+        return Status(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            cache_usage=scheduler.cache.held_pages / (len(self.runner.state.pages) - 1),
+            expert_uses=experts.uses,
+            expert_hits=experts.hits,
+            promotions=experts.slots.promotions,
+        )
+
+    def _check(self, request: Generate) -> None:
+        """The front end has checked all this, but an id out of range would take the GPU down."""
+        limits = self.limits
+        if not request.prompt or len(request.prompt) + request.max_tokens > limits.max_model_len:
+            raise ValueError(
+                f"The prompt must not be empty, and must fit {limits.max_model_len} tokens with its reply."
+            )
+        for ids in (request.prompt, request.stop_tokens, request.sampling.logit_bias):
+            if ids and not 0 <= min(ids) <= max(ids) < limits.vocab_size:
+                raise ValueError(f"Token ids must lie between 0 and {limits.vocab_size - 1}.")

@@ -1,0 +1,78 @@
+"""The open requests' replies. Every token and every ending passes through here, so each request ends once."""
+
+import logging
+
+from gpu_attention.tokens import PADDING_LANE
+from ktlite.engine.reply import Reply
+from ktlite.messages import Output, Sampling
+from ktlite.runner.sampler import Draw, Sample
+from ktlite.scheduler.scheduler import Scheduler
+from ktlite.scheduler.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+_DISCARDED = Draw(PADDING_LANE, Sampling(temperature=0), (0, 0))
+
+
+class Outbox:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.replies: dict[Sequence, Reply] = {}
+        self._outputs: list[Output] = []
+
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self._outputs)
+
+    def take(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def draw(self, sequence: Sequence) -> Draw:
+        """A sequence that has left its lane, or fails here, gets a draw that nobody reads."""
+        try:
+            if sequence.decoding:
+                return self.replies[sequence].draw(sequence.lane)
+        except ValueError as error:
+            self.fail(sequence, str(error))
+        return _DISCARDED
+
+    def deliver(self, sequence: Sequence, sample: Sample) -> None:
+        try:
+            finish = self.replies[sequence].accept(sample.token)
+        except ValueError as error:
+            self.fail(sequence, str(error))
+            return
+        output = self._output(sequence)
+        output.tokens, output.logprobs = [sample.token], [sample.logprob] if sample.logprob else []
+        output.finish = finish
+        sequence.tokens.append(sample.token)
+        if output.finish:
+            self.drop(sequence)
+
+    def end_without_tokens(self, sequence: Sequence) -> None:
+        self._output(sequence).finish = "length"
+        self.drop(sequence)
+
+    def fail(self, sequence: Sequence, message: str) -> None:
+        self.refuse(sequence.request.id, message)
+        self.drop(sequence)
+
+    def fail_not_finite(self, sequence: Sequence) -> None:
+        self._scheduler.distrust(sequence)
+        self.fail(sequence, f"The model produced NaN or infinity after token {sequence.computed} of this request.")
+
+    def refuse(self, request_id: str, message: str) -> None:
+        log.error("%s: %s", request_id, message)
+        self._outputs.append(Output(id=request_id, finish="error", error=message))
+
+    def drop(self, sequence: Sequence) -> None:
+        del self.replies[sequence]
+        self._scheduler.remove(sequence)
+
+    def _output(self, sequence: Sequence) -> Output:
+        reply = self.replies[sequence]
+        scores, reply.prompt_logprobs = reply.prompt_logprobs, []
+        output = Output(id=sequence.request.id, cached_tokens=sequence.cached_tokens or 0, prompt_logprobs=scores)
+        self._outputs.append(output)
+        return output

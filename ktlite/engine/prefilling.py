@@ -1,0 +1,160 @@
+"""Prefill, one layer at a time, so that decode, short prompts and aborts never wait for a whole chunk."""
+
+import logging
+import time
+from collections.abc import Generator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gpu_attention.tokens import PAGE_TOKENS
+from ktlite.cache import SnapshotKind
+from ktlite.engine.outbox import Outbox
+from ktlite.layers.batch import SnapshotOrder
+from ktlite.runner.prefill import Chunk
+from ktlite.runner.runner import Runner
+from ktlite.scheduler.chunking import Piece, long_pieces, short_pieces, snapshot_points
+from ktlite.scheduler.scheduler import Scheduler
+from ktlite.scheduler.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+_LOG_INTERVAL_S = 5
+_SHORT_SHARE = 3  # while both run, short prompts get this many times a long one's time
+
+Snapshots = dict[SnapshotOrder, SnapshotKind]
+
+
+@dataclass
+class _Job:
+    pieces: list[Piece]
+    snapshots: list[Snapshots]  # reserved for each piece
+    layers: Generator[None, None, list[Tensor]]
+    layers_done: int = 0
+    aborted: set[Sequence] = field(default_factory=set)  # they keep their pages while the job writes to them
+
+
+class Prefilling:
+    """At most two jobs are under way: a chunk of one long prompt, and a batch of short ones."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox, chunk: int) -> None:
+        self._runner, self._scheduler, self._outbox, self.chunk = runner, scheduler, outbox, chunk
+        self._jobs: dict[str, _Job] = {}
+        self._owed_to_short = 0.0  # seconds
+        self._logged = time.monotonic()
+
+    @property
+    def has_work(self) -> bool:
+        return not all(sequence.decoding for sequence in self._scheduler.running)
+
+    def step(self) -> None:
+        """Run one layer of one job. No decode step may be in flight: they share the mailbox and the staging slots."""
+        self._start_jobs()
+        contested = len(self._jobs) == 2
+        kind = "long" if contested and self._owed_to_short < 0 else max(self._jobs)
+        job, started = self._jobs[kind], time.monotonic()
+        try:
+            next(job.layers)
+            job.layers_done += 1
+            self._log_progress(job)
+        except StopIteration as end:
+            del self._jobs[kind]
+            self._complete(job, end.value)
+        took = time.monotonic() - started
+        self._owed_to_short = contested * (self._owed_to_short + (_SHORT_SHARE * took if kind == "long" else -took))
+
+    def abort(self, sequence: Sequence) -> bool:
+        """Returns whether a job holds the sequence, and will see to its removal."""
+        for kind, job in self._jobs.items():
+            if any(piece.sequence is sequence for piece in job.pieces):
+                job.aborted.add(sequence)
+                if len(job.aborted) == len(job.pieces):
+                    del self._jobs[kind]
+                    for piece, snapshots in zip(job.pieces, job.snapshots, strict=True):
+                        self._discard(snapshots)
+                        self._outbox.drop(piece.sequence)
+                return True
+        return False
+
+    def _start_jobs(self) -> None:
+        busy = {piece.sequence for job in self._jobs.values() for piece in job.pieces}
+        candidates = [each for each in self._scheduler.running if not each.decoding and each not in busy]
+        most = self._runner.decoder.sizes[-1]
+        for kind, pieces in (
+            ("short", short_pieces(candidates, self.chunk, most)),
+            ("long", long_pieces(candidates, self.chunk)),
+        ):
+            if pieces and kind not in self._jobs:
+                snapshots = [self._reserve_snapshots(piece) for piece in pieces]
+                chunks = [
+                    Chunk(sequence.lane, start, sequence.tokens[start:end], len(sequence.tokens) - end, list(orders))
+                    for (sequence, start, end), orders in zip(pieces, snapshots, strict=True)
+                ]
+                self._jobs[kind] = _Job(pieces, snapshots, self._runner.prefiller.forward(chunks))
+
+    def _reserve_snapshots(self, piece: Piece) -> Snapshots:
+        sequence, cache, reserved = piece.sequence, self._scheduler.cache, Snapshots()
+        if self._scheduler.needs_snapshots and sequence.request.use_cache:
+            for position, kind in snapshot_points(piece).items():
+                if not cache.has_snapshot(sequence.keys, position // PAGE_TOKENS):
+                    if (slot := cache.reserve_snapshot()) is None:
+                        break
+                    reserved[SnapshotOrder(sequence.lane, position, slot)] = kind
+        return reserved
+
+    def _complete(self, job: _Job, outputs: list[Tensor]) -> None:
+        last_rows = {}
+        finite = torch.stack([hidden.sum(dtype=torch.float32) for hidden in outputs]).isfinite().tolist()
+        for piece, snapshots, hidden, is_finite in zip(job.pieces, job.snapshots, outputs, finite, strict=True):
+            sequence = piece.sequence
+            if is_finite:
+                self._keep(piece, snapshots, hidden)
+            else:
+                self._discard(snapshots)
+            if sequence in job.aborted:
+                self._outbox.drop(sequence)
+            elif not is_finite:
+                self._outbox.fail_not_finite(sequence)
+            elif not sequence.remaining and not sequence.request.max_tokens:
+                self._outbox.end_without_tokens(sequence)
+            elif not sequence.remaining:
+                sequence.decoding, last_rows[sequence] = True, hidden[-1]
+        if last_rows:
+            self._draw_first_tokens(last_rows)
+
+    def _keep(self, piece: Piece, snapshots: Snapshots, hidden: Tensor) -> None:
+        sequence, start, end = piece
+        request = sequence.request
+        self._scheduler.advance(sequence, end - start)
+        for order, kind in sorted(snapshots.items()):
+            self._scheduler.cache.publish_snapshot(sequence.keys, order.position // PAGE_TOKENS, order.slot, kind)
+        if request.prompt_logprobs and not sequence.generated:
+            scores = self._runner.prefiller.score(hidden, request.prompt[start + 1 : end + 1], request.logprobs or 0)
+            self._outbox.replies[sequence].prompt_logprobs += scores
+
+    def _discard(self, snapshots: Snapshots) -> None:
+        for order in snapshots:
+            self._scheduler.cache.discard_snapshot(order.slot)
+
+    def _draw_first_tokens(self, last_rows: dict[Sequence, Tensor]) -> None:
+        sampler = self._runner.sampler
+        sampler.logits[: len(last_rows)] = self._runner.prefiller.logits(torch.stack(list(last_rows.values())))
+        samples = sampler.start([self._outbox.draw(sequence) for sequence in last_rows])()
+        for sequence, sample in zip(last_rows, samples, strict=True):
+            if not sequence.decoding:  # its grammar has failed it
+                continue
+            if sample.finite:
+                self._outbox.deliver(sequence, sample)
+            else:
+                self._outbox.fail_not_finite(sequence)
+
+    def _log_progress(self, job: _Job) -> None:
+        now = time.monotonic()
+        sequence, start, end = job.pieces[0]
+        if job.layers_done == 1 and start == sequence.cached_tokens:
+            self._logged = now
+        elif now - self._logged > _LOG_INTERVAL_S:
+            self._logged = now
+            done = start + (end - start) * job.layers_done // self._runner.experts.host.shape.layers
+            log.info("%s: prefilled %d of %d tokens", sequence.request.id, done, len(sequence.tokens))

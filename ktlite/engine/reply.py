@@ -1,0 +1,66 @@
+"""One request's reply: what its next draw depends on, and when it ends."""
+
+import hashlib
+import secrets
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+
+from ktlite.messages import Generate, Logprob
+from ktlite.runner.sampler import Draw
+from ktlite.text.constraint import Constraint
+
+
+class Reply:
+    def __init__(self, request: Generate, vocabulary: int, constraint: Constraint | None) -> None:
+        self._request, self._vocabulary, self._constraint = request, vocabulary, constraint
+        sampling = request.sampling
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self._counts: Counter[int] = Counter()
+        self._length = 0
+        self.prompt_logprobs: list[Logprob] = []
+
+        self._offsets = self._divisors = None
+        if sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty:
+            self._offsets = np.zeros(vocabulary, np.float32)
+            self._offsets[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        if sampling.repetition_penalty != 1:
+            self._divisors = np.ones(vocabulary, np.float32)
+            self._divisors[request.prompt] = sampling.repetition_penalty
+
+    def draw(self, lane: int) -> Draw:
+        # The chances depend only on the seed and the place in the reply, so a replayed step draws the same token.
+        digest = hashlib.blake2b(f"{self._seed} {self._length}".encode(), digest_size=6).digest()
+        chance = int.from_bytes(digest[:3]) / (1 << 24), int.from_bytes(digest[3:]) / (1 << 24)
+        request = self._request
+        return Draw(lane, request.sampling, chance, self._masked_offsets(), self._divisors, request.logprobs)
+
+    def accept(self, token: int) -> Literal["stop", "length"] | None:
+        """Returns why the reply ends with this token, if it does."""
+        request, sampling = self._request, self._request.sampling
+        self._length += 1
+        if token in request.stop_tokens:
+            return "stop"
+        self._counts[token] += 1
+        if self._offsets is not None:
+            self._offsets[token] -= sampling.frequency_penalty + sampling.presence_penalty * (self._counts[token] == 1)
+        if self._divisors is not None:
+            self._divisors[token] = sampling.repetition_penalty
+        if self._constraint is not None:
+            self._constraint.accept(token)
+        return "length" if self._length >= request.max_tokens else None
+
+    def _masked_offsets(self) -> np.ndarray | None:
+        too_early = self._length < self._request.min_tokens and self._request.stop_tokens
+        if self._constraint is None and not too_early:
+            return self._offsets
+        allowed = np.ones(self._vocabulary, bool)
+        if self._constraint is not None:
+            bits = np.empty(-(-self._vocabulary // 32), np.int32)
+            self._constraint.fill_mask(bits)
+            allowed = np.unpackbits(bits.view(np.uint8), count=self._vocabulary, bitorder="little").view(bool)
+        # A finished grammar allows nothing but a stop, and outranks min_tokens.
+        if too_early and np.count_nonzero(allowed) > np.count_nonzero(allowed[self._request.stop_tokens]):
+            allowed[self._request.stop_tokens] = False
+        return np.where(allowed, np.float32(0) if self._offsets is None else self._offsets, np.float32(-np.inf))

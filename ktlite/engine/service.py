@@ -1,0 +1,67 @@
+"""The engine behind its ZeroMQ pipes."""
+
+import gc
+import logging
+import time
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from cpu_experts.pools import PoolError
+from ktlite.config import Config
+from ktlite.engine.assembly import open_engine
+from ktlite.engine.engine import Engine
+from ktlite.errors import KtliteError
+from ktlite.messages import Abort, Addresses, Failed, FromEngine, Generate, Outputs, ToEngine
+
+log = logging.getLogger(__name__)
+
+_STATUS_INTERVAL_S = 0.5
+_IDLE_POLL_MS = 250
+
+
+def run_engine(config: Config, folder: Path, sockets: Path) -> None:
+    """Load the model and serve until `Shutdown`. The front end hears of any other end as `Failed`."""
+    addresses, context = Addresses.inside(sockets), zmq.Context()
+    requests, replies = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    for pipe, address in ((requests, addresses.requests), (replies, addresses.replies)):
+        pipe.hwm = 0
+        pipe.connect(address)
+    try:
+        with open_engine(config, folder, sockets) as engine:
+            gc.collect()
+            gc.freeze()  # a full collection of torch's objects would stall decode for 100 ms
+            _send(replies, engine.limits)
+            _serve(engine, requests, replies)
+    except (KtliteError, PoolError) as error:
+        _send(replies, Failed(str(error)))
+    except Exception as error:
+        log.exception("The scheduler failed")
+        _send(replies, Failed(f"The scheduler failed: {type(error).__name__}: {error}"))
+    finally:
+        context.destroy(linger=1000)
+
+
+def _serve(engine: Engine, requests: zmq.Socket, replies: zmq.Socket) -> None:
+    decoder, reported = msgspec.msgpack.Decoder(ToEngine), 0.0
+    while True:
+        patience = 0 if engine.has_work or engine.rest() else _IDLE_POLL_MS
+        while requests.poll(patience):
+            patience, message = 0, decoder.decode(requests.recv())
+            if isinstance(message, Generate):
+                engine.add(message)
+            elif isinstance(message, Abort):
+                engine.abort(message.id)
+            else:
+                return
+        if engine.has_work and (outputs := engine.step()):
+            _send(replies, Outputs(outputs))
+        engine.runner.experts.host.pools.check()
+        if time.monotonic() - reported > _STATUS_INTERVAL_S:
+            reported = time.monotonic()
+            _send(replies, engine.status())
+
+
+def _send(pipe: zmq.Socket, message: FromEngine) -> None:
+    pipe.send(msgspec.msgpack.encode(message))

@@ -1,0 +1,1 @@
+"""Running batches on the device: decode steps, prefill chunks and sampling. It decides nothing."""

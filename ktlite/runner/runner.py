@@ -1,0 +1,65 @@
+"""The device's side of the engine, in one place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, PAGE_TOKENS
+from ktlite.experts.hybrid import HybridExperts
+from ktlite.layers.batch import SnapshotOrder
+from ktlite.layers.family import Model
+from ktlite.layers.state import State
+from ktlite.layers.transfer import Uploader
+from ktlite.runner.decode import Decoder, exhaust
+from ktlite.runner.graphs import Graphs
+from ktlite.runner.prefill import Chunk, Prefiller
+from ktlite.runner.sampler import Sampler
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        state: State,
+        experts: HybridExperts,
+        uploader: Uploader,
+        *,
+        vocabulary: int,
+        step_tokens: int,
+        tile_tokens: int,
+    ) -> None:
+        self.state, self.experts, self._uploader = state, experts, uploader
+        sizes, graphs = _batch_sizes(min(step_tokens, FEW_TOKENS), uploader.device), Graphs()
+        self.sampler = Sampler(vocabulary, sizes, len(state.page_table), uploader, graphs)
+        self.decoder = Decoder(model, state, experts, self.sampler, sizes, uploader, graphs)
+        self.prefiller = Prefiller(model, state, experts, uploader, tile_tokens)
+
+    def map_pages(self, lane: int, first: int, pages: Sequence[int]) -> None:
+        self._uploader.send(np.array(pages, np.int32), self.state.page_table[lane, first : first + len(pages)])
+
+    def save(self, order: SnapshotOrder) -> None:
+        self.state.save(order)
+
+    def restore(self, order: SnapshotOrder) -> None:
+        self.state.restore(order)
+
+    def warm_up(self, capture: bool) -> None:
+        """On a GPU, before any request: compile every variant of every kernel, and capture the graphs."""
+        self.decoder.warm_up(capture)
+        self.sampler.capture()
+        # Any lane will do, for none has pages yet: all its writes go to page 0.
+        lane, longest = PADDING_LANE + 1, min(self.prefiller.tile_tokens, self.state.page_table.shape[1] * PAGE_TOKENS)
+        vocabulary = self.sampler.logits.shape[1]
+        for length in sorted({min(length, longest) for length in (1, 2, 4, 8, 16, 17, 128, longest)}):
+            # So far from a prompt's end, its routing teaches the placement nothing.
+            chunk = Chunk(lane, 0, [token % vocabulary for token in range(length)], following=1 << 30)
+            hidden = exhaust(self.prefiller.forward([chunk]))[0]
+            self.prefiller.score(hidden, [0] * min(length, 128), 0)
+
+
+def _batch_sizes(most: int, device: torch.device) -> list[int]:
+    """A GPU pads to a power of two, which keeps graphs and kernel variants few. A CPU would pay for the padding."""
+    if device.type == "cpu":
+        return list(range(1, most + 1))
+    return [1 << power for power in range((most - 1).bit_length() + 1)]
