@@ -1,0 +1,3 @@
+from ktlite.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""A flag for each setting of the config."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+from msgspec import inspect
+
+from ktlite.config import Config, load_config
+from ktlite.config.reading import alternatives, is_size
+
+Command = Callable[..., None]
+
+
+def config_flags(command: Command) -> Command:
+    """Adds MODEL, --config and the flags. Values stay text here; the config reads them as it does a file's."""
+    for field in reversed(inspect.type_info(Config).fields):  # type: ignore[attr-defined]
+        if isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema:
+            command = _option(field, field.type.extra_json_schema["description"])(command)
+    command = click.option("--config", type=Path, metavar="FILE", help="TOML file of settings. Flags win.")(command)
+    return click.argument("model", required=False)(command)
+
+
+def config_from(file: Path | None, flags: dict[str, Any]) -> Config:
+    source = click.get_current_context().get_parameter_source
+    return load_config(
+        file, **{name: value for name, value in flags.items() if source(name) is ParameterSource.COMMANDLINE}
+    )
+
+
+def _option(field: inspect.Field, text: str) -> Callable[[Command], Command]:
+    name, kinds = field.name.replace("_", "-"), list(alternatives(field.type))
+    if isinstance(field.default, bool):
+        return click.option(f"--{name}/--no-{name}", default=field.default, show_default=field.default, help=text)
+    if isinstance(field.default, tuple):
+        return click.option(f"--{name}", multiple=True, metavar="TEXT", help=f"{text} May be repeated.")
+    numeric = any(isinstance(kind, inspect.IntType | inspect.FloatType) for kind in kinds)
+    words = sorted(word for kind in kinds if isinstance(kind, inspect.LiteralType) for word in kind.values)
+    metavar = "|".join(["GB" if is_size(field.type) else "N"] * numeric + list(map(str, words))) or "TEXT"
+    return click.option(f"--{name}", type=str, default=field.default, show_default=True, metavar=metavar, help=text)
