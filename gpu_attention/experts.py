@@ -1,7 +1,9 @@
 """MXFP4 experts in the GPU's slots."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,8 @@ from gpu_attention.formats import FP4_BLOCK, unpack_fp4
 from gpu_attention.linear import swiglu
 from gpu_attention.slot_layout import padded
 from gpu_attention.tokens import FEW_TOKENS
+
+logger = logging.getLogger(__name__)
 
 BLOCK_PAIRS = 128
 
@@ -85,8 +89,8 @@ def sum_pairs_twin(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
 
 
 class PairTile(NamedTuple):
-    rows: int
     pairs: int
+    rows: int
     step: int
     warps: int
     stages: int
@@ -97,9 +101,9 @@ class TokenTile(NamedTuple):
     warps: int
 
 
-_MIX_TILES = {8: PairTile(128, 8, 256, 4, 3), 16: PairTile(128, 16, 256, 4, 3)}
+_MIX_TILES = {8: PairTile(8, 128, 256, 4, 3), 16: PairTile(16, 128, 256, 4, 3)}
 # A block goes to the first tile that holds its pairs.
-_GROUPED_TILES = PairTile(128, 32, 256, 4, 3), PairTile(256, BLOCK_PAIRS, 128, 8, 3)
+_GROUPED_TILES = PairTile(32, 128, 256, 4, 3), PairTile(BLOCK_PAIRS, 256, 128, 8, 3)
 _GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 2), TokenTile(8, 4)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
@@ -196,15 +200,25 @@ def _run_blocks(
     layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths, width, room
     activations = inputs.new_empty(len(blocks), room, width)
     if inputs.dtype == torch.float32:
-        tiles = (PairTile(32, room, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
+        tiles = (PairTile(room, 32, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
     fewest = 1
     for tile in tiles:
-        shape = fewest, tile.pairs, tile.rows, tile.step
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        kernels.pairs_gate_up[2 * width // tile.rows, len(blocks)](
-            inputs, pairs, blocks, weights, activations, float(slots.limit), *layout, *shape, **options
-        )
-        kernels.pairs_down[-(-slots.hidden // tile.rows), len(blocks)](
-            activations, pairs, blocks, out, *layout, *shape, **options
+        up, down = _tile_for_rows(tile, (slots.hidden,)), _tile_for_rows(tile, slots.widths)
+        kernels.pairs_gate_up[2 * width // up.rows, len(blocks)](
+            inputs, pairs, blocks, weights, activations, float(slots.limit), *layout, fewest, *up[:3],
+            num_warps=up.warps, num_stages=up.stages,
+        )  # fmt: skip
+        kernels.pairs_down[-(-slots.hidden // down.rows), len(blocks)](
+            activations, pairs, blocks, out, *layout, fewest, *down[:3], num_warps=down.warps, num_stages=down.stages
         )
         fewest = tile.pairs + 1
+
+
+@cache
+def _tile_for_rows(tile: PairTile, widths: tuple[int, ...]) -> PairTile:
+    """Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory."""
+    if tile.rows <= 64 or all(width % 128 == 0 for width in widths):
+        return tile
+    if tile.pairs == BLOCK_PAIRS:
+        logger.warning("Expert widths %s are not all multiples of 128, so their GPU products use smaller tiles", widths)
+    return PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)

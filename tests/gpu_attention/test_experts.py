@@ -158,12 +158,12 @@ def test_unusable_operands_are_refused(count, widths, cause):
 
 
 def launch_every_tile():
-    for dtype in BF16, torch.float32:
-        for count in (1, 8, 16) if dtype == BF16 else (1,):
-            launch_mix(count, flash_slots(), dtype)
+    for count in 1, 8, 16:
+        launch_mix(count, flash_slots())
+    for dtype, widths in (BF16, (2048,)), (BF16, (704, 672, 672)), (torch.float32, (2048,)):
         x, out, weights = meta(99, 4096, dtype=dtype), meta(594, 4096, dtype=dtype), meta(99, 6, dtype=torch.float32)
         pairs, blocks = meta(594, dtype=torch.int32), meta(9, 3, dtype=torch.int32)
-        experts.grouped_experts(x, pairs, blocks, weights, flash_slots(), out)
+        experts.grouped_experts(x, pairs, blocks, weights, flash_slots(widths), out)
     experts.sum_pairs(meta(594, 4096), meta(99, 6, dtype=torch.int32), meta(99, 4096, dtype=torch.float32))
 
 
