@@ -40,7 +40,7 @@ class Memory:
     fresh: Tensor  # [T, row]
     ring: Tensor  # [lanes, length, row]
     entries: Tensor | None = None  # [pages, PAGE_TOKENS / ratio, row]
-    selected: Tensor | None = None  # from `select_entries`; without it, every entry whose block is complete
+    selected: Tensor | None = None  # as `select_entries` gives them; without it, every complete block's entry
 
 
 def sparse_attention_twin(

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 SEGMENT = 8192
+_DECODE_WARPS, _PREFILL_WARPS = 16, 8
 _NO_RANK = tl.constexpr(-(2**31))
 
 
@@ -33,7 +34,7 @@ def keep_best(best: Shortlists, ranks: Tensor, first: int, positions: Tensor, ra
     none of a token that has room for them all.
     """
     (tokens, span), count = ranks.shape, best.entries.shape[2]
-    warps = 16 if decoding else 8
+    warps = _DECODE_WARPS if decoding else _PREFILL_WARPS
     _shortlist_kernel[(tokens, span // SEGMENT)](
         ranks, first, positions, *best, ratio, count, SEGMENT, triton.next_power_of_2(count), num_warps=warps
     )

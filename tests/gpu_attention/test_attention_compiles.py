@@ -4,22 +4,26 @@ from benchmarks.attention import Layer
 from tests.gpu_attention.compilation import assert_fits_blackwell, compile_launches
 
 
-def launch(cases, dtype):
+def launch(cases):
     for count, context in cases:
-        for operation in Layer(count, context, dtype, "meta").operations().values():
+        for operation in Layer(count, context, device="meta").operations().values():
             operation()
 
 
 def launch_fast():
-    launch([(1, 1), (17, 17)], torch.bfloat16)
+    launch([(1, 1), (17, 17)])
 
 
 def launch_reference():
-    launch([(1, 1), (17, 17)], torch.float32)
+    """Only matrix products need much shared memory."""
+    for count in 1, 17:
+        operations = Layer(count, count, torch.float32, "meta").operations()
+        for name in "hyper_connect", "select_entries", "sparse_attention 4", "paged_attention":
+            operations[name]()
 
 
 def launch_fast_at_other_lengths():
-    launch([(2, 5000), (11, 2**20), (16, 2**15), (128, 128), (2047, 99_999), (2048, 2**20)], torch.bfloat16)
+    launch([(2, 5000), (11, 2**20), (16, 2**15), (128, 128), (2047, 99_999), (2048, 2**20)])
 
 
 def test_fast_kernels_fit_blackwell_and_a_short_warm_up_reaches_them_all():
