@@ -93,7 +93,7 @@ def _route(
     at = token * TOP_K + choices
     tl.store(weights_out + at, scores * (total / (tl.sum(scores) + 1e-20)), used)
     tl.store(experts_out + at, tl.where(live, experts, -1), used)
-    tl.store(places_out + at, tl.load(slot_of + experts, used & live, -1), used)
+    tl.store(places_out + at, tl.where(live, tl.load(slot_of + experts, used), -1), used)
 
 
 def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
