@@ -1,31 +1,27 @@
-"""The `ktlite` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
+"""The `ktlite` command. Each subcommand is the `command` of its module, and imports torch only once it runs."""
 
 import sys
-from pathlib import Path
-from typing import Any
+from importlib import import_module
 
 import click
 
-from ktlite.cli.flags import config_flags, config_from
 from ktlite.errors import KtliteError
-from ktlite.logs import start_logging
+
+_COMMANDS = ("serve", "chat", "plan", "tune", "report", "bench", "doctor")
 
 
-@click.group()
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_Commands)
 @click.version_option(package_name="ktlite")
 def ktlite() -> None:
     """Serve large mixture-of-experts models on one workstation."""
-
-
-@ktlite.command()
-@config_flags
-def serve(config: Path | None, **flags: Any) -> None:
-    """Serve MODEL, a folder or a Hugging Face id, over OpenAI's and Anthropic's APIs."""
-    settings = config_from(config, flags)
-    start_logging("server")
-    from ktlite.launch.serve import serve
-
-    serve(settings)
 
 
 def main() -> None:

@@ -33,7 +33,8 @@ def config_from(file: Path | None, flags: dict[str, Any]) -> Config:
 def _option(field: inspect.Field, text: str) -> Callable[[Command], Command]:
     name, kinds = field.name.replace("_", "-"), list(alternatives(field.type))
     if isinstance(field.default, bool):
-        return click.option(f"--{name}/--no-{name}", default=field.default, show_default=field.default, help=text)
+        names = f"--{name}/--no-{name}" if field.default else f"--{name}"
+        return click.option(names, is_flag=True, default=field.default, show_default=field.default, help=text)
     if isinstance(field.default, tuple):
         return click.option(f"--{name}", multiple=True, metavar="TEXT", help=f"{text} May be repeated.")
     numeric = any(isinstance(kind, inspect.IntType | inspect.FloatType) for kind in kinds)

@@ -1,0 +1,82 @@
+"""With the experts in place: load the dense weights, measure the machine, and warm the kernels up."""
+
+import logging
+
+import torch
+
+from cpu_experts.local import LocalExperts
+from gpu_attention.kernels import Kernels
+from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint.progress import progress
+from ktlite.checkpoint.weights import WeightReader
+from ktlite.config import Config
+from ktlite.engine.plan import TILE_TOKENS, MemoryPlan
+from ktlite.experts.calibration import measure_rates
+from ktlite.experts.host import HostExperts
+from ktlite.experts.hybrid import HybridExperts
+from ktlite.experts.slots import Slots
+from ktlite.experts.split import Rates
+from ktlite.experts.without_gpu import with_local_experts
+from ktlite.layers.family import Architecture, Numerics
+from ktlite.layers.state import State
+from ktlite.layers.transfer import Uploader
+from ktlite.runner.runner import Runner
+from ktlite.scheduler.sequence import pages_for
+
+log = logging.getLogger(__name__)
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    numerics: Numerics,
+    config: Config,
+    plan: MemoryPlan,
+    host: HostExperts,
+    slots: Slots,
+) -> Runner:
+    device = slots.table.device
+    on_gpu = device.type == "cuda"
+    kernels = _choose_kernels(host, slots, on_gpu)
+    layout, lanes = architecture.state_layout(numerics), config.max_num_seqs + 1
+    state = State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
+    with progress("Loading dense weights", plan.parts["dense weights"]) as advance:
+        model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
+
+    host.pools.wait_ready()
+    uploader = Uploader(device, kernels)
+    experts = HybridExperts(
+        host,
+        slots,
+        kernels,
+        uploader,
+        _rates(host, slots) if on_gpu else Rates(upload=1e9, pool_read=1, pool_pair=1),
+        pcie_share=None if config.pcie_share == "auto" else config.pcie_share,
+        doorbell=config.dispatch == "doorbell" or (config.dispatch == "auto" and host.pinned),
+        dynamic=config.placement == "dynamic",
+    )
+    sizes = {"step_tokens": config.max_num_seqs, "tile_tokens": min(plan.chunk, TILE_TOKENS)}
+    runner = Runner(model, state, experts, uploader, vocabulary=architecture.vocab_size, **sizes)
+    if on_gpu:
+        log.info("Compiling kernels, or loading them from Triton's cache")
+        torch.cuda.empty_cache()
+        runner.warm_up(capture=experts.decode.doorbell)
+    return runner
+
+
+def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
+    if on_gpu:
+        return Kernels.triton()
+    return with_local_experts(Kernels.twins(), LocalExperts(slots.weights.memory.numpy(), host.store.layout, host.tier))
+
+
+def _rates(host: HostExperts, slots: Slots) -> Rates:
+    if not slots.staging:
+        return Rates(1, 1, 1)  # every expert is resident, so nothing is ever split
+    rates = measure_rates(host, slots.weights.memory[slots.staging.start :])
+    size = host.shape.expert_bytes / 1e9
+    log.info(
+        "Measured: the pools read %.0f GB/s and PCIe %.0f GB/s, each %.2f times slower when both run",
+        *(size / rates.pool_read, size / rates.upload, rates.contention),
+    )
+    return rates
