@@ -4,14 +4,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ktlite.text.chat_format import ChatFormat
+from ktlite.text.chat_format import ChatFormat, Schemas
 from ktlite.text.constraint import grammar_error
-from ktlite.text.lark import Lark, control, literal, one_of
+from ktlite.text.lark import Lark, control, one_of
 from server.backend import Conversation, InvalidRequest, Tool
 
 logger = logging.getLogger(__name__)
-
-Schemas = dict[str, Mapping[str, Any] | None]
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -52,15 +50,19 @@ def _try(chat: ChatFormat, conversation: Conversation, schemas: Schemas, in_reas
 
 
 def _answer(lark: Lark, chat: ChatFormat, conversation: Conversation, schemas: Schemas) -> str:
-    calls = chat.call_grammar(lark, schemas, conversation.parallel_tool_calls) if schemas else ""
-    only_calls = f"{literal(chat.syntax.calls_lead)} {calls}"
-    if conversation.tool_choice == "required":
-        return only_calls
-    if conversation.response_format is None:
-        return one_of([lark.any_text(), f"{lark.any_text(chat.syntax.calls_lead)} {calls}"])
-    schema = conversation.response_format.schema
-    value = lark.json({"type": "object"} if schema is None else schema)
-    return one_of([value, only_calls]) if calls else value
+    forced, response_format = conversation.tool_choice == "required", conversation.response_format
+    choices = []
+    if schemas:
+        after_text = not forced and response_format is None
+        choices.append(
+            chat.call_grammar(lark, schemas, parallel=conversation.parallel_tool_calls, after_text=after_text)
+        )
+    if forced:
+        return one_of(choices)
+    if response_format is None:
+        return one_of([*choices, lark.any_text()])
+    schema = {"type": "object"} if response_format.schema is None else response_format.schema
+    return one_of([*choices, lark.json(schema)])
 
 
 def _is_enforceable(chat: ChatFormat, tool: Tool) -> bool:

@@ -16,6 +16,9 @@ from server.backend import Conversation, Message, Tool
 # Text, in which nothing becomes a control token; one control token; or tokens as they were sampled.
 Piece = str | int | Sequence[int]
 
+# For each callable tool, what its arguments must fit. None allows any.
+Schemas = dict[str, Mapping[str, Any] | None]
+
 
 @dataclass(frozen=True)
 class Sampled:
@@ -41,8 +44,8 @@ class ChatFormat(Protocol):
     def render(self, conversation: Conversation, sampled: Mapping[int, Sampled]) -> Rendered:
         """`sampled` maps the index of an assistant message to tokens that may stand in for it."""
 
-    def call_grammar(self, lark: Lark, schemas: Mapping[str, Mapping[str, Any] | None], parallel: bool) -> str:
-        """A rule for what follows `syntax.calls_lead`. A tool whose schema is None takes any arguments.
+    def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:
+        """A rule for an answer that ends in calls.
 
         Raises ValueError for a schema that the family's calls cannot express.
         """

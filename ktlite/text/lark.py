@@ -17,7 +17,7 @@ class Lark:
     """Collects definitions. Each method returns the name by which another definition refers to its result."""
 
     def __init__(self) -> None:
-        self._names: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}
         self._written = 0
 
     def rule(self, *sequence: str) -> str:
@@ -27,18 +27,22 @@ class Lark:
         """Any ordinary tokens, the last of which spell `ending`."""
         return self._define("TEXT", f"/(?s:.*)/ {literal(ending)}")
 
+    def text_until(self, ending: str) -> str:
+        """Ends at the first `ending`, and there also stops any text that was being matched beside it."""
+        return self._define("until", f"/(?s:.*)/ {literal(ending)}", "[lazy]")
+
     def json(self, schema: Mapping[str, Any]) -> str:
         return self._define("json", "%json " + to_json({**schema, "x-guidance": _JSON_STYLE}))
 
     def finish(self, *start: str) -> str:
-        definitions = [f"{name}: {body}" for body, name in self._names.items()]
+        definitions = [f"{name}{options}: {body}" for (options, body), name in self._names.items()]
         return "\n".join(["%llguidance {}", f"start: {' '.join(start)}", *definitions])
 
-    def _define(self, prefix: str, body: str) -> str:
+    def _define(self, prefix: str, body: str, options: str = "") -> str:
         self._written += len(body)
         if self._written > MAX_GRAMMAR_CHARACTERS:
             raise InvalidRequest(f"The schemas to enforce need a grammar of over {MAX_GRAMMAR_CHARACTERS >> 20} MiB.")
-        return self._names.setdefault(body, f"{prefix}_{len(self._names)}")
+        return self._names.setdefault((options, body), f"{prefix}_{len(self._names)}")
 
 
 def literal(text: str) -> str:

@@ -21,7 +21,6 @@ CALL_TOKEN = "\ud802"
 class ReplySyntax:
     call_token: int
     call_spelling: str
-    calls_lead: str = ""  # the text that a well-formed reply has just before the call token
     openers: tuple[str, ...]  # everything with which calls may begin
     read_calls: Callable[[Markup], Reading]
     end_of_reasoning: int | None = None

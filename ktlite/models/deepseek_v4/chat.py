@@ -7,7 +7,7 @@ from typing import Any
 
 from ktlite.models.deepseek_v4 import dsml, dsml_reader
 from ktlite.models.deepseek_v4.chat_head import write_head
-from ktlite.text.chat_format import ChatFormat, Piece, Rendered, Sampled, shown_text
+from ktlite.text.chat_format import ChatFormat, Piece, Rendered, Sampled, Schemas, shown_text
 from ktlite.text.lark import Lark
 from ktlite.text.reply import ReplySyntax
 from ktlite.text.tokenizer import Tokenizer
@@ -36,7 +36,6 @@ class V4Chat:
         self.syntax = ReplySyntax(
             call_token=self._ids[dsml.SPELLING],
             call_spelling=dsml.SPELLING,
-            calls_lead=dsml.CALLS_LEAD,
             openers=dsml_reader.OPENERS,
             read_calls=dsml_reader.read_calls,
             end_of_reasoning=self._ids[_END_THINK],
@@ -58,8 +57,8 @@ class V4Chat:
             return Rendered(head, turns[:-1])  # without its end-of-turn token
         return Rendered(head, [*turns, *self._open_reply(thinking)], ends_in_reasoning=thinking)
 
-    def call_grammar(self, lark: Lark, schemas: Mapping[str, Mapping[str, Any] | None], parallel: bool) -> str:
-        return dsml.CallGrammar(lark, self.syntax.call_token).block(schemas, parallel)
+    def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:
+        return dsml.CallGrammar(lark, self.syntax.call_token).block(schemas, parallel, after_text)
 
     def _turns(
         self, conversation: Conversation, first: int, thinking: bool, sampled: Mapping[int, Sampled]

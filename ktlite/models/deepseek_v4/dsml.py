@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ktlite.text.calls import properties, required_names
-from ktlite.text.chat_format import Piece
+from ktlite.text.chat_format import Piece, Schemas
 from ktlite.text.json_text import from_json, to_json
 from ktlite.text.lark import Lark, control, literal, one_of
 from server.backend import ToolCall
@@ -47,10 +47,12 @@ class CallGrammar:
         self._lark = lark
         self._dsml = control(dsml)
 
-    def block(self, schemas: Mapping[str, Mapping[str, Any] | None], parallel: bool) -> str:
+    def block(self, schemas: Schemas, parallel: bool, after_text: bool) -> str:
         invokes = one_of(self._invoke(name, schema) for name, schema in schemas.items())
         calls = f"{self._lark.rule(literal('<'), self._dsml, invokes)}{'+' if parallel else ''}"
-        return self._lark.rule(self._dsml, literal("tool_calls>\n"), calls, '"</"', self._dsml, literal("tool_calls>"))
+        lead = self._lark.any_text(CALLS_LEAD) if after_text else literal(CALLS_LEAD)
+        closing = self._lark.rule(literal("</"), self._dsml, literal("tool_calls>"))
+        return self._lark.rule(lead, self._dsml, literal("tool_calls>\n"), calls, closing)
 
     def _invoke(self, name: str, schema: Mapping[str, Any] | None) -> str:
         parameters = self._any_parameters() if schema is None else self._parameters(schema)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ktlite.text.calls import Call, Markup, Reading
+from ktlite.text.chat_format import Schemas
 from ktlite.text.json_text import NOT_JSON, from_json, json_at, to_json
 from ktlite.text.lark import Lark, control, literal, one_of
 from ktlite.text.reply import CALL_TOKEN, START
@@ -12,11 +13,11 @@ from server.backend import ToolCall
 
 SPELLING = "<|tool_call|>"
 
-# The model also imitates its call token with ordinary text, or starts its answer with the bare list.
-_IMITATION = "<tool_call>"
-OPENERS = (CALL_TOKEN, _IMITATION, START + "[{", START + '{"')
+# Granite 3.1 writes this in ordinary tokens, although its template asks for the call token.
+_TAG = "<tool_call>"
+OPENERS = (CALL_TOKEN, _TAG, START + "[{", START + '{"')
 
-_LIST_START = re.compile(rf"(?:{CALL_TOKEN}|{_IMITATION}|{START})\s*(?P<bracket>\[?)\s*")
+_LIST_START = re.compile(rf"(?:{CALL_TOKEN}|{_TAG}|{START})\s*(?P<bracket>\[?)\s*")
 _AFTER_CALL = re.compile(r"\s*(?P<brace>\}?)\s*(?P<separator>[,\]]?)\s*")
 
 
@@ -30,14 +31,17 @@ def write_calls(calls: Sequence[ToolCall]) -> str:
     return to_json([{"name": call.name, "arguments": arguments(call)} for call in calls])
 
 
-def call_grammar(lark: Lark, call_token: int, schemas: Mapping[str, Mapping[str, Any] | None], parallel: bool) -> str:
+def call_grammar(lark: Lark, call_token: int, schemas: Schemas, parallel: bool, after_text: bool) -> str:
     def call(name: str, schema: Mapping[str, Any] | None) -> str:
         arguments = lark.json({**(schema or {}), "type": "object"})
         return f"{literal(to_json({'name': name, 'arguments': 0}).removesuffix('0}'))} {arguments} {literal('}')}"
 
     any_call = lark.rule(one_of(call(name, schema) for name, schema in schemas.items()))
     more = f"({literal(', ')} {any_call})*" if parallel else ""
-    return lark.rule(control(call_token), literal("["), any_call, more, literal("]"))
+    openings = [control(call_token), literal(_TAG)]
+    if after_text:
+        openings = [f"{lark.any_text()} {control(call_token)}", lark.text_until(_TAG)]
+    return lark.rule(one_of(openings), literal("["), any_call, more, literal("]"))
 
 
 def read_calls(markup: Markup) -> Reading:
@@ -56,12 +60,12 @@ def read_calls(markup: Markup) -> Reading:
 def _read_list(markup: Markup, opening: re.Match[str]) -> tuple[list[Call], list[str], int] | None:
     """The list's calls, the text of its other items, and where it ends. None if it holds no call."""
     items, end, separator = _read_items(markup.text, opening.end())
-    repairs = set()
-    if not opening[0].startswith(CALL_TOKEN):
-        if markup.text[end:].removeprefix("</tool_call>").strip():
-            return None  # followed by prose, and so only quoted
-        repairs.add("missing_call_token")
+    bare = opening[0].startswith(START)
+    if not markup.text[end:].removeprefix("</tool_call>").strip():
         end = len(markup.text)
+    elif bare or (opening[0].startswith(_TAG) and (opening.start() or markup.preceding.strip())):
+        return None  # followed by prose, and so only quoted
+    repairs = {"missing_call_token"} if bare else set()
     if not opening["bracket"] or (separator == "" and not markup.cut_off):
         repairs.add("missing_bracket")
     calls, refused = [], []

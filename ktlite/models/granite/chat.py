@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ktlite.models.granite import calls
-from ktlite.text.chat_format import ChatFormat, Rendered, Sampled, describe_tool, shown_text
+from ktlite.text.chat_format import ChatFormat, Rendered, Sampled, Schemas, describe_tool, shown_text
 from ktlite.text.json_text import to_json
 from ktlite.text.lark import Lark
 from ktlite.text.reply import ReplySyntax
@@ -55,8 +55,8 @@ class GraniteChat:
         cut = max(0, prompt.rfind("<|start_of_role|>", 0, max(0, prompt.find(head_end))))
         return Rendered(slots.pieces(prompt[:cut]), slots.pieces(prompt[cut:]))
 
-    def call_grammar(self, lark: Lark, schemas: Mapping[str, Mapping[str, Any] | None], parallel: bool) -> str:
-        return calls.call_grammar(lark, self.syntax.call_token, schemas, parallel)
+    def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:
+        return calls.call_grammar(lark, self.syntax.call_token, schemas, parallel, after_text)
 
 
 def _content(message: Message, sampled: Sampled | None, slots: Slots) -> str:

@@ -125,6 +125,17 @@ def test_calls_may_be_required_single_or_an_alternative_to_json(front):
     assert [front.permits(either, reply) for reply in replies] == [True, True, True, False]
 
 
+def test_granites_tag_opens_a_call_just_as_its_token_does(tmp_path):
+    front = Sampler(small_granite(tmp_path))
+    strict = chat(tools=(replace(READ, strict=True),))
+    good, bad = ("<tool_call>" + json.dumps([{"name": "read_file", "arguments": {key: "a"}}]) for key in ("path", "x"))
+    for conversation, text in [(strict, ""), (strict, "So <tool "), (replace(strict, tool_choice="required"), "")]:
+        assert front.permits(conversation, text + good)
+        assert not front.permits(conversation, text + bad)
+        assert front.reply(conversation, text + good).calls == [("read_file", {"path": "a"})]
+    assert front.reply(strict, bad.removeprefix("<tool_call>").replace('"x"', '"path"')).calls == []
+
+
 def test_free_replies_have_no_grammar(front):
     assert front.prepare(chat(tools=TOOLS)).generate.grammar is None
     assert front.prepare(chat(tools=(PLAN,), tool_choice="none")).generate.grammar is None
