@@ -84,7 +84,8 @@ class Stopwatch:
 
     def __init__(self, port: int, addresses: Addresses) -> None:
         self._http = http.client.HTTPConnection("127.0.0.1", port)
-        self._requests, self._replies = (zmq.Context.instance().socket(kind) for kind in (zmq.PULL, zmq.PUSH))
+        self._requests: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
+        self._replies: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         self._requests.connect(addresses.requests)
         self._replies.connect(addresses.replies)
         self._replies.send(msgspec.msgpack.encode(Ready(max_model_len=1 << 20, vocab_size=1 << 20)))
