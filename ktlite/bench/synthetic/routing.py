@@ -1,0 +1,55 @@
+"""Traces of routing, as expert ids of shape [tokens, layers, top_k]: generated, or read from a file."""
+
+from pathlib import Path
+from statistics import NormalDist
+from typing import NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+
+from ktlite.errors import ConfigError
+
+PERIOD = 8192  # tokens after which a generated trace repeats, with no seam
+
+
+class Habits(NamedTuple):
+    """An expert's score is its popularity, plus moods that drift, plus fresh noise of variance 1. The highest win."""
+
+    popularity: float  # its standard deviation over the experts
+    moods: tuple[tuple[float, float], ...] = ()  # the variance of each, and its lifetime in tokens
+
+
+# Fitted to V4-Flash's recorded skew and reuse, which docs/benchmarking.md lists.
+LEARNED = Habits(popularity=1.1, moods=((0.7, 2.0), (0.5, 16.0), (0.8, 400.0)))
+HASHED = Habits(popularity=0.16)
+
+
+def generate(habits: Habits, layers: int, experts: int, top_k: int, rng: np.random.Generator) -> np.ndarray:
+    lags = np.minimum(np.arange(PERIOD), PERIOD - np.arange(PERIOD))
+    covariance = sum((variance * np.exp(-lags / life) for variance, life in habits.moods), start=1.0 * (lags == 0))
+    gain = np.sqrt(np.fft.rfft(covariance).real).astype(np.float32)
+    gain[0] = 0  # what lasts for ever is popularity
+    popularity = [NormalDist(0, habits.popularity).inv_cdf((rank + 0.5) / experts) for rank in range(experts)]
+    trace = np.empty((PERIOD, layers, top_k), np.int64)
+    for layer in range(layers):
+        scores = np.fft.irfft(np.fft.rfft(rng.standard_normal((experts, PERIOD), np.float32)) * gain)
+        scores += rng.permutation(popularity)[:, None]
+        trace[:, layer] = np.argpartition(scores.T, -top_k, axis=1)[:, -top_k:]
+    return trace
+
+
+def read(path: Path, layers: int, experts: int, top_k: int) -> np.ndarray:
+    """Up to `layers` of the file's layers, evenly spread."""
+    try:
+        with np.load(path) as archive:
+            trace = archive["experts"]
+    except (OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
+        raise ConfigError(f"{path} is not a NumPy archive with an array 'experts' ({error}).") from None
+    if trace.ndim != 3 or trace.shape[2] != top_k or trace.dtype.kind not in "iu" or not trace.size:
+        raise ConfigError(f"{path} holds {trace.dtype} {list(trace.shape)}, not integers [tokens, layers, {top_k}].")
+    if trace.min() < 0 or trace.max() >= experts:
+        raise ConfigError(f"{path} names experts {trace.min()} to {trace.max()}, but a layer has only {experts}.")
+    if not np.diff(np.sort(trace)).all():
+        raise ConfigError(f"{path} gives some token the same expert twice in one layer.")
+    spread = np.linspace(0, trace.shape[1] - 1, min(layers, trace.shape[1]))
+    return trace[:, spread.round().astype(int)].astype(np.int64)

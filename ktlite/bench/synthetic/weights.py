@@ -1,0 +1,118 @@
+"""The values of a synthetic checkpoint's tensors, made piece by piece as they are written."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ktlite.bench.synthetic import routing
+from ktlite.bench.synthetic.description import identity_size
+from ktlite.checkpoint.checkpoint import FLOATS, Expected
+from ktlite.models.deepseek_v4.config import Config
+
+_ROWS_AT_ONCE = 1024
+_CHOSEN = 8.0  # in the embedding's channel of an expert that the token picks
+_QUIET = 1 / 32  # the gain of what writes to the residual stream, so that 61 layers do not drown the embedding
+_FP8_RMS, _FP4_RMS = 0.6, 2.9  # of random codes
+
+
+def stored_type(name: str, expected: Expected) -> str:
+    if expected.dtypes != FLOATS:
+        return expected.dtypes[0]
+    return "F32" if "hc_" in name or name.endswith(("attn_sink", ".ape", ".bias")) else "BF16"
+
+
+class Weights:
+    """Each layer of the trace has a channel of the embedding for each expert.
+
+    Where the model has more layers than that, they share channels, and number their experts differently.
+    """
+
+    def __init__(self, config: Config, trace: Path | None, seed: int) -> None:
+        self._config, self._seed = config, seed
+        rng = np.random.default_rng(seed)
+        hidden, experts = config.hidden_size, config.n_routed_experts
+        self._identity = identity_size(hidden)
+        layers = min((hidden - self._identity) // experts, max(config.num_hidden_layers - config.num_hash_layers, 1))
+        shape = (layers, experts, config.num_experts_per_tok)
+        self._trace = routing.read(trace, *shape) if trace else routing.generate(routing.LEARNED, *shape, rng)
+        self._codes = rng.integers(0, 256, (config.vocab_size, self._identity // 8), np.uint8)
+        # Random tensors are windows into these.
+        size = hidden * config.moe_intermediate_size
+        codes = np.frombuffer(rng.bytes(4 * size), np.uint8)
+        normal = rng.standard_normal(size, np.float32) / math.sqrt(hidden)
+        self._noise = {
+            "I8": codes,
+            "F8_E4M3": codes & 0xBF,  # under 2, and never NaN
+            "F32": normal,
+            "BF16": _bfloat16(normal),
+        }
+
+    def pieces(self, name: str, shape: tuple[int, ...], dtype: str) -> Iterable[np.ndarray]:
+        """The tensor's data in order, the same whichever thread asks and whenever."""
+        rng = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
+        if dtype == "F8_E8M0":
+            return [_scales(name, shape, rng)]
+        if name.endswith("tid2eid"):
+            table = routing.generate(routing.HASHED, 1, self._config.n_routed_experts, shape[1], rng)
+            return [np.resize(table, shape)]
+        values = self._designed(name, shape, rng)
+        if values is None:
+            return _windows(self._noise[dtype], math.prod(shape), rng)
+        return map(_bfloat16, values) if dtype == "BF16" else values
+
+    def _designed(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Iterable[np.ndarray] | None:
+        if name == "embed.weight":
+            return map(self._embedding, self._token_blocks())
+        if name == "head.weight":
+            return (self._identities(tokens - 1) for tokens in self._token_blocks())
+        if name.endswith("ffn.gate.weight"):
+            return [self._router(int(name.split(".")[1]), rng)]
+        for ending, value in {"norm.weight": 1.0, "_scale": 0.1, "_base": 0.0, ".bias": 0.0}.items():
+            if name.endswith(ending):
+                return [np.full(shape, value, np.float32)]
+        return None
+
+    def _token_blocks(self) -> list[np.ndarray]:
+        return np.array_split(np.arange(self._config.vocab_size), self._config.vocab_size // _ROWS_AT_ONCE)
+
+    def _identities(self, tokens: np.ndarray) -> np.ndarray:
+        rows = np.zeros((len(tokens), self._config.hidden_size), np.float32)
+        rows[:, -self._identity :] = np.unpackbits(self._codes[tokens], axis=1).view(np.int8) * 2 - 1
+        return rows
+
+    def _embedding(self, tokens: np.ndarray) -> np.ndarray:
+        rows, chosen = self._identities(tokens), self._trace[tokens % len(self._trace)]
+        channels = chosen + self._config.n_routed_experts * np.arange(chosen.shape[1])[:, None]
+        np.put_along_axis(rows, channels.reshape(len(tokens), -1), _CHOSEN, axis=1)
+        return rows
+
+    def _router(self, layer: int, rng: np.random.Generator) -> np.ndarray:
+        experts = self._config.n_routed_experts
+        turn, column = divmod(layer - self._config.num_hash_layers, self._trace.shape[1])
+        router = np.zeros((experts, self._config.hidden_size), np.float32)
+        router[rng.permutation(experts) if turn else np.arange(experts), column * experts + np.arange(experts)] = 1
+        return router
+
+
+def _scales(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Powers of two under which a matrix of random codes keeps the size of its input, or quietens it."""
+    block, rms = (32, _FP4_RMS) if ".experts." in name else (128, _FP8_RMS)
+    gain = _QUIET if name.endswith(("w2.scale", "wo_b.scale")) else 1
+    exponent = 127 + round(math.log2(gain / rms / math.sqrt(shape[1] * block)))
+    # Fresh bits for every scale would take longer than writing the codes.
+    return np.tile(rng.integers(exponent - 1, exponent + 1, shape[1], np.uint8), shape[0])
+
+
+def _windows(noise: np.ndarray, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    while count:
+        size = min(count, len(noise) // 2)
+        start = rng.integers(len(noise) - size)
+        yield noise[start : start + size]
+        count -= size
+
+
+def _bfloat16(values: np.ndarray) -> np.ndarray:
+    return values.view(np.uint16)[..., 1::2].copy()
