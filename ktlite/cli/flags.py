@@ -9,7 +9,7 @@ from click.core import ParameterSource
 from msgspec import inspect
 
 from ktlite.config import Config, load_config
-from ktlite.config.reading import alternatives, is_size
+from ktlite.config.values import is_numeric, unit_of, words_of
 
 Command = Callable[..., None]
 
@@ -31,13 +31,12 @@ def config_from(file: Path | None, flags: dict[str, Any]) -> Config:
 
 
 def _option(field: inspect.Field, text: str) -> Callable[[Command], Command]:
-    name, kinds = field.name.replace("_", "-"), list(alternatives(field.type))
+    name = field.name.replace("_", "-")
     if isinstance(field.default, bool):
         names = f"--{name}/--no-{name}" if field.default else f"--{name}"
         return click.option(names, is_flag=True, default=field.default, show_default=field.default, help=text)
     if isinstance(field.default, tuple):
         return click.option(f"--{name}", multiple=True, metavar="TEXT", help=f"{text} May be repeated.")
-    numeric = any(isinstance(kind, inspect.IntType | inspect.FloatType) for kind in kinds)
-    words = sorted(word for kind in kinds if isinstance(kind, inspect.LiteralType) for word in kind.values)
-    metavar = "|".join(["GB" if is_size(field.type) else "N"] * numeric + list(map(str, words))) or "TEXT"
+    number = "GB" if unit_of(field.type) == "GB" else "N"
+    metavar = "|".join([number] * is_numeric(field.type) + words_of(field.type)) or "TEXT"
     return click.option(f"--{name}", type=str, default=field.default, show_default=True, metavar=metavar, help=text)

@@ -1,9 +1,10 @@
 """From a TOML file and flags, as people type them, to a `Config`."""
 
+import codecs
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +12,27 @@ import msgspec
 from msgspec import inspect
 
 from ktlite.config.settings import CONFIG_VERSION, Config
+from ktlite.config.values import advice, read_value
 from ktlite.errors import ConfigError
-
-_SIZE = re.compile(r"([\d.]+)\s*(?:([MGT])(?:i?B)?)?", re.IGNORECASE)
-_IN_GIGABYTES = {"M": 1 / 1024, "G": 1, "T": 1024}
 
 
 def load_config(file: Path | None = None, **flags: Any) -> Config:
     kind = inspect.type_info(Config)
-    values = _normalize(_read(file), kind, f"{file}: ") if file else {}
-    return msgspec.convert(values | _normalize(flags, kind, ""), Config, strict=False)
-
-
-def alternatives(kind: inspect.Type) -> Iterator[inspect.Type]:
-    """The plain types that a field admits, and the annotations around them."""
-    yield kind
-    if isinstance(kind, inspect.Metadata):
-        yield from alternatives(kind.type)
-    elif isinstance(kind, inspect.UnionType):
-        for member in kind.types:
-            yield from alternatives(member)
-
-
-def is_size(kind: inspect.Type) -> bool:
-    return any(isinstance(each, inspect.Metadata) and each.extra for each in alternatives(kind))
+    values = _table(_read(file), kind, f"{file}: ") if file else {}
+    return msgspec.convert(values | _table(flags, kind, ""), Config, strict=False)
 
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(file.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read the config {file}: {error}") from error
+        text = _decode(file.expanduser().read_bytes())
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {file}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise ConfigError(f"Cannot read the config {file}: it is not text in UTF-8. Save it as UTF-8.") from error
+    try:
+        values = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}.{_faulty_line(text, error)}") from error
     if isinstance(version := values.get("version"), int) and version > CONFIG_VERSION:
         raise ConfigError(
             f"{file} has version {version}, and this ktlite reads up to {CONFIG_VERSION}. Upgrade ktlite."
@@ -49,45 +40,60 @@ def _read(file: Path) -> dict[str, Any]:
     return values
 
 
-def _normalize(table: Any, kind: Any, where: str) -> dict[str, Any]:
+def _decode(data: bytes) -> str:
+    """Windows' tools write UTF-16 or a BOM."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+
+
+def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = (text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]).strip()
+    unquoted = "=" in line and '"' not in line
+    return f" The line is: {line}" + ' (Words and sizes need straight quotes, as in "auto" or "24GB".)' * unquoted
+
+
+def _table(table: Any, kind: Any, where: str) -> dict[str, Any]:
     if not isinstance(table, Mapping):
-        raise ConfigError(f"{where}expected a table of settings, not {table!r}")
+        raise ConfigError(f"{where}expected a table of settings, not {table!r}.")
     fields, values = {each.name: each.type for each in kind.fields}, {}
     for key, value in table.items():
-        name = key.replace("-", "_")
+        name = key.replace("-", "_").lower()
         if name not in fields:
-            nearest = difflib.get_close_matches(name, fields, 1, 0)[0]
-            raise ConfigError(f"{where}there is no setting {key!r}. The nearest is {nearest!r}.")
+            raise ConfigError(f"{where}there is no setting {key!r}. {_right_key(name, kind)}")
         if name in values:
             raise ConfigError(f"{where}{name} is set twice.")
-        values[name] = _value(value, fields[name], f"{where}{key}: ")
-        try:
-            msgspec.convert({name: values[name]}, kind.cls, strict=False)
-        except msgspec.ValidationError as error:
-            raise ConfigError(f"{where}{key} cannot be {value!r}. {_hint(fields[name], error)}") from None
+        if isinstance(fields[name], inspect.StructType):
+            values[name] = _table(value, fields[name], f"{where}[{name}]: ")
+        elif inner := _listed_table(fields[name]):
+            tables = value if isinstance(value, list | tuple) else [value]
+            values[name] = [_table(each, inner, f"{where}{name}[{index}]: ") for index, each in enumerate(tables)]
+        else:
+            values[name] = _checked(name, value, kind, fields[name], f"{where}{key}")
     return values
 
 
-def _value(value: Any, kind: inspect.Type, where: str) -> Any:
-    if isinstance(kind, inspect.StructType):
-        return _normalize(value, kind, where)
-    if isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
-        return [_value(each, kind.item_type, where) for each in value]
-    if not isinstance(value, str) or not any(
-        isinstance(each, inspect.IntType | inspect.FloatType) for each in alternatives(kind)
-    ):
-        return value
+def _checked(name: str, value: Any, table: inspect.StructType, kind: inspect.Type, label: str) -> Any:
+    read = value
     try:
-        if is_size(kind) and (size := _SIZE.fullmatch(value.strip())):
-            return float(size[1]) * _IN_GIGABYTES[(size[2] or "G").upper()]
-        return float(value) if "." in value else int(value)
-    except ValueError:
-        return value
+        read = read_value(value, kind)
+        msgspec.convert({name: read}, table.cls, strict=False)
+    except (ValueError, msgspec.ValidationError):
+        raise ConfigError(f"{label} cannot be {value!r}. {advice(read, kind)}") from None
+    return read
 
 
-def _hint(kind: inspect.Type, error: msgspec.ValidationError) -> str:
-    words = [repr(word) for each in alternatives(kind) if isinstance(each, inspect.LiteralType) for word in each.values]
-    if words and str(error).startswith("Invalid enum"):
-        numeric = any(isinstance(each, inspect.IntType | inspect.FloatType) for each in alternatives(kind))
-        return f"Use {' or '.join(['a number'] * numeric + words)}."
-    return f"{str(error).partition(' - at ')[0]}."
+def _listed_table(kind: inspect.Type) -> inspect.StructType | None:
+    is_list = isinstance(kind, inspect.VarTupleType) and isinstance(kind.item_type, inspect.StructType)
+    return kind.item_type if is_list else None  # type: ignore[attr-defined]
+
+
+def _right_key(name: str, table: inspect.StructType) -> str:
+    """A key may be right but misplaced: in TOML, one that follows a table belongs to that table."""
+    if name in Config.__struct_fields__:
+        return "It belongs at the top of the file, above the first table."
+    for field in inspect.type_info(Config).fields:  # type: ignore[attr-defined]
+        listed = _listed_table(field.type)
+        if name in (each.name for each in getattr(listed or field.type, "fields", ())):
+            return f"It belongs under [[{field.name}]]." if listed else f"It belongs under [{field.name}]."
+    return f"The nearest is {difflib.get_close_matches(name, [each.name for each in table.fields], 1, 0)[0]!r}."

@@ -9,7 +9,8 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 Auto = Literal["auto"]
 Count = Annotated[int, Meta(ge=1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Tokens = Annotated[int, Meta(ge=1, extra={"unit": "tokens"})]
+Share = Annotated[float, Meta(ge=0, le=1, extra={"unit": "share"})]
 Gigabytes = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GB"})]  # of 2³⁰ bytes, as RAM and cards are sold
 
 
@@ -19,15 +20,15 @@ def _help(text: str) -> Meta:
 
 class Pool(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     node: Annotated[int, Meta(ge=0)] | None = None
-    cores: str | None = None  # such as "0-15,32-47"; by default the node's physical cores
+    cores: Annotated[str, Meta(extra={"unit": "cores"})] | None = None  # such as "0-15,32-47"
     threads: Count | None = None
-    share: Annotated[float, Meta(gt=0)] | None = None  # of each expert's width; by default in proportion to threads
+    share: Annotated[float, Meta(gt=0, extra={"unit": "share"})] | None = None  # of each expert's width
 
 
 class Promotion(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     half_life: Annotated[float, Meta(ge=1)] = 24  # decode steps
     margin: Annotated[float, Meta(ge=0)] = 1  # uses by which a newcomer must beat its victim
-    uploads_per_step: Count = 16
+    uploads_per_step: Count = 32  # with those still in flight, so about half as many start in each step
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -49,9 +50,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     precision: Annotated[Literal["fast", "reference"], _help("reference is float32 throughout, and slow.")] = "fast"
     gpu_experts: Annotated[Annotated[int, Meta(ge=0)] | Auto, _help("Hot experts for each layer, on average.")] = "auto"
     gpu_memory: Annotated[Gigabytes | None, _help("The most GPU memory to use. By default all that is free.")] = None
-    max_model_len: Annotated[Count | None, _help("Longest prompt plus reply. By default what fits.")] = None
+    ram: Annotated[Gigabytes | None, _help("The most RAM to use. By default all that is available.")] = None
+    max_model_len: Annotated[Tokens | None, _help("Longest prompt plus reply. By default what fits.")] = None
     max_num_seqs: Annotated[Count, Meta(le=1024), _help("Requests that run at once.")] = 8
-    prefill_chunk: Annotated[Count | Auto, _help("Prompt tokens computed at once.")] = "auto"
+    prefill_chunk: Annotated[Tokens | Auto, _help("Prompt tokens computed at once.")] = "auto"
 
     prefix_cache: Annotated[bool, _help("Reuse the state of earlier prompts.")] = True
     cache_ram: Annotated[Gigabytes | Auto, _help("RAM for cached prompts that leave the GPU.")] = "auto"

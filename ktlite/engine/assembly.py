@@ -8,20 +8,18 @@ from pathlib import Path
 
 import torch
 
-from cpu_experts.topology import read_topology
-from gpu_attention.tokens import FEW_TOKENS
 from ktlite.cache import PrefixCache, Tiers
 from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.config import Config
 from ktlite.engine.engine import Engine
 from ktlite.engine.loading import load_runner
-from ktlite.engine.machine import Cores, choose_cores, choose_device, choose_tier
-from ktlite.engine.plan import GB, MemoryPlan, plan_memory
-from ktlite.errors import ConfigError
+from ktlite.engine.machine import CUDA_RUNTIME, GB, Machine, choose_device, read_machine
+from ktlite.engine.plan import Plan, make_plan
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement
 from ktlite.experts.slots import Slots
 from ktlite.layers.family import PRECISIONS, Architecture, Numerics
+from ktlite.layers.state import State
 from ktlite.messages import Ready
 from ktlite.models import family_module
 from ktlite.scheduler.scheduler import Scheduler
@@ -29,8 +27,11 @@ from ktlite.text.constraint import Constraints
 
 log = logging.getLogger(__name__)
 
-_MAILBOX_TOKENS = 2048  # on a GPU, the most choices of one layer of prefill that the pools take
 _STATE_VERSION = 1  # of the bytes in pages and snapshots; a cache folder from another version is a miss
+
+
+def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
+    return family_module(checkpoint.config, "model").describe(checkpoint)
 
 
 @contextmanager
@@ -38,85 +39,97 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     """`folder` holds the checkpoint, and `sockets` is a private folder. `numerics` overrides the precision's."""
     numerics = numerics or PRECISIONS[config.precision]
     checkpoint = Checkpoint(folder)
-    architecture: Architecture = family_module(checkpoint.config, "model").describe(checkpoint)
-    shape, device, topology = architecture.experts, choose_device(config.device), read_topology()
-    on_gpu = device.type == "cuda"
-    cores = choose_cores(config, topology, shape.inter, device)
-    spare_ram = topology.available_memory - shape.count * shape.expert_bytes
-    if spare_ram < 0:
-        raise ConfigError(
-            f"The experts need {shape.count * shape.expert_bytes / GB:.1f} GB of RAM, "
-            f"and {topology.available_memory / GB:.1f} GB is available."
-        )
-    plan = plan_memory(architecture, numerics, config, _claim_gpu(device, config) if on_gpu else spare_ram, on_gpu)
+    architecture, device = describe_model(checkpoint, config), choose_device(config.device)
+    machine = read_machine(config, device)
+    plan = make_plan(architecture, numerics, config, machine)
+    _announce(architecture, config, machine, plan)
 
     with ExitStack() as resources, torch.no_grad():
-        mailbox_tokens = _MAILBOX_TOKENS if on_gpu else max(plan.chunk, FEW_TOKENS)
-        options = {"huge_pages": config.huge_pages, "in_process": config.in_process}
-        host = HostExperts(shape, cores.widths, cores.pools, choose_tier(config), mailbox_tokens, sockets, **options)
-        resources.enter_context(closing(host))
-        _announce(architecture, config, device, plan, cores, host)
-        host.fill(architecture.read_expert, len(os.sched_getaffinity(0)))
-        if on_gpu:
-            host.pin()
-            resources.callback(torch.cuda.synchronize)  # before the store is unpinned
-        placement = Placement(shape.layers, shape.per_layer, plan.hot_slots, config.promotion)
-        slots = Slots(host, placement, plan.staging_slots, device)
-        runner = load_runner(checkpoint, architecture, numerics, config, plan, host, slots)
+        if machine.gpu and config.gpu_memory is not None:
+            resources.enter_context(_held_to(machine.gpu.memory, device))
+        host, slots = resources.enter_context(_open_experts(architecture, config, plan, device, sockets))
+        runner = load_runner(checkpoint, architecture, numerics, config, plan.device, host, slots)
 
-        state = runner.state
-        ram = min(spare_ram // 4, 16 * GB) * on_gpu if config.cache_ram == "auto" else int(config.cache_ram * GB)
-        identity = f"{_STATE_VERSION} {checkpoint.identity()} {numerics}"
-        cache_dir = Path(config.cache_dir).expanduser() if config.cache_dir else None
-        tiers = Tiers(state.pages, state.snapshots, ram, cache_dir, int(config.cache_dir_size * GB), identity)
-        needs_snapshots = state.snapshots.shape[1] > 0
-        cache = resources.enter_context(closing(PrefixCache(plan.pages, plan.snapshots, needs_snapshots, tiers)))
-        if on_gpu and cores.spare:
+        needs_snapshots = runner.state.snapshots.shape[1] > 0
+        tiers = _cache_tiers(runner.state, config, plan, f"{_STATE_VERSION} {checkpoint.identity()} {numerics}")
+        cache = PrefixCache(plan.device.pages, plan.device.snapshots, needs_snapshots, tiers)
+        resources.enter_context(closing(cache))
+        if machine.gpu and plan.cores.spare:
             resources.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-            os.sched_setaffinity(0, cores.spare)
+            os.sched_setaffinity(0, plan.cores.spare)
         yield Engine(
             runner,
             Scheduler(cache, runner, config.max_num_seqs, needs_snapshots),
             Constraints(folder, architecture.vocab_size),
-            Ready(max_model_len=plan.max_model_len, vocab_size=architecture.vocab_size),
-            plan.chunk,
+            Ready(max_model_len=plan.device.max_model_len, vocab_size=architecture.vocab_size),
+            plan.device.chunk,
             config.prefix_cache,
         )
 
 
-def _claim_gpu(device: torch.device, config: Config) -> int:
-    """Make it this thread's device, and give the bytes that we may use of it."""
-    torch.cuda.set_device(device)
-    free, total = torch.cuda.mem_get_info(device)
-    if config.gpu_memory is None:
-        return free
-    torch.cuda.set_per_process_memory_fraction(min(config.gpu_memory * GB / total, 1), device)
-    return min(free, int(config.gpu_memory * GB))
+@contextmanager
+def _held_to(budget: int, device: torch.device) -> Iterator[None]:
+    """At this limit the allocator gives its cached blocks back, as it would on a card that is full."""
+    torch.cuda.set_per_process_memory_fraction((budget - CUDA_RUNTIME) / torch.cuda.mem_get_info(device)[1], device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 
-def _announce(
-    architecture: Architecture, config: Config, device: torch.device, plan: MemoryPlan, cores: Cores, host: HostExperts
-) -> None:
-    shape = architecture.experts
+@contextmanager
+def _open_experts(
+    architecture: Architecture, config: Config, plan: Plan, device: torch.device, sockets: Path
+) -> Iterator[tuple[HostExperts, Slots]]:
+    shape, threads = architecture.experts, len(os.sched_getaffinity(0))
+    placement = Placement(
+        shape.layers, shape.per_layer, plan.device.hot_slots, config.promotion, fixed=plan.host.gpu_only
+    )
+    host = HostExperts(
+        shape,
+        plan.cores.widths,
+        plan.cores.pools,
+        plan.tier,
+        plan.mailbox_tokens,
+        sockets,
+        huge_pages=config.huge_pages,
+        in_process=config.in_process,
+        gpu_only=placement.occupants[: placement.fixed].tolist(),
+    )
+    with closing(host):
+        host.fill(architecture.read_expert, threads)
+        if device.type == "cuda":
+            host.pin()
+        slots = Slots(host, placement, plan.device.staging_slots, device)
+        host.fill_gpu_only(architecture.read_expert, threads, slots.weights.memory)
+        yield host, slots
+
+
+def _cache_tiers(state: State, config: Config, plan: Plan, identity: str) -> Tiers:
+    folder = Path(config.cache_dir).expanduser() if config.cache_dir else None
+    return Tiers(state.pages, state.snapshots, plan.host.cache_ram, folder, int(config.cache_dir_size * GB), identity)
+
+
+def _announce(architecture: Architecture, config: Config, machine: Machine, plan: Plan) -> None:
+    shape, device = architecture.experts, plan.device
     log.info(
         "%s: %d layers of %d experts, in %s precision",
-        architecture.name,
-        shape.layers,
-        shape.per_layer,
-        config.precision,
+        *(architecture.name, shape.layers, shape.per_layer, config.precision),
     )
-    for notice in architecture.notices:
+    for notice in plan.notices:
         log.warning(notice)
-    name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU device"
-    parts = ", ".join(f"{part} {size / GB:.2f} GB" for part, size in plan.parts.items() if size)
-    log.info("On %s: %s", name, parts)
+    for place, parts in (
+        (f"On {machine.gpu.name if machine.gpu else 'the CPU device'}", device.parts),
+        ("In RAM", plan.host.parts),
+    ):
+        log.info("%s: %s", place, ", ".join(f"{part} {size / GB:.2f} GB" for part, size in parts.items() if size))
     log.info(
         "%d of %d experts are hot; the context is %d tokens, prefilled %d at a time",
-        *(plan.hot_slots, shape.count, plan.max_model_len, plan.chunk),
+        *(device.hot_slots, shape.count, device.max_model_len, device.chunk),
     )
-    for number, (pool, width) in enumerate(zip(cores.pools, cores.widths, strict=True)):
+    for number, (pool, width) in enumerate(zip(plan.cores.pools, plan.cores.widths, strict=True)):
         log.info(
             "Pool %d on NUMA node %s: %d threads with %s kernels, and %d of every expert's %d channels (%.2f GB)",
-            *(number, pool.node or 0, len(pool.cpus), host.tier, width, shape.inter),
-            shape.count * host.store.layout.slice_bytes[number] / GB,
+            *(number, pool.node or 0, len(pool.cpus), plan.tier, width, shape.inter),
+            plan.host.parts["experts"] * width / shape.inter / GB,
         )

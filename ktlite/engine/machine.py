@@ -1,30 +1,37 @@
-"""The device, cores and kernel tier that a config means on this machine."""
+"""What this machine offers, as plain data for the plan."""
 
 import logging
 import os
 import shutil
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from cpu_experts.layout import split_width
-from cpu_experts.tiers import Tier, best_tier, supported_tiers
-from cpu_experts.topology import PoolSpec, Topology, parse_cpu_list, plan_cpus
-from ktlite.config import Config, Pool
+from cpu_experts.tiers import Tier, supported_tiers
+from cpu_experts.topology import Topology, read_topology
+from ktlite.config import Config
 from ktlite.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-_RESERVED_CORES = 2  # the scheduler spins while it waits for the GPU, and the server streams
+GB = 1 << 30
+CUDA_RUNTIME = 640 << 20  # the context and the loaded kernels, which lie outside torch's allocator
 
 
 @dataclass(frozen=True)
-class Cores:
-    pools: tuple[PoolSpec, ...]
-    widths: tuple[int, ...]  # of each pool's slice
-    spare: tuple[int, ...]
+class Gpu:
+    name: str
+    memory: int  # bytes that we may use, CUDA's own included
+    node: int | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    topology: Topology
+    tiers: tuple[Tier, ...]  # the fastest first
+    gpu: Gpu | None
 
 
 def choose_device(name: str) -> torch.device:
@@ -45,54 +52,34 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_tier(config: Config) -> Tier:
-    if config.precision == "reference":
-        if config.cpu_tier not in ("auto", "portable"):
-            raise ConfigError(
-                f"--cpu-tier {config.cpu_tier} rounds activations, so --precision reference cannot use it."
-            )
-        return Tier("portable")
-    if config.cpu_tier == "auto":
-        if best_tier() == "portable":
-            log.warning("This CPU has no AVX2, so the pools use the portable kernels, which are several times slower.")
-        return best_tier()
-    if config.cpu_tier not in supported_tiers():
-        raise ConfigError(f"This CPU cannot run --cpu-tier {config.cpu_tier}. Use {' or '.join(supported_tiers())}.")
-    return Tier(config.cpu_tier)
+def read_machine(config: Config, device: torch.device) -> Machine:
+    """What is free now, within `--ram` and `--gpu-memory`."""
+    topology = read_topology()
+    topology = replace(topology, available_memory=_capped(topology.available_memory, config.ram))
+    return Machine(topology, supported_tiers(), _read_gpu(device, config) if device.type == "cuda" else None)
 
 
-def choose_cores(config: Config, topology: Topology, inter: int, device: torch.device) -> Cores:
-    """Without a GPU the scheduler and the pools mostly take turns, so they share all cores."""
+def _capped(size: int, gigabytes: float | None) -> int:
+    return size if gigabytes is None else min(size, int(gigabytes * GB))
+
+
+def _read_gpu(device: torch.device, config: Config) -> Gpu:
     try:
-        if config.pools:
-            pools = tuple(_pool_spec(pool, topology) for pool in config.pools)
-            taken = {cpu for pool in pools for cpu in pool.cpus}
-            cores = [core for node in topology.nodes for core in node.cores]
-            spare = tuple(cpu for core in cores if taken.isdisjoint(core.cpus) for cpu in core.cpus)
-            shares = [pool.share or len(spec.cpus) for pool, spec in zip(config.pools, pools, strict=True)]
-        else:
-            plan = plan_cpus(topology, config.cpu_threads, _RESERVED_CORES * (device.type == "cuda"), _node_of(device))
-            pools, spare, shares = plan.pools, plan.spare, [len(pool.cpus) for pool in plan.pools]
-        return Cores(pools, split_width(inter, shares), spare)
-    except ValueError as error:
-        raise ConfigError(f"Cannot lay out the expert pools: {error}.") from error
-
-
-def _pool_spec(pool: Pool, topology: Topology) -> PoolSpec:
-    nodes = [node for node in topology.nodes if pool.node in (None, node.id or 0)]
-    if not nodes:
-        raise ValueError(f"there is no NUMA node {pool.node}")
-    cpus = parse_cpu_list(pool.cores) if pool.cores else tuple(core.cpus[0] for node in nodes for core in node.cores)
-    return PoolSpec(pool.node, cpus[: pool.threads])
-
-
-def _node_of(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
+        torch.cuda.set_device(device)
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(device)
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(f"Cannot use {device}: {reason}. See with nvidia-smi what else uses the card.") from error
     card = torch.cuda.get_device_properties(device)
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+    # The context is no longer among the free bytes, and is at least half of CUDA's own share.
+    return Gpu(card.name, _capped(free + CUDA_RUNTIME // 2, config.gpu_memory), _node_of(address))
+
+
+def _node_of(pci_address: str) -> int | None:
     try:
-        node = int(Path(f"/sys/bus/pci/devices/{address}/numa_node").read_text())
+        node = int(Path(f"/sys/bus/pci/devices/{pci_address}/numa_node").read_text())
     except OSError:
         return None
     return node if node >= 0 else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +24,19 @@ class Placement:
     """
 
     def __init__(
-        self, layers: int, per_layer: int, slots: int, settings: Promotion, usage: np.ndarray | None = None
+        self,
+        layers: int,
+        per_layer: int,
+        slots: int,
+        settings: Promotion,
+        usage: np.ndarray | None = None,
+        fixed: int = 0,
     ) -> None:
-        """`usage` is each expert's uses per token in earlier work. Without it the layers start with equal shares."""
-        self._settings = settings
+        """`usage` is each expert's uses per token in earlier work. Without it the layers start with equal shares.
+
+        The first `fixed` slots never change hands, because their experts have no other home.
+        """
+        self._settings, self.fixed = settings, fixed
         self._decay = 0.5 ** (1 / settings.half_life)
         self.scores = np.zeros(layers * per_layer, np.float32)
         if usage is not None:
@@ -48,12 +58,12 @@ class Placement:
 
     def swap(self, busy: Collection[int] = ()) -> list[Swap]:
         """Trade the worst residents for the best outsiders. Slots still being filled count against the limit."""
-        outside = len(self.scores) - len(self.occupants)
-        limit = min(self._settings.uploads_per_step - len(busy), len(self.occupants) - len(busy), outside)
+        outside, movable = len(self.scores) - len(self.occupants), len(self.occupants) - self.fixed
+        limit = min(self._settings.uploads_per_step - len(busy), movable - len(busy), outside)
         if limit <= 0:
             return []
         held = self.scores[self.occupants]
-        held[list(busy)] = np.inf
+        held[: self.fixed] = held[list(busy)] = np.inf
         bar = held.min() + self._settings.margin
         candidates = np.flatnonzero((self.scores > bar) & (self.slot_of < 0))
         newcomers = candidates[np.argsort(-self.scores[candidates], kind="stable")[:limit]]
@@ -66,3 +76,40 @@ class Placement:
         for slot, victim, newcomer in swaps:
             self.slot_of[victim], self.slot_of[newcomer], self.occupants[slot] = -1, slot, newcomer
         return swaps
+
+
+@dataclass(frozen=True)
+class Replay:
+    hits: np.ndarray  # [steps, layers]: the share of each layer's choices that were resident
+    uploads: np.ndarray  # [steps]: how many each step's routing called for
+
+    @property
+    def hit_rate(self) -> float:
+        return float(self.hits.mean())
+
+    @property
+    def uploads_per_step(self) -> float:
+        return float(self.uploads.mean())
+
+
+def replay(
+    trace: np.ndarray, slots: int, settings: Promotion, usage: np.ndarray, *, dynamic: bool = True, fixed: int = 0
+) -> Replay:
+    """What the engine would make of a `trace` [steps, layers, k], starting from `usage` [layers, experts].
+
+    The engine sees step n's routing while step n + 1 runs. A victim is gone from n + 2, and its slot serves the
+    newcomer from n + 3.
+    """
+    layers, per_layer = usage.shape
+    placement = Placement(layers, per_layer, slots, settings, usage, fixed)
+    resident = placement.slot_of >= 0
+    hits, uploads = np.zeros(trace.shape[:2]), np.zeros(len(trace), np.int32)
+    decided, copying = list[Swap](), list[Swap]()
+    for step, used in enumerate(trace + per_layer * np.arange(layers)[:, None]):
+        hits[step] = resident[used].mean(1)
+        resident[[swap.newcomer for swap in copying]] = True
+        resident[[swap.victim for swap in decided]] = False
+        placement.observe(used.reshape(-1))
+        copying, decided = decided, placement.swap([swap.slot for swap in decided]) if dynamic else []
+        uploads[step] = len(decided)
+    return Replay(hits, uploads)

@@ -24,8 +24,8 @@ class Slots:
         layout = host.store.layout
         memory = torch.empty(self.staging.stop, layout.expert_bytes, dtype=torch.uint8, device=device)
         self.weights = ExpertSlots(memory, layout.hidden, layout.widths, layout.limit)
-        for slot, expert in enumerate(placement.occupants.tolist()):
-            host.upload(expert, memory[slot])
+        for slot in range(placement.fixed, len(placement.occupants)):  # `host.fill_gpu_only` fills the others
+            host.upload(int(placement.occupants[slot]), memory[slot])
         self._slot_of = torch.tensor(placement.slot_of, device=device)
         self.table = self._slot_of.view(host.shape.layers, -1)
 

@@ -1,0 +1,50 @@
+"""What goes where. A pure function of sizes, which needs no weights or card: `serve` follows it, `plan` shows it."""
+
+from dataclasses import dataclass
+
+from cpu_experts.tiers import Tier
+from gpu_attention.tokens import FEW_TOKENS
+from ktlite.config import Config
+from ktlite.engine.machine import GB, Machine
+from ktlite.engine.plan.cores import Cores, choose_cores, choose_tier
+from ktlite.engine.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
+from ktlite.engine.plan.host import HostPlan, HostSizes
+from ktlite.layers.family import Architecture, Numerics
+
+__all__ = ["GB", "TILE_TOKENS", "MemoryPlan", "Plan", "make_plan"]
+
+_MAILBOX_TOKENS = 2048  # on a GPU, the most choices of one layer of prefill that the pools take
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: MemoryPlan
+    host: HostPlan
+    cores: Cores
+    tier: Tier
+    mailbox_tokens: int
+    notices: tuple[str, ...]  # what costs speed, and how much
+
+
+def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: Machine) -> Plan:
+    """Settings that are given are met, or refused with a value that would work."""
+    tier, cores = choose_tier(config, machine), choose_cores(config, machine, model.experts)
+    host_sizes = HostSizes(model.experts, config, machine, cores, _MAILBOX_TOKENS)
+    device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None)
+    if machine.gpu:
+        device = plan_device(device_sizes, config, machine.gpu.memory, least_hot=host_sizes.without_room())
+        host, mailbox_tokens = host_sizes.plan(), _MAILBOX_TOKENS
+    else:
+        hot = 0 if config.gpu_experts == "auto" else device_sizes.slots(config.gpu_experts)[0]
+        device = plan_device(device_sizes, config, host_sizes.left_for_cpu_device(hot), least_hot=0)
+        host, mailbox_tokens = host_sizes.plan(cpu_device=device.total), max(device.chunk, FEW_TOKENS)
+
+    notices = [*model.notices, *cores.notices]
+    if machine.tiers == (Tier.PORTABLE,):
+        notices.append("This CPU has no AVX2, so the pools use the portable kernels, which are several times slower.")
+    if host.gpu_only:
+        notices.append(
+            f"RAM is short, so {host.gpu_only} experts have no copy in it. They keep their slots for good, "
+            f"which leaves {device.hot_slots - host.gpu_only} slots to follow the routing."
+        )
+    return Plan(device, host, cores, tier, mailbox_tokens, tuple(notices))
