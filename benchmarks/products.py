@@ -82,8 +82,9 @@ def expert_slots(widths: tuple[int, ...]) -> ExpertSlots:
 
 
 def copy_case() -> Case:
-    source, target = random_bytes(0, 256, 2, COLD_BYTES)
-    return Case("copy, read and write", [partial(target.copy_, source)] * 4, 2 * COLD_BYTES)
+    """By an elementwise kernel, because a graph's own copies are slower."""
+    source, target = random_values(2, COLD_BYTES // 4, dtype=torch.float32)
+    return Case("copy, read and write", [partial(torch.neg, source, out=target)] * 4, 2 * COLD_BYTES)
 
 
 def dense_case(name: str, count: int) -> Case:

@@ -101,10 +101,10 @@ class TokenTile(NamedTuple):
     warps: int
 
 
-_MIX_TILES = {8: PairTile(8, 128, 256, 4, 3), 16: PairTile(16, 128, 256, 4, 3)}
+_MIX_TILES = {8: PairTile(8, 64, 256, 4, 4), 16: PairTile(16, 64, 256, 4, 3)}
 # A block goes to the first tile that holds its pairs.
-_GROUPED_TILES = PairTile(32, 128, 256, 4, 3), PairTile(BLOCK_PAIRS, 256, 128, 8, 3)
-_GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 2), TokenTile(8, 4)
+_GROUPED_TILES = PairTile(32, 128, 256, 8, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
+_GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 1), TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
 
@@ -217,7 +217,7 @@ def _run_blocks(
 @cache
 def _tile_for_rows(tile: PairTile, widths: tuple[int, ...]) -> PairTile:
     """Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory."""
-    if tile.rows <= 64 or all(width % 128 == 0 for width in widths):
+    if tile.rows <= 32 or all(width % 128 == 0 for width in widths):
         return tile
     if tile.pairs == BLOCK_PAIRS:
         logger.warning("Expert widths %s are not all multiples of 128, so their GPU products use smaller tiles", widths)

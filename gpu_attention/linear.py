@@ -65,22 +65,34 @@ class MatrixTile(NamedTuple):
     stages: int
 
 
-def _vector_tile(matrix: Matrix) -> VectorTile:
-    return VectorTile(8 if len(matrix.values) >= 4096 else 4, 4, 8)
+def _vector_tile(matrix: Matrix, parts: int) -> VectorTile:
+    rows, width = matrix.values.shape
+    if matrix.scales is None:
+        return VectorTile(rows=parts, warps=4 if width > 1024 else 2, chunk=8)
+    return VectorTile(rows=4 if rows >= 2048 else 2, warps=1 if width <= 1024 else 2 if width <= 2048 else 4, chunk=16)
 
 
 def _matrix_tile(x: Tensor, matrix: Matrix) -> MatrixTile:
+    """Runs of 8, 16, 17, 128 and 2,048 tokens reach every tile that a matrix can get."""
     count, rows, size = len(x), len(matrix.values), matrix.values.itemsize
     if x.dtype == torch.float32 or size == 4:
         return MatrixTile(64, 32, 32, 1, 4, 2)
     if count <= FEW_TOKENS:
         tokens = 8 if count <= 8 else 16
         if rows > 8192:
-            return MatrixTile(64, tokens, 256 // size, 1, 4, 4)
-        return MatrixTile(32 if rows >= 4096 else 16, tokens, 512 // size, 4, 4, 3)
-    if count <= 256:
-        return MatrixTile(64, 64, 128 // size, 1, 4, 4)
-    return MatrixTile(128, 128, 64, 1, 4, 3)
+            return MatrixTile(64, tokens, 256 // size, 1, 4, 3)
+        return (
+            MatrixTile(32, tokens, 512 // size, 4, 4, 3)
+            if rows > 4096
+            else MatrixTile(16, tokens, 512 // size, 4, 4, 5)
+        )
+    if count <= 64 and rows <= 8192:
+        return MatrixTile(32, 32, 512 // size, 4, 4, 3)
+    if count > 128 and min(count, 2048) * rows >= 90 * 128 * 256:  # enough large tiles to occupy most of a card
+        return MatrixTile(128, 256, 64, 1, 8, 3)
+    if count > 64 and rows > 2048:
+        return MatrixTile(64, 128, 128 // size, 1, 4, 3)
+    return MatrixTile(64, 64, 128 // size, 1, 4, 4)
 
 
 def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
@@ -105,7 +117,7 @@ def _product(x: Tensor, matrix: Matrix, dtype: torch.dtype, groups: int, limit: 
         raise ValueError("a product needs contiguous weights, and inputs with contiguous rows")
     outputs, block = rows // (groups * parts), _scale_block(matrix)
     y = torch.empty(count, groups * outputs, dtype=dtype, device=x.device)
-    tile = _vector_tile(matrix) if count == 1 else _matrix_tile(x, matrix)
+    tile = _vector_tile(matrix, parts) if count == 1 else _matrix_tile(x, matrix)
     tiles = -(-outputs * parts // tile.rows)
     operands = x, matrix.values, matrix.scales, y, limit
     alike = math.gcd(block[0], outputs, tile.rows // parts) if block else 1

@@ -50,6 +50,18 @@ def _store(
 
 
 @triton.jit
+def _dots_of_eight(
+    weights: tl.tensor, x: tl.tensor, start: tl.tensor, IN: tl.constexpr, EVERY: tl.constexpr
+) -> tl.tensor:
+    """Weights [rows, n, 8] against n runs of eight inputs, which begin EVERY so many columns."""
+    RUNS: tl.constexpr = weights.shape[1]
+    index = tl.arange(0, 8 * RUNS)[None, :]
+    columns = start + index // 8 * EVERY + index % 8
+    inputs = load_columns(x + columns, columns, IN, RUNS * EVERY)
+    return tl.sum(weights * inputs.to(tl.float32).reshape(1, RUNS, 8), 2)
+
+
+@triton.jit
 def vector_product(
     x: tl.tensor,
     values: tl.tensor,
@@ -64,31 +76,27 @@ def vector_product(
     STEP: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """One token, without tensor cores. A thread reads CHUNK neighbouring weights, which share a scale."""
+    """One token, without tensor cores. A thread reads CHUNK neighbouring weights: 16 with a scale, or else 8."""
     tile, group = tl.program_id(0), tl.program_id(1)
     PARTS: tl.constexpr = 1 if limit is None else 2
     CHUNKS: tl.constexpr = STEP // CHUNK
+    x += group * IN
     values += _rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None] * IN
     if scales is not None:
         scales += _rows(tile, group, PARTS, OUT, ROWS, ALIKE)[:, None] // BLOCK[0] * (IN // BLOCK[1])
     sums = tl.zeros((ROWS, CHUNKS), tl.float32)
     for start in tl.static_range(0, IN, STEP):
-        chunks = start + tl.arange(0, CHUNKS)[None, :] * CHUNK
-        eights = start + tl.arange(0, CHUNKS * 8)[None, :] // 8 * CHUNK + tl.arange(0, CHUNKS * 8)[None, :] % 8
-        a = load_columns(x + group * IN + eights, eights, IN, STEP).to(tl.float32).reshape(1, CHUNKS, 8)
-        if CHUNK == 8:
-            weights = load_columns(values + eights, eights, IN, STEP).to(tl.float32).reshape(ROWS, CHUNKS, 8)
-            parts = tl.sum(weights * a, 2)
+        columns = start + tl.arange(0, STEP)[None, :]
+        weights = load_columns(values + columns, columns, IN, STEP).to(tl.float32)
+        if scales is None:
+            sums += _dots_of_eight(weights.reshape(ROWS, CHUNKS, 8), x, start, IN, CHUNK)
         else:
-            columns = start + tl.arange(0, STEP)[None, :]
-            b = load_columns(x + group * IN + eights + 8, eights, IN, STEP).to(tl.float32).reshape(1, CHUNKS, 8)
-            weights = load_columns(values + columns, columns, IN, STEP).to(tl.float32)
-            wa, wb = weights.reshape(ROWS, CHUNKS, 2, 8).permute(0, 1, 3, 2).split()
-            parts = tl.sum(wa * a, 2) + tl.sum(wb * b, 2)
-        if scales is not None:
+            # The inputs are wider, so only in two halves do they reach the thread that holds their weights.
+            first, second = weights.reshape(ROWS, CHUNKS, 2, 8).permute(0, 1, 3, 2).split()
+            dots = _dots_of_eight(first, x, start, IN, CHUNK) + _dots_of_eight(second, x + 8, start, IN, CHUNK)
+            chunks = start + tl.arange(0, CHUNKS)[None, :] * CHUNK
             exponents = load_flat(scales + chunks // BLOCK[1], (chunks < IN) | (IN % STEP == 0))
-            parts *= _to_every_row(expand_scales(exponents), PARTS, ALIKE)
-        sums += parts
+            sums += dots * _to_every_row(expand_scales(exponents), PARTS, ALIKE)
     _store(y + group * OUT, True, tl.sum(sums, 1)[None, :], tile, limit, OUT)
 
 

@@ -123,21 +123,21 @@ def token_down(
     BLOCKS: tl.constexpr,
 ) -> None:
     """All the experts' activations form one long input, so that their sum needs no launch of its own."""
-    highest = tl.load(places)
-    for choice in tl.static_range(1, K):
-        highest = tl.maximum(highest, tl.load(places + choice))
-    if highest < 0:
-        return
     first, rows = tl.program_id(0) * ROWS, tl.arange(0, ROWS)
     earlier = tl.load(out + first + rows)
+    chosen = ()
+    for choice in tl.static_range(K):
+        chosen += (tl.load(places + choice),)
     sums = tl.zeros((ROWS, BLOCKS), tl.float32)
-    for start in tl.static_range(0, K * WIDTH // 32, BLOCKS):
-        columns = 32 * (start + tl.arange(0, BLOCKS))
-        slots = tl.full((BLOCKS,), -1, tl.int32)
-        for choice in tl.static_range(32 * start // WIDTH, min(K, (32 * (start + BLOCKS) - 1) // WIDTH + 1)):
-            slots = tl.where(columns // WIDTH == choice, tl.load(places + choice), slots)
-        before, width, column = find_slice(columns % WIDTH, WIDTHS, 32)
-        words, scales = find_matrix(memory + slots.to(tl.int64) * SLOT_BYTES, before, width, D, DOWN)
-        at, row_blocks = (first * width + column) // 32, rows[:, None] * (width // 32)[None, :]
-        sums += _block_products(words + 4 * at, scales + at, row_blocks, activations + columns, slots >= 0)
+    for start in range(0, K * WIDTH, 32 * BLOCKS):
+        columns = start + 32 * tl.arange(0, BLOCKS)
+        slots, any_slot = tl.full((BLOCKS,), -1, tl.int32), False
+        for choice in tl.static_range(K):
+            slots = tl.where(columns // WIDTH == choice, chosen[choice], slots)
+            any_slot |= (chosen[choice] >= 0) & (start // WIDTH <= choice) & (choice * WIDTH < start + 32 * BLOCKS)
+        if any_slot:
+            before, width, column = find_slice(columns % WIDTH, WIDTHS, 32)
+            words, scales = find_matrix(memory + slots.to(tl.int64) * SLOT_BYTES, before, width, D, DOWN)
+            at, row_blocks = (first * width + column) // 32, rows[:, None] * (width // 32)[None, :]
+            sums += _block_products(words + 4 * at, scales + at, row_blocks, activations + columns, slots >= 0)
     tl.store(out + first + rows, earlier + tl.sum(sums, 1) * 0.5)
