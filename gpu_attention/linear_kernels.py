@@ -51,13 +51,13 @@ def _store(
 
 @triton.jit
 def _dots_of_eight(
-    weights: tl.tensor, x: tl.tensor, start: tl.tensor, IN: tl.constexpr, EVERY: tl.constexpr
+    weights: tl.tensor, x: tl.tensor, start: tl.tensor, IN: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """Weights [rows, n, 8] against n runs of eight inputs, which begin EVERY so many columns."""
+    """Weights [rows, n, 8] against n runs of eight inputs, evenly spaced over a step."""
     RUNS: tl.constexpr = weights.shape[1]
     index = tl.arange(0, 8 * RUNS)[None, :]
-    columns = start + index // 8 * EVERY + index % 8
-    inputs = load_columns(x + columns, columns, IN, RUNS * EVERY)
+    columns = start + index // 8 * (STEP // RUNS) + index % 8
+    inputs = load_columns(x + columns, columns, IN, STEP)
     return tl.sum(weights * inputs.to(tl.float32).reshape(1, RUNS, 8), 2)
 
 
@@ -89,11 +89,11 @@ def vector_product(
         columns = start + tl.arange(0, STEP)[None, :]
         weights = load_columns(values + columns, columns, IN, STEP).to(tl.float32)
         if scales is None:
-            sums += _dots_of_eight(weights.reshape(ROWS, CHUNKS, 8), x, start, IN, CHUNK)
+            sums += _dots_of_eight(weights.reshape(ROWS, CHUNKS, 8), x, start, IN, STEP)
         else:
             # The inputs are wider, so only in two halves do they reach the thread that holds their weights.
             first, second = weights.reshape(ROWS, CHUNKS, 2, 8).permute(0, 1, 3, 2).split()
-            dots = _dots_of_eight(first, x, start, IN, CHUNK) + _dots_of_eight(second, x + 8, start, IN, CHUNK)
+            dots = _dots_of_eight(first, x, start, IN, STEP) + _dots_of_eight(second, x + 8, start, IN, STEP)
             chunks = start + tl.arange(0, CHUNKS)[None, :] * CHUNK
             exponents = load_flat(scales + chunks // BLOCK[1], (chunks < IN) | (IN % STEP == 0))
             sums += dots * _to_every_row(expand_scales(exponents), PARTS, ALIKE)

@@ -121,15 +121,14 @@ def launch_every_tile():
     def fp8(rows, width):
         return Matrix(meta(rows, width, dtype=FP8), meta(rows // 128, width // 128, dtype=torch.uint8))
 
-    for count in 1, 16, 128, 2048:
-        x = meta(count, 4096)
-        gated_linear(x, fp8(4096, 4096), 10)
-        linear(x, Matrix(meta(2624, 4096)), torch.float32)
-    for count in 1, 16:
+    for count in 1, 16, 17, 128, 2048:
+        gated_linear(meta(count, 4096), fp8(4096, 4096), 10)
+    for count in 1, 16, 17:
         linear(meta(count, 1024), fp8(32768, 1024))
-        linear(meta(count, 4096), fp8(1536, 4096))
-        linear(meta(count, 4096), Matrix(meta(129280, 4096)), torch.float32)
-        linear(meta(count, 4096, dtype=torch.float32), fp8(1536, 4096))
+    for count, rows in (1, 256), (16, 256), (17, 256), (128, 256), (16, 8192), (16, 129280), (128, 2624), (2048, 2624):
+        linear(meta(count, 4096), Matrix(meta(rows, 4096)), torch.float32)
+    linear(meta(16, 32768), fp8(8192, 4096), groups=8)
+    linear(meta(16, 4096, dtype=torch.float32), fp8(1536, 4096))
 
 
 def test_every_tile_fits_blackwell():
