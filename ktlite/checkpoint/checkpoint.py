@@ -1,5 +1,6 @@
 """A folder of safetensors files, checked against what a model expects."""
 
+import bisect
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from ktlite.checkpoint.headers import find_tensors, read_json
+from ktlite.checkpoint.files import CONFIG, damaged, read_config, unreadable
+from ktlite.checkpoint.headers import find_tensors
 from ktlite.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
@@ -24,7 +26,7 @@ class Expected(NamedTuple):
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = read_json(folder / "config.json")
+        self.config = read_config(folder)
         self.tensors = find_tensors(folder)
 
     def settings(self, kind: type[Settings]) -> Settings:
@@ -33,25 +35,26 @@ class Checkpoint:
             return msgspec.convert(self.config, kind)
         except msgspec.ValidationError as error:
             raise CheckpointError(
-                f"{self.folder / 'config.json'} does not describe a model that ktlite runs: {error}. "
+                f"{self.folder / CONFIG} does not describe a model that ktlite runs: {error}. "
                 "Use the publisher's own config.json."
             ) from error
 
     def verify(self, expected: Mapping[str, Expected], skipped: tuple[str, ...] = ()) -> None:
         """Every tensor must be accounted for: expected, or under one of the `skipped` prefixes."""
+        self._verify_formats(expected)
         remedy = "Use the publisher's own files, with the config.json that came with them."
+        if missing := [name for name in expected if name not in self.tensors]:
+            raise CheckpointError(f"{self._home_of(missing[0])} lacks the tensor {_first_of(missing)}. {remedy}")
         for name, want in expected.items():
-            stored = self.tensors.get(name)
-            if stored is None:
-                raise CheckpointError(f"{self.folder} lacks the tensor {name}. {remedy}")
-            if stored.shape != want.shape or stored.dtype not in want.dtypes:
+            if (stored := self.tensors[name]).shape != want.shape:
                 raise CheckpointError(
-                    f"{name} in {stored.file} is {stored.dtype} {list(stored.shape)}, "
-                    f"not {' or '.join(want.dtypes)} {list(want.shape)}. {remedy}"
+                    f"{name} in {stored.file} has the shape {list(stored.shape)}, "
+                    f"where {CONFIG} calls for {list(want.shape)}. {remedy}"
                 )
-        for name, stored in self.tensors.items():
-            if name not in expected and not name.startswith(skipped):
-                raise CheckpointError(f"{stored.file} holds {name}, for which the model has no use. {remedy}")
+        if extra := [name for name in self.tensors if name not in expected and not name.startswith(skipped)]:
+            raise CheckpointError(
+                f"{self.tensors[extra[0]].file} holds {_first_of(extra)}, for which the model has no use. {remedy}"
+            )
 
     def read(self, name: str, index: int | None = None) -> np.ndarray:
         """A tensor's bytes in its shape, the last axis counted in bytes; or those of one `index` of its first axis.
@@ -63,9 +66,14 @@ class Checkpoint:
         if index is not None:
             shape, size = shape[1:], size // shape[0]
             offset += index * size
-        data = np.fromfile(stored.file, np.uint8, size, offset=offset)
-        if len(data) != size:
-            raise CheckpointError(f"{stored.file} ends inside {name}. Download it again.")
+        data = np.empty(size, np.uint8)
+        try:
+            with stored.file.open("rb") as stream:
+                stream.seek(offset)
+                if stream.readinto(data.data) != size:
+                    raise damaged(stored.file, f"is cut short, inside {name}")
+        except OSError as error:
+            raise unreadable(stored.file, error) from error
         return data.reshape(*shape[:-1], -1)
 
     def identity(self) -> str:
@@ -73,3 +81,28 @@ class Checkpoint:
         files = sorted({stored.file for stored in self.tensors.values()})
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return hashlib.sha256(msgspec.json.encode([self.config, stamps], order="sorted")).hexdigest()
+
+    def _verify_formats(self, expected: Mapping[str, Expected]) -> None:
+        """Names the kind of misfit that takes most bytes, which tells a release in another format by its experts."""
+        misfits: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+        for name, want in expected.items():
+            if (stored := self.tensors.get(name)) and stored.dtype not in want.dtypes:
+                misfits.setdefault((stored.dtype, want.dtypes), []).append(name)
+        if misfits:
+            (dtype, wanted), names = max(misfits.items(), key=lambda kind: sum(self.tensors[n].size for n in kind[1]))
+            raise CheckpointError(
+                f"{self.tensors[names[0]].file} stores {_first_of(names)} as {dtype}, not as {' or '.join(wanted)}. "
+                "That format is unsupported: base models and requantised copies often differ in this way. "
+                "Use the publisher's own release for chat."
+            )
+
+    def _home_of(self, missing: str) -> Path:
+        """The file in which its neighbours by name lie, or the folder if they do not agree."""
+        names = sorted(self.tensors)
+        place = bisect.bisect(names, missing)
+        files = {self.tensors[name].file for name in names[max(place - 1, 0) : place + 1]}
+        return files.pop() if len(files) == 1 else self.folder
+
+
+def _first_of(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1} more)"

@@ -2,14 +2,20 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from ktlite.checkpoint.files import INDEX, damaged, names_in, opened, read_index, read_json, weight_files
 from ktlite.errors import CheckpointError
 
-INDEX = "model.safetensors.index.json"
+__all__ = ["ELEMENT_BYTES", "INDEX", "Stored", "find_tensors", "read_json"]
+
 ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "I32": 4, "I64": 8}
+
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+_Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Stored(NamedTuple):
@@ -22,42 +28,50 @@ class Stored(NamedTuple):
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-    except (OSError, msgspec.MsgspecError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. Download it again.") from error
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
 
 
 def find_tensors(folder: Path) -> dict[str, Stored]:
-    if (folder / INDEX).exists():
-        names = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
-    else:
-        names = ["model.safetensors"]
-    return {name: stored for file in names for name, stored in _read_header(folder / file).items()}
+    index, tensors = read_index(folder), dict[str, Stored]()
+    for file in weight_files(folder, names_in(folder), index):
+        found = _read_header(folder / file)
+        if twice := found.keys() & tensors.keys():
+            raise CheckpointError(
+                f"{tensors[min(twice)].file} and {folder / file} both hold {min(twice)}. "
+                "Remove the file that belongs to another copy of the model."
+            )
+        tensors |= found
+    if absent := index.keys() - tensors.keys():
+        raise damaged(folder / index[min(absent)], f"lacks the tensor {min(absent)}, which {INDEX} lists in it")
+    return tensors
 
 
 def _read_header(file: Path) -> dict[str, Stored]:
-    try:
-        with file.open("rb") as stream:
-            length, size = int.from_bytes(stream.read(8), "little"), file.stat().st_size
-            if length + 8 > size:
-                raise CheckpointError(f"{file} is cut short, or is no safetensors file. Download it again.")
-            header = msgspec.json.decode(stream.read(length), type=dict[str, Any])
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
-    except (OSError, msgspec.MsgspecError) as error:
-        raise CheckpointError(f"Cannot read {file}: {error}. Download it again.") from error
-    tensors = {}
-    for name, entry in entries.items():
+    with opened(file) as stream:
+        length, size = int.from_bytes(stream.read(8), "little"), file.stat().st_size
+        if length > _LONGEST_HEADER:
+            raise damaged(file, "has a broken header, or is no safetensors file")
+        if 8 + length > size:
+            raise damaged(file, f"is cut short: its {size} bytes end inside the header")
+        entries = _parse(file, stream.read(length))
+    tensors, end = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         first, last = entry.data_offsets
-        if 8 + length + last > size:
-            raise CheckpointError(f"{file} ends before its tensor {name}. Download it again.")
+        if first < end or last < first:
+            raise damaged(file, f"has a broken header: {name} overlaps another tensor")
         if entry.dtype in ELEMENT_BYTES and last - first != math.prod(entry.shape) * ELEMENT_BYTES[entry.dtype]:
-            raise CheckpointError(f"{file} has a broken header: {name} does not fill its bytes. Download it again.")
-        tensors[name] = Stored(file, entry.dtype, entry.shape, 8 + length + first, last - first)
+            raise damaged(file, f"has a broken header: the shape of {name} does not match its bytes")
+        tensors[name], end = Stored(file, entry.dtype, entry.shape, 8 + length + first, last - first), last
+    if 8 + length + end > size:
+        raise damaged(file, f"is cut short: it has {size} of its {8 + length + end} bytes")
     return tensors
+
+
+def _parse(file: Path, text: bytes) -> dict[str, _Entry]:
+    try:
+        header = msgspec.json.decode(text, type=dict[str, Any])
+        header.pop("__metadata__", None)
+        return msgspec.convert(header, dict[str, _Entry])
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise damaged(file, f"has a broken header ({error})") from error

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpu_attention.linear import Matrix
 from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint.files import damaged
 from ktlite.errors import CheckpointError
 
 _DTYPES = {
@@ -38,8 +39,7 @@ class WeightReader:
     def indexes(self, name: str, limit: int) -> Tensor:
         tensor = self.tensor(name)
         if tensor.min() < 0 or tensor.max() >= limit:
-            file = self._checkpoint.tensors[name].file
-            raise CheckpointError(f"{name} in {file} has values outside 0 to {limit - 1}. Download the file again.")
+            raise damaged(self._checkpoint.tensors[name].file, f"holds values outside 0 to {limit - 1} in {name}")
         return tensor.int()
 
     def matrix(self, *names: str) -> Matrix:
@@ -51,7 +51,7 @@ class WeightReader:
 
 
 def not_finite(checkpoint: Checkpoint, name: str) -> CheckpointError:
-    return CheckpointError(f"{name} in {checkpoint.tensors[name].file} holds NaN or infinity. Download the file again.")
+    return damaged(checkpoint.tensors[name].file, f"holds NaN or infinity in {name}")
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -14,12 +14,16 @@ from ktlite.errors import CheckpointError
 FOLDERS = {"deepseek_v4": "deepseek_v4", "granitemoe": "granite"}
 
 
-def family_module(config: Mapping[str, Any], part: Literal["chat", "model"]) -> ModuleType:
-    """One half of the family that runs the checkpoint with this `config.json`."""
+def family_of(config: Mapping[str, Any], source: object = "config.json") -> str:
+    """The folder of the family that runs a checkpoint with this config, which was read from `source`."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FOLDERS:
         raise CheckpointError(
-            f"config.json has model_type {model_type!r}, which ktlite does not run. "
+            f"{source} has model_type {model_type!r}, an unsupported architecture. "
             f"Use a checkpoint of one of these types: {', '.join(FOLDERS)}."
         )
-    return import_module(f"{__name__}.{FOLDERS[model_type]}.{part}")
+    return FOLDERS[model_type]
+
+
+def family_module(config: Mapping[str, Any], part: Literal["chat", "model"]) -> ModuleType:
+    return import_module(f"{__name__}.{family_of(config)}.{part}")

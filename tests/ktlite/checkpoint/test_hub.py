@@ -1,0 +1,91 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+
+from ktlite.checkpoint.locate import locate
+from ktlite.errors import CheckpointError
+from ktlite.models import family_of
+from tests.ktlite.checkpoint.stand_in_hub import MODEL, serving_hub
+
+SHARD = "model-00002-of-00004.safetensors"
+
+
+@pytest.fixture
+def hub(v4_folder, tmp_path, monkeypatch):
+    with serving_hub(v4_folder) as hub:
+        for name, value in {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        yield hub
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def weights_fetched(hub):
+    return [name for name in hub.downloads if not name.endswith(".json")]
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub, v4_folder):
+    hub.files |= dict.fromkeys(["pytorch_model.bin", "modeling.py", "other.safetensors", "code/config.json"], b"x")
+    folder = locate(MODEL, family_of)
+    assert contents(folder) == contents(v4_folder)
+    hub.requests = 0
+    assert (locate(MODEL, family_of), hub.requests) == (folder, 0)
+
+
+def test_a_copy_with_a_dangling_link_is_completed(hub, v4_folder):
+    (locate(MODEL) / SHARD).resolve().unlink()
+    hub.downloads.clear()
+    assert contents(locate(MODEL)) == contents(v4_folder)
+    assert hub.downloads == [SHARD]
+
+
+def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
+    hub.files["config.json"] = json.dumps({"model_type": "deepseek_v41"}).encode()
+    with pytest.raises(CheckpointError, match="unsupported architecture"):
+        locate(MODEL, family_of)
+    assert not weights_fetched(hub)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["Q4/model.gguf"], "owner/model/Q4/model.gguf is a GGUF file"),
+        (["config.json", "pytorch_model.bin"], "looks like a pickle"),
+        (["config.json", "model.safetensors.index.json", SHARD], "lacks its file model-00001"),
+        (["README.md"], "has no config.json"),
+    ],
+)
+def test_a_repository_without_usable_weights(hub, names, message):
+    hub.files = {name: hub.files.get(name, b"x") for name in names}
+    with pytest.raises(CheckpointError, match=message):
+        locate(MODEL)
+    assert not weights_fetched(hub)
+
+
+def test_a_download_that_does_not_fit_never_starts(hub, tmp_path, monkeypatch):
+    needed = sum(len(data) for name, data in hub.files.items() if name.endswith(".safetensors"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=needed - 1))
+    with pytest.raises(CheckpointError, match=f"more on the disk of {tmp_path}, .* set HF_HOME"):
+        locate(MODEL)
+    assert not weights_fetched(hub)
+
+
+def test_a_wrong_name_and_a_dead_connection(hub):
+    with pytest.raises(CheckpointError, match=r"did not deliver it: 404.*Check the name"):
+        locate("owner/typo")
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(CheckpointError, match=r"did not deliver it: .*refused.*the connection"):
+        locate(MODEL)
