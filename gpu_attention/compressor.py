@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.cache_rows import store_keys, store_vectors, vector_row
+from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.norm import normed, rms
 from gpu_attention.rings import recall, recalled_rows
 from gpu_attention.rotary import rotate_tail, rotated, tail_frequencies
@@ -74,7 +75,7 @@ def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens
     rows = x.new_empty((len(x), length), dtype=row_type)
     _window_kernel[(len(x),)](
         x, x.stride(0), norm, eps, frequencies, tokens.positions, rows, length, width, rotary,
-        triton.next_power_of_2(width),
+        triton.next_power_of_2(width), launch_pdl=starts_early(),
     )  # fmt: skip
     return rows
 
@@ -88,10 +89,10 @@ def compress(
     _compress_kernel[(triton.cdiv(len(tokens), step),)](
         fresh, fresh.stride(0), ring, ring.stride(0), ring.stride(1), weights.position_bias, weights.norm, weights.eps,
         frequencies, tokens.positions, tokens.starts, tokens.ends, tokens.lanes, tokens.page_table,
-        tokens.page_table.stride(0), pages, pages.stride(0), pages.stride(1), step,
-        RATIO=ratio, SPAN=ratio * channels // width, LENGTH=ring.shape[1], PAGE_ROWS=pages.shape[1],
-        MAKES_KEYS=weights.makes_keys, WIDTH=width, ROTARY=2 * len(frequencies), BLOCK=block,
-        ROWS=min(ratio * channels // width, _POOLED_ROWS), num_warps=min(max(block // 128, 1), 8),
+        tokens.page_table.stride(0), pages, pages.stride(0), pages.stride(1), step, RATIO=ratio,
+        SPAN=ratio * channels // width, LENGTH=ring.shape[1], PAGE_ROWS=pages.shape[1], MAKES_KEYS=weights.makes_keys,
+        WIDTH=width, ROTARY=2 * len(frequencies), BLOCK=block, ROWS=min(ratio * channels // width, _POOLED_ROWS),
+        num_warps=min(max(block // 128, 1), 8), launch_pdl=starts_early(),
     )  # fmt: skip
 
 
@@ -100,6 +101,7 @@ def _window_kernel(
     x: tl.tensor, x_stride: int, norm: tl.tensor, eps: float, frequencies: tl.tensor, positions: tl.tensor,
     rows: tl.tensor, row_stride: int, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     position, rates = tl.load(positions + token), tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
     gains = tl.load(norm + columns, columns < WIDTH, 0.0)
@@ -119,6 +121,7 @@ def _compress_kernel(
     MAKES_KEYS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program for every `step` tokens makes the entry, if any, that ends among them. It pools SPAN tokens."""
+    await_inputs()
     CHANNELS: tl.constexpr = SPAN // RATIO * WIDTH
     token = tl.program_id(0).to(tl.int64) * step
     position, start, lane = tl.load(positions + token), tl.load(starts + token), tl.load(lanes + token).to(tl.int64)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.norm import normed, rms
 from gpu_attention.operands import computed_once
 from gpu_attention.sinkhorn import sinkhorn, sinkhorn_twin
@@ -81,15 +82,15 @@ def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnect
     sums = old.new_empty((count, slices, _SUMS.value), dtype=torch.float32)
     _write_kernel[(slices, triton.cdiv(count, tile.tokens))](
         old, old.stride(0), old.stride(1), None if update is None else streams.gates, update,
-        0 if update is None else update.stride(0), values, weights.projection, sums, count,
-        width, slices, steps, tile.tokens, tile.channels, num_warps=tile.write_warps, num_stages=tile.stages,
+        0 if update is None else update.stride(0), values, weights.projection, sums, count, width, slices, steps,
+        tile.tokens, tile.channels, num_warps=tile.write_warps, num_stages=tile.stages, launch_pdl=starts_early(),
     )  # fmt: skip
     gates, x = sums.new_empty((count, 20)), old.new_empty((count, width))
     gate_programs = triton.cdiv(count, tile.gate_tokens)
     _read_kernel[(gate_programs + count,)](
         values, values.stride(0), values.stride(1), sums, weights.base, weights.scale, weights.norm, weights.norm_eps,
         weights.gate_eps, gates, x, count, weights.sinkhorn_rounds, width, triton.next_power_of_2(width), slices,
-        triton.next_power_of_2(slices), tile.gate_tokens, num_warps=tile.read_warps,
+        triton.next_power_of_2(slices), tile.gate_tokens, num_warps=tile.read_warps, launch_pdl=starts_early(),
     )  # fmt: skip
     return Streams(values, gates), x
 
@@ -101,6 +102,7 @@ def _write_kernel(
     STEPS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the update into a slice of the streams' channels, and project that slice."""
+    await_inputs()
     tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     present, outputs = tokens < count, tl.arange(0, _SUMS)[None, :]
     if update is not None:
@@ -167,6 +169,7 @@ def _read_kernel(
     GATE_TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs make the next gates, which is a long chain of small steps. The others each read a token."""
+    await_inputs()
     program = tl.program_id(0).to(tl.int64)
     token = program - tl.cdiv(count, GATE_TOKENS)
     outputs = tl.arange(0, _SUMS)[None, :]
@@ -197,11 +200,15 @@ def _logits(
     SLICES: tl.constexpr, SLICE_BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[tokens, _SUMS], of which the first 24 columns are the gates' logits."""
-    outputs, slices = tl.arange(0, _SUMS)[None, :], tl.arange(0, SLICE_BLOCK)[None, :, None]
+    outputs = tl.arange(0, _SUMS)[None, :]
     offsets, gains = tl.load(base + outputs, outputs < _SQUARES, 0.0), tl.load(scale + tl.minimum(outputs // 4, 2))
-    parts = tl.load(
-        sums + (tokens[:, None, None] * SLICES + slices) * _SUMS + outputs[:, None, :], slices < SLICES, 0.0
-    )
-    totals = tl.sum(parts, 1)
+    sums += tokens[:, None] * (SLICES * _SUMS) + outputs
+    if tokens.shape[0] == 1:
+        slices = tl.arange(0, SLICE_BLOCK)[:, None]
+        totals = tl.sum(tl.load(sums + slices * _SUMS, slices < SLICES, 0.0), 0, keep_dims=True)
+    else:  # One slice at a time, so that it is the tokens that Triton spreads over the threads.
+        totals = tl.load(sums)
+        for later in tl.static_range(1, SLICES):
+            totals += tl.load(sums + later * _SUMS)
     squares = tl.sum(tl.where(outputs == _SQUARES, totals, 0.0), 1, keep_dims=True)
     return totals * tl.rsqrt(squares / (4 * WIDTH) + eps) * gains + offsets

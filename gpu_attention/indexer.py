@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.cache_rows import load_keys, paged_rows, store_keys
+from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.rotary import rotate_tail, rotated, tail_frequencies
 from gpu_attention.row_codec import page_rows, read_keys, rounded_like_keys
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
-from gpu_attention.top_entries import SEGMENT, Shortlists, keep_best, rank_of
+from gpu_attention.top_entries import SEGMENT, Shortlists, keep_best
 
 
 class _Tile(NamedTuple):
@@ -22,7 +23,7 @@ class _Tile(NamedTuple):
 
 
 _DECODE_TILE = _Tile(64, 1, 4, 1)
-_PREFILL_TILE = _Tile(256, 64, 8, 3)
+_PREFILL_TILE = _Tile(128, 64, 4, 3)
 _FLOAT32_TILE = _Tile(32, 16, 8, 1)
 _DECODE_PROGRAMS = 1024
 _DECODE_HEADS, _PREFILL_HEADS = 1, 8  # for each warp that turns queries
@@ -61,11 +62,11 @@ def select_entries(
     most = max(tokens.longest // ratio, 1)
     segments = triton.cdiv(most, SEGMENT) if decoding else 1
     best = Shortlists.empty(segments + 1, len(tokens), count, queries.device)
-    ranks = best.ranks.new_empty((len(tokens), segments * SEGMENT))
+    scores = best.scores.new_empty((len(tokens), segments * SEGMENT))
     turned = _turn_queries(queries, keys.dtype == torch.uint8, frequencies, tokens)
-    for first in range(0, most, ranks.shape[1]):
-        _score(turned, head_weights, keys, tokens, count, first, min(most - first, ranks.shape[1]), ranks)
-        keep_best(best, ranks, first, tokens.positions, ratio, decoding)
+    for first in range(0, most, scores.shape[1]):
+        _score(turned, head_weights, keys, tokens, count, first, min(most - first, scores.shape[1]), scores)
+        keep_best(best, scores, first, tokens.positions, ratio, decoding)
     return best.entries[0]
 
 
@@ -74,16 +75,23 @@ def _turn_queries(queries: Tensor, rounds: bool, frequencies: Tensor, tokens: To
     turned = queries.new_empty(queries.shape, dtype=torch.bfloat16 if rounds else torch.float32)
     head_block = _DECODE_HEADS if count <= FEW_TOKENS else _PREFILL_HEADS
     _turn_kernel[(count, triton.cdiv(heads, head_block))](
-        queries, queries.stride(0), queries.stride(1), frequencies, tokens.positions, turned, heads,
-        width, 2 * len(frequencies), triton.next_power_of_2(width), head_block, num_warps=1,
+        queries, queries.stride(0), queries.stride(1), frequencies, tokens.positions, turned, heads, width,
+        2 * len(frequencies), triton.next_power_of_2(width), head_block, num_warps=1, launch_pdl=starts_early(),
     )  # fmt: skip
     return turned
 
 
 def _score(
-    turned: Tensor, head_weights: Tensor, keys: Tensor, tokens: Tokens, count: int, first: int, most: int, ranks: Tensor
+    turned: Tensor,
+    head_weights: Tensor,
+    keys: Tensor,
+    tokens: Tokens,
+    count: int,
+    first: int,
+    most: int,
+    out: Tensor,
 ) -> None:
-    """Rank entries `first` onward, of which no token sees more than `most`."""
+    """Score entries `first` onward, of which no token sees more than `most`."""
     (_, heads, width), decoding = turned.shape, len(tokens) <= FEW_TOKENS
     tile = _FLOAT32_TILE if keys.dtype == torch.float32 else _DECODE_TILE if decoding else _PREFILL_TILE
     group, programs = tile.tokens, triton.cdiv(most, tile.keys)
@@ -91,10 +99,10 @@ def _score(
         group, programs = 1, min(programs, triton.cdiv(_DECODE_PROGRAMS, len(tokens)))
     _score_kernel[(programs, triton.cdiv(len(tokens), group))](
         turned, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), tokens.positions,
-        tokens.lanes, tokens.page_table, tokens.page_table.stride(0), ranks, len(tokens), first, ranks.shape[1],
+        tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out, len(tokens), first, out.shape[1],
         COUNT=count, PAGE_ROWS=keys.shape[1], RATIO=PAGE_TOKENS // keys.shape[1], HEADS=heads, WIDTH=width,
-        HEAD_BLOCK=max(triton.next_power_of_2(heads), 16), BLOCK=max(triton.next_power_of_2(width), 16),
-        KEYS=tile.keys, GROUP=group, num_warps=tile.warps, num_stages=tile.stages,
+        HEAD_BLOCK=max(triton.next_power_of_2(heads), 16), BLOCK=max(triton.next_power_of_2(width), 16), KEYS=tile.keys,
+        GROUP=group, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
     )  # fmt: skip
 
 
@@ -104,6 +112,7 @@ def _turn_kernel(
     turned: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     inside = (heads < HEADS) & (columns < WIDTH)
@@ -121,12 +130,13 @@ def _turn_kernel(
 )
 def _score_kernel(
     turned: tl.tensor, head_weights: tl.tensor, weight_stride: int, keys: tl.tensor, page_stride: int, row_stride: int,
-    positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int, ranks: tl.tensor,
+    positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int, scores: tl.tensor,
     token_count: int, first: int, span: int, COUNT: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A group of one run's tokens, against every so many tiles of the keys that the last of them sees."""
+    await_inputs()
     leader = tl.program_id(1).to(tl.int64) * GROUP
     members = 1 if GROUP == 1 else tl.minimum(token_count - tl.program_id(1) * GROUP, GROUP)
     visible = (tl.load(positions + leader) + members) // RATIO
@@ -145,7 +155,8 @@ def _score_kernel(
                     turned, head_weights, weight_stride, token, HEADS, WIDTH, HEAD_BLOCK, BLOCK
                 )
             matches = tl.maximum(tl.dot(tile, query, input_precision="ieee"), 0.0)
-            tl.store(ranks + token * span + places, rank_of(tl.sum(matches * weights, 1)))
+            totals = tl.sum(matches * weights, 1)
+            tl.store(scores + token * span + places, tl.where(totals == totals, totals, float("inf")))
 
 
 @triton.jit

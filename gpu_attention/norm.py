@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.card import await_inputs, starts_early
+
 
 def rms(x: Tensor, eps: float) -> Tensor:
     x = x.float()
@@ -26,7 +28,9 @@ def add_rms_norm_twin(
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
-    _norm_kernel[(len(x),)](x, x.stride(0), None, 0, 0.0, None, weight, eps, out, **_row_tile(len(weight)))
+    _norm_kernel[(len(x),)](
+        x, x.stride(0), None, 0, 0.0, None, weight, eps, out, **_row_tile(len(weight)), launch_pdl=starts_early(),
+    )  # fmt: skip
     return out
 
 
@@ -36,7 +40,7 @@ def add_rms_norm(
     total, out = residual.new_empty(residual.shape), residual.new_empty(residual.shape, dtype=dtype)
     _norm_kernel[(len(out),)](
         residual, residual.stride(0), update, update.stride(0), float(multiplier), total, weight, eps, out,
-        **_row_tile(len(weight)),
+        **_row_tile(len(weight)), launch_pdl=starts_early(),
     )  # fmt: skip
     return total, out
 
@@ -57,6 +61,7 @@ def _norm_kernel(
     x: tl.tensor, x_stride: int, update: tl.tensor, update_stride: int, multiplier: float, total: tl.tensor,
     weight: tl.tensor, eps: float, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gains = tl.load(weight + columns, inside)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.cache_rows import paged_rows
+from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.rotary import turn, turned_pairs
 from gpu_attention.row_codec import page_rows
 from gpu_attention.softmax import LOG2_E, MOST_SPLITS, NO_SCORE, close_split, join_splits, softmax_step, split_scratch
@@ -21,12 +22,13 @@ class _Tile(NamedTuple):
     stages: int
 
 
-_DECODE_TILE = _Tile(16, 64, 4, 2)
+_DECODE_TILE = _Tile(16, 128, 4, 3)
 _PREFILL_TILE = _Tile(128, 64, 4, 2)
 _FLOAT32_TILE = _Tile(16, 16, 4, 1)
 _DECODE_PROGRAMS = 512  # keys are split until there are about this many
 _STORED_HEADS = 8  # by each program
 _WIDEST = 128
+_TILE_VALUES = 8192  # of keys at most, for shared memory
 
 
 def paged_attention_twin(heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens) -> Tensor:
@@ -70,30 +72,22 @@ def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Ten
         tokens.page_table.stride(0),
     )
     _store_kernel[(count, triton.cdiv(all_heads, _STORED_HEADS))](
-        heads,
-        *heads.stride()[:2],
-        frequencies,
-        queries,
-        *paging,
-        PAGE_TOKENS,
-        query_heads,
-        groups,
-        width,
-        block,
-        _STORED_HEADS,
-    )
+        heads, *heads.stride()[:2], frequencies, queries, *paging, PAGE_TOKENS, query_heads, groups, width, block,
+        _STORED_HEADS, launch_pdl=starts_early(),
+    )  # fmt: skip
 
     tile = _FLOAT32_TILE if heads.dtype == torch.float32 else _DECODE_TILE if decoding else _PREFILL_TILE
     members = triton.next_power_of_2(query_heads // groups)
     rows = max(tile.rows, members)
     if decoding:
-        splits = min(triton.cdiv(_DECODE_PROGRAMS, count * groups), triton.cdiv(tokens.longest, tile.keys), MOST_SPLITS)
+        splits = min(triton.cdiv(_DECODE_PROGRAMS, count * groups), MOST_SPLITS)
         tile_tokens, (out, log_masses) = 1, split_scratch(queries, query_heads, splits)
     else:
         splits, tile_tokens, out, log_masses = 1, rows // members, torch.empty_like(queries), None
     _attend_kernel[(groups, triton.cdiv(count, tile_tokens), splits)](
         queries, float(scale), out, log_masses, count, *paging, PAGE_TOKENS, query_heads, groups, width, block,
-        tile_tokens, rows, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+        tile_tokens, rows, min(tile.keys, _TILE_VALUES // block), num_warps=tile.warps, num_stages=tile.stages,
+        launch_pdl=starts_early(),
     )  # fmt: skip
     return out if log_masses is None else join_splits(out, log_masses)
 
@@ -106,6 +100,7 @@ def _store_kernel(
     HEAD_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turn a token's queries and keys, and put its keys and values in their page."""
+    await_inputs()
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK // 2)[None, :]
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     inside = (heads < HEADS + 2 * GROUPS) & (pairs < WIDTH // 2)
@@ -130,6 +125,7 @@ def _attend_kernel(
     TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A group's heads for TOKENS tokens of one run, over every `splits`th tile of keys. The longest go first."""
+    await_inputs()
     group, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     leader = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS
     steps, members = tl.arange(0, ROWS) // (ROWS // TOKENS), tl.arange(0, ROWS) % (ROWS // TOKENS)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.tokens import FEW_TOKENS, Run, Tokens
 
 _COLUMNS = 1024
@@ -31,7 +32,7 @@ def remember(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
     count = min(len(tokens), max(length, FEW_TOKENS))
     _remember_kernel[(count, triton.cdiv(width, _COLUMNS))](
         ring, ring.stride(0), ring.stride(1), fresh, fresh.stride(0), tokens.positions, tokens.ends, tokens.lanes,
-        len(tokens) - count, length, width, _COLUMNS,
+        len(tokens) - count, length, width, _COLUMNS, launch_pdl=starts_early(),
     )  # fmt: skip
 
 
@@ -50,6 +51,7 @@ def _remember_kernel(
     ring: tl.tensor, lane_stride: int, ring_stride: int, fresh: tl.tensor, fresh_stride: int, positions: tl.tensor,
     ends: tl.tensor, lanes: tl.tensor, first: int, LENGTH: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token = first + tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(fresh + token * fresh_stride + columns, columns < WIDTH)

@@ -42,7 +42,7 @@ def fetch_vectors(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTAR
     """Start to read rows, for `unpack_vectors`: their parts as stored, and those parts' scales if they are packed."""
     STILL: tl.constexpr = WIDTH - ROTARY
     rows, wanted = rows[:, None], wanted[:, None]
-    exponents = ()
+    exponents: tl.tuple = ()
     if rows.dtype.element_ty == tl.uint8:
         tails = tl.multiple_of((rows + STILL).to(tl.pointer_type(tl.bfloat16)), (16, 16))
         parts = load_parts(rows, tails, wanted, WIDTH, ROTARY)
@@ -55,7 +55,7 @@ def fetch_vectors(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTAR
 
 @triton.jit
 def unpack_vectors(parts: tl.tuple, exponents: tl.tuple, TYPE: tl.constexpr) -> tl.tuple:
-    vectors = ()
+    vectors: tl.tuple = ()
     for part in tl.static_range(len(parts)):
         if part < len(exponents):
             values = parts[part].to(tl.float8e4nv, bitcast=True).to(TYPE) * _power_of_two(exponents[part]).to(TYPE)
@@ -70,7 +70,8 @@ def load_parts(
     rows: tl.tensor, tails: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr
 ) -> tl.tuple:
     """Vectors at rows [n, 1], as parts [n, PART] padded with zeros. The last part is the rotary tail."""
-    columns, parts = tl.arange(0, PART)[None, :], ()
+    columns = tl.arange(0, PART)[None, :]
+    parts: tl.tuple = ()
     for first in tl.static_range(0, WIDTH - ROTARY, PART):
         parts += (tl.load(rows + first + columns, wanted & (columns < WIDTH - ROTARY - first), 0),)
     parts += (tl.load(tails + columns, wanted & (columns < ROTARY), 0),)

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.rotary import rotated, tail_frequencies
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a split without keys makes no NaN
-MOST_SPLITS = 32
-_JOINED_CHANNELS = 128  # by each program
+MOST_SPLITS, _FEW_SPLITS = 32, 8
+_JOINED_VALUES = 4096  # by each program
 
 
 def split_scratch(like: Tensor, heads: int, splits: int) -> tuple[Tensor, Tensor]:
@@ -35,9 +36,11 @@ def join_splits(
     """[T, H, d]. Sinks add to each head's mass, and with frequencies the tail is turned back from `positions`."""
     count, heads, splits, width = means.shape
     out = means.new_empty((count, heads, width))
-    _join_kernel[(heads, count, triton.cdiv(width, _JOINED_CHANNELS))](
+    split_block = _FEW_SPLITS if splits <= _FEW_SPLITS else MOST_SPLITS
+    block = min(_JOINED_VALUES // split_block, triton.next_power_of_2(width))
+    _join_kernel[(heads, count, triton.cdiv(width, block))](
         means, log_masses, sinks, frequencies, positions, out, splits, heads, width,
-        0 if frequencies is None else 2 * len(frequencies), _JOINED_CHANNELS, MOST_SPLITS, num_warps=2,
+        0 if frequencies is None else 2 * len(frequencies), block, split_block, num_warps=2, launch_pdl=starts_early(),
     )  # fmt: skip
     return out
 
@@ -65,6 +68,7 @@ def _join_kernel(
     out: tl.tensor, splits: int, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     head, token, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK
     row, places, columns = token * HEADS + head, tl.arange(0, SPLITS)[:, None], first + tl.arange(0, BLOCK)[None, :]
     if frequencies is not None:

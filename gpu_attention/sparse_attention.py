@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.cache_rows import load_vectors, paged_rows
+from gpu_attention.card import HOPPER, await_inputs, capability, starts_early
 from gpu_attention.norm import rms
 from gpu_attention.operands import computed_once
 from gpu_attention.rings import recall, recalled_rows
@@ -22,12 +23,11 @@ class _Tile(NamedTuple):
     heads: int
     keys: int
     warps: int
-    stages: int
 
 
-_DECODE_TILE = _Tile(16, 32, 4, 1)
-_PREFILL_TILE = _Tile(64, 32, 8, 1)
-_FLOAT32_TILE = _Tile(16, 16, 8, 1)
+_TILE = _Tile(16, 32, 4)
+_HOPPER_PREFILL_TILE = _Tile(64, 32, 8)  # on other cards its products are done twice, and it spills
+_FLOAT32_TILE = _Tile(16, 16, 8)
 _DECODE_PROGRAMS = 256  # keys are split until there are about this many
 _WIDEST = 512
 
@@ -82,26 +82,27 @@ def sparse_attention(
             f"heads may have up to {_WIDEST} channels, {PART.value} of them rotary, not {width} and {rotary}"
         )
     decoding = count <= FEW_TOKENS
-    tile = _FLOAT32_TILE if queries.dtype == torch.float32 else _DECODE_TILE if decoding else _PREFILL_TILE
+    fast_tile = _HOPPER_PREFILL_TILE if capability() == HOPPER and not decoding else _TILE
+    tile = _FLOAT32_TILE if queries.dtype == torch.float32 else fast_tile
     head_block = min(tile.heads, max(triton.next_power_of_2(heads), 16))
     head_blocks = triton.cdiv(heads, head_block)
     entries, selected = memory.entries, memory.selected
+    chosen = 0 if selected is None else selected.shape[1]
     page_stride, row_stride, page_entries = (0, 0, 0) if entries is None else (*entries.stride()[:2], entries.shape[1])
     if decoding:
-        most_entries = tokens.longest * page_entries // PAGE_TOKENS if selected is None else selected.shape[1]
-        tiles = triton.cdiv(memory.window + most_entries, tile.keys)
-        splits = min(triton.cdiv(_DECODE_PROGRAMS, count * head_blocks), tiles, MOST_SPLITS)
+        splits = min(triton.cdiv(_DECODE_PROGRAMS, count * head_blocks), MOST_SPLITS)
+        if entries is None or selected is not None:
+            splits = min(splits, triton.cdiv(memory.window + chosen, tile.keys))
         out, log_masses = split_scratch(queries, heads, splits)
     else:
         splits, out, log_masses = 1, queries.new_empty(queries.shape), None
     _attend_kernel[(count, head_blocks, splits)](
         queries, queries.stride(0), queries.stride(1), memory.fresh, memory.fresh.stride(0), memory.ring,
         memory.ring.stride(0), memory.ring.stride(1), entries, page_stride, row_stride, selected, sinks, eps,
-        frequencies, tokens.positions, tokens.starts, tokens.lanes, tokens.page_table, tokens.page_table.stride(0),
-        out, log_masses, WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
-        RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=0 if selected is None else selected.shape[1], HEADS=heads,
-        WIDTH=width, ROTARY=rotary, HEAD_BLOCK=head_block, KEYS=tile.keys,
-        num_warps=tile.warps, num_stages=tile.stages,
+        frequencies, tokens.positions, tokens.starts, tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out,
+        log_masses, WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
+        RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=chosen, HEADS=heads, WIDTH=width, ROTARY=rotary,
+        HEAD_BLOCK=head_block, KEYS=tile.keys, num_warps=tile.warps, num_stages=1, launch_pdl=starts_early(),
     )  # fmt: skip
     return out if log_masses is None else join_splits(out, log_masses, sinks, frequencies, tokens.positions)
 
@@ -118,6 +119,7 @@ def _attend_kernel(
     WIDTH: tl.constexpr, ROTARY: tl.constexpr, HEAD_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some heads of one token, over every `splits`th tile of its keys. Each tile is fetched a step ahead."""
+    await_inputs()
     token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     position, start, lane = tl.load(positions + token), tl.load(starts + token), tl.load(lanes + token).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
@@ -125,13 +127,8 @@ def _attend_kernel(
     query = load_parts(query_rows, query_rows + (WIDTH - ROTARY), present, WIDTH, ROTARY)
     rates = tail_frequencies(frequencies, PART, ROTARY, ROTARY)
 
-    window = (
-        start,
-        fresh + (token - position + start) * fresh_stride,
-        fresh_stride,
-        ring + lane * lane_stride,
-        ring_stride,
-    )
+    fresh_run = fresh + (token - position + start) * fresh_stride
+    window = (start, fresh_run, fresh_stride, ring + lane * lane_stride, ring_stride)
     history, key_count = None, WINDOW
     if entries is not None:
         history = (entries, page_stride, row_stride, page_table + lane * table_stride)
@@ -197,7 +194,7 @@ def _normed_and_turned(
     for part in tl.static_range(len(parts)):
         squares += parts[part].to(tl.float32) * parts[part].to(tl.float32)
     factor = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps) * (WIDTH**-0.5 * LOG2_E)
-    query = ()
+    query: tl.tuple = ()
     for part in tl.static_range(len(parts)):
         values = parts[part].to(tl.float32) * factor
         query += (computed_once((rotated(values, position, rates) if part == len(parts) - 1 else values).to(TYPE)),)
@@ -212,7 +209,8 @@ def _attend_tile(
     for part in tl.static_range(len(query)):
         scores = tl.dot(query[part], tl.trans(vectors[part]), scores, input_precision="ieee")
     shares, fade, peak, mass = softmax_step(tl.where(wanted[None, :], scores, -float("inf")), peak, mass)
-    shares, updated = shares.to(query[0].dtype), ()
+    shares = shares.to(query[0].dtype)
+    updated: tl.tuple = ()
     for part in tl.static_range(len(query)):
         updated += (tl.dot(shares, vectors[part], sums[part] * fade, input_precision="ieee"),)
     return updated, peak, mass

@@ -1,7 +1,7 @@
 """An exact top-k over any number of scores, a segment at a time.
 
 Each segment of a token's scores gives a shortlist, and shortlists are merged into the first. A shortlist keeps its
-entries in rising order and ends in -1 if it is not full. Scores travel as ranks: integers of the same order.
+entries in rising order and ends in -1 if it is not full. No score may be NaN.
 """
 
 from typing import NamedTuple
@@ -11,78 +11,80 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.card import await_inputs, starts_early
+
 SEGMENT = 8192
-_DECODE_WARPS, _PREFILL_WARPS = 16, 8
-_NO_RANK = tl.constexpr(-(2**31))
+_WARPS = 8
+_NO_SCORE = tl.constexpr(-float("inf"))
+_OCTAVE = tl.constexpr(2**23)  # in ranks
+_GUESSES = tl.constexpr(12)
 
 
 class Shortlists(NamedTuple):
     entries: Tensor  # int32 [lists, T, count]
-    ranks: Tensor
+    scores: Tensor  # float32
 
     @classmethod
     def empty(cls, lists: int, tokens: int, count: int, device: torch.device) -> "Shortlists":
         if count > SEGMENT // 2:
             raise ValueError(f"the indexer chooses up to {SEGMENT // 2} entries, not {count}")
-        return cls(*(torch.empty((lists, tokens, count), dtype=torch.int32, device=device) for _ in cls._fields))
+        scores = torch.empty((lists, tokens, count), dtype=torch.float32, device=device)
+        return cls(torch.empty_like(scores, dtype=torch.int32), scores)
 
 
-def keep_best(best: Shortlists, ranks: Tensor, first: int, positions: Tensor, ratio: int, decoding: bool) -> None:
-    """Bring the first shortlist up to date with ranks [T, whole segments], which are those of entries `first` onward.
+def keep_best(best: Shortlists, scores: Tensor, first: int, positions: Tensor, ratio: int, decoding: bool) -> None:
+    """Bring the first shortlist up to date with scores [T, whole segments], which are those of entries `first` onward.
 
-    It takes one list for each segment, and one more unless `first` is 0. Only visible entries' ranks are read, and
+    It takes one list for each segment, and one more unless `first` is 0. Only visible entries' scores are read, and
     none of a token that has room for them all.
     """
-    (tokens, span), count = ranks.shape, best.entries.shape[2]
-    warps = _DECODE_WARPS if decoding else _PREFILL_WARPS
+    (tokens, span), count = scores.shape, best.entries.shape[2]
     _shortlist_kernel[(tokens, span // SEGMENT)](
-        ranks, first, positions, *best, ratio, count, SEGMENT, triton.next_power_of_2(count), num_warps=warps
-    )
-    block = SEGMENT if decoding else 2 * triton.next_power_of_2(count)
+        scores, first, positions, *best, ratio, count, SEGMENT, triton.next_power_of_2(count), num_warps=_WARPS,
+        launch_pdl=starts_early(),
+    )  # fmt: skip
+    block = SEGMENT if decoding else max(2 * triton.next_power_of_2(count), 8)
+    warps = triton.cdiv(block * _WARPS, SEGMENT)
     _merge_kernel[(tokens,)](
-        first, span, positions, *best, ratio, count, SEGMENT, block, num_warps=warps if decoding else 2
-    )
-
-
-@triton.jit
-def rank_of(scores: tl.tensor) -> tl.tensor:
-    """Both zeros get the same rank, and nothing gets _NO_RANK, not even NaN."""
-    bits = scores.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+        first, span, positions, *best, ratio, count, SEGMENT, block, num_warps=warps, launch_pdl=starts_early(),
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["positions"])
 def _shortlist_kernel(
-    ranks: tl.tensor, first: int, positions: tl.tensor, best_entries: tl.tensor, best_ranks: tl.tensor,
+    scores: tl.tensor, first: int, positions: tl.tensor, best_entries: tl.tensor, best_scores: tl.tensor,
     RATIO: tl.constexpr, COUNT: tl.constexpr, SEGMENT: tl.constexpr, COUNT_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token, segment = tl.program_id(0).to(tl.int64), tl.program_id(1)
     visible, base = (tl.load(positions + token) + 1) // RATIO, first + segment * SEGMENT
     shortlist = ((segment + tl.minimum(first, 1)) * tl.num_programs(0) + token) * COUNT
-    ranks += (token * tl.num_programs(1) + segment) * SEGMENT
+    scores += (token * tl.num_programs(1) + segment) * SEGMENT
     if visible - base > COUNT:
         places = tl.arange(0, SEGMENT)
-        candidates = tl.where(base + places < visible, tl.load(ranks + places), _NO_RANK)
+        candidates = tl.where(base + places < visible, tl.load(scores + places), _NO_SCORE)
         kept, slots = _choose(candidates, COUNT)
         tl.store(best_entries + shortlist + slots, base + places, kept)
-        tl.store(best_ranks + shortlist + slots, candidates, kept)
+        if visible > SEGMENT:
+            tl.store(best_scores + shortlist + slots, candidates, kept)
     elif (visible > base) | (base == 0):
         spots = tl.arange(0, COUNT_BLOCK)
         seen = base + spots < visible
         tl.store(best_entries + shortlist + spots, tl.where(seen, base + spots, -1), spots < COUNT)
         tl.store(
-            best_ranks + shortlist + spots,
-            tl.load(ranks + spots, seen & (base + spots >= SEGMENT), _NO_RANK),
+            best_scores + shortlist + spots,
+            tl.load(scores + spots, seen & (base + spots >= SEGMENT), _NO_SCORE),
             spots < COUNT,
         )
 
 
 @triton.jit(do_not_specialize=["first", "span"], do_not_specialize_on_alignment=["positions"])
 def _merge_kernel(
-    first: int, span: int, positions: tl.tensor, best_entries: tl.tensor, best_ranks: tl.tensor, RATIO: tl.constexpr,
+    first: int, span: int, positions: tl.tensor, best_entries: tl.tensor, best_scores: tl.tensor, RATIO: tl.constexpr,
     COUNT: tl.constexpr, SEGMENT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge the last lists, as many as fit in BLOCK, into the first of them, until one is left."""
+    await_inputs()
     token, list_stride = tl.program_id(0), tl.num_programs(0) * COUNT
     scored = tl.minimum((tl.load(positions + token) + 1) // RATIO - first, span)
     lists = tl.minimum(first, 1) + tl.cdiv(tl.maximum(scored, 0), SEGMENT)
@@ -91,30 +93,62 @@ def _merge_kernel(
         target = tl.maximum(lists - BLOCK // COUNT, 0)
         shortlist = target * list_stride + token * COUNT
         sources, listed = shortlist + places // COUNT * list_stride + places % COUNT, places // COUNT < lists - target
-        candidates, entries = tl.load(best_ranks + sources, listed, _NO_RANK), tl.load(best_entries + sources, listed)
+        candidates, entries = tl.load(best_scores + sources, listed, _NO_SCORE), tl.load(best_entries + sources, listed)
         kept, slots = _choose(candidates, COUNT)
         tl.debug_barrier()
         tl.store(best_entries + shortlist + slots, entries, kept)
-        tl.store(best_ranks + shortlist + slots, candidates, kept)
+        tl.store(best_scores + shortlist + slots, candidates, kept)
         tl.debug_barrier()
         lists = target + 1
 
 
 @triton.jit
-def _choose(ranks: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Which ranks are the COUNT highest, with ties going to the earlier, and their places among those."""
-    # The threshold is found bit by bit, from the sign down, and is good enough once it lets exactly COUNT pass.
-    threshold, passing, bit = tl.full((), _NO_RANK, tl.int32), ranks.shape[0], tl.full((), 31, tl.int32)
-    while (passing != COUNT) & (bit >= 0):
-        trial = threshold ^ (1 << bit)
-        count = tl.sum((ranks >= trial).to(tl.int32))
-        threshold, passing = tl.where(count >= COUNT, trial, threshold), tl.where(count >= COUNT, count, passing)
-        bit -= 1
-    # One running sum counts the ranks above the threshold in its low half, and those at it in its high half.
-    marks = tl.where(ranks > threshold, 1, tl.where(ranks == threshold, 1 << 16, 0))
+def _choose(scores: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Which scores are the COUNT highest, with ties going to the earlier, and their places among those."""
+    threshold = _threshold(scores, COUNT)
+    # One running sum counts the scores above the threshold in its low half, and those at it in its high half.
+    marks = tl.where(scores > threshold, 1, tl.where(scores == threshold, 1 << 16, 0))
     running, room = tl.cumsum(marks), COUNT - (tl.sum(marks) & 0xFFFF)
     ties = running >> 16
     kept = (marks == 1) | ((marks > 1) & (ties <= room))
     # Narrowed, because Triton then passes these between threads, and not the pointers that are made from them.
     slots = tl.where(kept, (running & 0xFFFF) + tl.minimum(ties, room) - 1, -1).to(tl.int16).to(tl.int32)
     return slots >= 0, slots
+
+
+@triton.jit
+def _threshold(scores: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """A value that at least COUNT scores reach, and at most COUNT exceed.
+
+    The search keeps two ranks, of which enough scores reach the low one and too few the high one. It steps down from
+    the top until it has passed the threshold, guesses from the counts, and halves if guessing does not settle it.
+    """
+    low = _rank(tl.full((), _NO_SCORE, tl.float32).to(tl.int32, bitcast=True))
+    high = _rank(tl.max(scores).to(tl.int32, bitcast=True)) + 1
+    at_low, at_high, rounds = scores.shape[0], 0, 0
+    while (at_low != COUNT) & (low + 1 < high):
+        # The distance between two ranks may pass 2^31, but half of it cannot.
+        half = tl.maximum((high >> 1) - (low >> 1), 1)
+        if rounds >= _GUESSES:
+            step = half
+        elif at_low == scores.shape[0]:
+            step = tl.minimum(half, _OCTAVE << tl.minimum(rounds, 7))
+        else:
+            share = (COUNT - at_high) / (at_low - at_high)
+            step = tl.minimum(2 * share * half, 2.0**30).to(tl.int32)
+        trial = tl.maximum(high - tl.maximum(step, 1), low + 1)
+        reached = tl.where(scores >= _rank(trial).to(tl.float32, bitcast=True), 1.0, 0.0)
+        # Floats are quicker to count within a thread, and integers across threads.
+        count = tl.sum(tl.sum(tl.reshape(reached, (8, scores.shape[0] // 8)), 0).to(tl.int32))
+        if count >= COUNT:
+            low, at_low = trial, count
+        else:
+            high, at_high = trial, count
+        rounds += 1
+    return _rank(low).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _rank(bits: tl.tensor) -> tl.tensor:
+    """A float's bits to an integer that counts floats from zero, and back."""
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

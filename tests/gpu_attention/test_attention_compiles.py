@@ -11,7 +11,7 @@ def launch(cases):
 
 
 def launch_fast():
-    launch([(1, 1), (17, 17)])
+    launch([(count, count) for count in (1, 2, 4, 8, 16, 17)])
 
 
 def launch_reference():
@@ -23,7 +23,7 @@ def launch_reference():
 
 
 def launch_fast_at_other_lengths():
-    launch([(2, 5000), (11, 2**20), (16, 2**15), (128, 128), (2047, 99_999), (2048, 2**20)])
+    launch([(1, 300), (3, 5000), (7, 129), (11, 2**20), (16, 2**15), (128, 128), (2047, 99_999), (2048, 2**20)])
 
 
 def test_fast_kernels_fit_blackwell_and_a_short_warm_up_reaches_them_all():

@@ -45,6 +45,19 @@ def test_the_context_limit_changes_nothing():
     assert torch.equal(select_entries(*case), select_entries_twin(*case))
 
 
+@pytest.mark.gpu
+def test_one_graph_serves_every_position():
+    case = make_case(FLASH, [(299_999, 300_000)], BF16, PACKED, longest=2**20)
+    positions, graph = case[4].positions, torch.cuda.CUDAGraph()
+    select_entries(*case)
+    with torch.cuda.graph(graph):
+        selected = select_entries(*case)
+    for position in 299_999, 0, 70_000, 2050, 32_771, 2051, 299_998:
+        positions.fill_(position)
+        graph.replay()
+        assert torch.equal(selected, select_entries(*case))
+
+
 def test_nan_still_gives_visible_entries():
     queries, weights, *rest = make_case(ODD, [(100, 102)], F32, F32)
     want = select_entries_twin(queries, weights, *rest)

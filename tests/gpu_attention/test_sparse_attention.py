@@ -77,6 +77,13 @@ def test_matches_its_twin(shape, runs, ratio, activations, dtype):
     assert_near(sparse_attention(*case), sparse_attention_twin(*case))
 
 
+@pytest.mark.gpu
+def test_the_prefill_tile_of_other_cards(monkeypatch):
+    monkeypatch.setattr("gpu_attention.sparse_attention.capability", lambda: 120)
+    case = make_case(FLASH, [(2001, 2400)], 4, BF16, PACKED)
+    assert_near(sparse_attention(*case), sparse_attention_twin(*case))
+
+
 def test_nan_stays_with_its_token():
     queries, memory, *rest = make_case(ODD, [(7, 9)], 0, F32, F32)
     memory.fresh[1, 3] = torch.nan
