@@ -1,42 +1,52 @@
 """The table of operations that a model calls, filled with Triton's kernels or with their twins."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
 
 from torch import Tensor
 
 from gpu_attention.hyper_connection import Streams
 
-
-def _from(module: str) -> Any:
-    return field(metadata={"module": f"gpu_attention.{module}"})
+_MODULES = {
+    "linear": ("linear", "gated_linear"),
+    "norm": ("rms_norm", "add_rms_norm"),
+    "hyper_connection": ("hyper_connect",),
+    "compressor": ("window_rows", "compress"),
+    "rings": ("remember",),
+    "indexer": ("select_entries",),
+    "sparse_attention": ("sparse_attention",),
+    "paged_attention": ("paged_attention",),
+    "router": ("route",),
+    "experts": ("mix_experts", "grouped_experts", "sum_pairs"),
+    "doorbell": ("post_misses", "collect_answers"),
+    "transfer": ("fetch_experts", "copy_words"),
+}
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Each operation is documented at its twin, `NAME_twin` in the module given here."""
+    """Each operation is documented at its twin, `NAME_twin`."""
 
-    linear: Callable[..., Tensor] = _from("linear")
-    gated_linear: Callable[..., Tensor] = _from("linear")
-    rms_norm: Callable[..., Tensor] = _from("norm")
-    add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = _from("norm")
-    hyper_connect: Callable[..., tuple[Streams, Tensor]] = _from("hyper_connection")
-    window_rows: Callable[..., Tensor] = _from("compressor")
-    compress: Callable[..., None] = _from("compressor")
-    remember: Callable[..., None] = _from("rings")
-    select_entries: Callable[..., Tensor] = _from("indexer")
-    sparse_attention: Callable[..., Tensor] = _from("sparse_attention")
-    paged_attention: Callable[..., Tensor] = _from("paged_attention")
-    route: Callable[..., None] = _from("router")
-    mix_experts: Callable[..., None] = _from("experts")
-    grouped_experts: Callable[..., None] = _from("experts")
-    sum_pairs: Callable[..., None] = _from("experts")
-    post_misses: Callable[..., Tensor] = _from("doorbell")
-    collect_answers: Callable[..., None] = _from("doorbell")
-    fetch_experts: Callable[..., None] = _from("transfer")
-    copy_words: Callable[..., None] = _from("transfer")
+    linear: Callable[..., Tensor]
+    gated_linear: Callable[..., Tensor]
+    rms_norm: Callable[..., Tensor]
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
+    hyper_connect: Callable[..., tuple[Streams, Tensor]]
+    window_rows: Callable[..., Tensor]
+    compress: Callable[..., None]
+    remember: Callable[..., None]
+    select_entries: Callable[..., Tensor]
+    sparse_attention: Callable[..., Tensor]
+    paged_attention: Callable[..., Tensor]
+    route: Callable[..., None]
+    mix_experts: Callable[..., None]
+    grouped_experts: Callable[..., None]
+    sum_pairs: Callable[..., None]
+    post_misses: Callable[..., Tensor]
+    collect_answers: Callable[..., None]
+    fetch_experts: Callable[..., None]
+    copy_words: Callable[..., None]
 
     @classmethod
     def triton(cls) -> "Kernels":
@@ -48,4 +58,7 @@ class Kernels:
 
     @classmethod
     def _with_suffix(cls, suffix: str) -> "Kernels":
-        return cls(*(getattr(import_module(each.metadata["module"]), each.name + suffix) for each in fields(cls)))
+        modules = {
+            name: import_module(f"gpu_attention.{module}") for module, names in _MODULES.items() for name in names
+        }
+        return cls(**{name: getattr(module, name + suffix) for name, module in modules.items()})

@@ -1,0 +1,84 @@
+"""Before the first request: prove the chosen kernels on this hardware, with this model's own weights."""
+
+from dataclasses import replace
+
+import torch
+
+from gpu_attention.experts import mix_experts_twin
+from gpu_attention.router import Router, Routing, route_twin
+from gpu_attention.tokens import PADDING_LANE, PAGE_TOKENS
+from ktlite.errors import KtliteError
+from ktlite.experts.hybrid import HybridExperts
+from ktlite.layers.batch import Batch
+from ktlite.messages import Sampling
+from ktlite.runner.decode import Feed, exhaust
+from ktlite.runner.prefill import Chunk
+from ktlite.runner.runner import Runner
+from ktlite.runner.sampler import Draw
+from ktlite.runner.watch import CHECKED_PAGES, Watch, require_close
+
+_LANE = PADDING_LANE + 1
+_LEAD_IN = 17 * PAGE_TOKENS - 8  # the indexer must choose from here on, and a page ends among the compared tokens
+_PREFILLED = 24
+
+
+def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
+    """Prefills, decodes and draws a token, on pages that no sequence holds yet. Call it before graphs are captured."""
+    _check_experts(runner.experts, dtype)
+    pages = min(CHECKED_PAGES - 1, runner.state.page_table.shape[1])
+    runner.map_pages(_LANE, 0, range(1, 1 + pages))
+    vocabulary, position = runner.sampler.logits.shape[1], 0
+
+    def ids(count: int) -> list[int]:
+        return [7919 * token % vocabulary for token in range(position, position + count)]
+
+    def prefill(count: int) -> int:
+        for first in range(0, count, runner.prefiller.tile_tokens):
+            part = ids(count)[first : first + runner.prefiller.tile_tokens]
+            exhaust(runner.prefiller.forward([Chunk(_LANE, position + first, part, following=1 << 30)]))
+        return count
+
+    # Without a GPU attention runs on the twins, and a long prompt would only delay the start.
+    if runner.state.pages.is_cuda and pages * PAGE_TOKENS > _LEAD_IN + 2 * _PREFILLED:
+        position += prefill(_LEAD_IN)
+    with watch.comparing():
+        position += prefill(_PREFILLED)
+        for count in sorted({min(runner.decoder.sizes[-1], 4), 1}, reverse=True):
+            runner.decoder.start([Feed(_LANE, position, ids(count))]).record.wait()
+            position += count
+    (sample,) = runner.sampler.start([Draw(_LANE, Sampling(temperature=0), (0, 0))])()
+    runner.experts.decode.recover()
+    runner.map_pages(_LANE, 0, [0] * pages)
+    if not sample.finite:
+        raise KtliteError("The model gives NaN or infinity on its first token. `--debug-numerics` names where.")
+
+
+def _check_experts(experts: HybridExperts, dtype: torch.dtype) -> None:
+    """The whole hybrid path on one layer: the router, the hand-off, the pools' kernels, fetches and hot experts."""
+    shape, slots, tokens = experts.host.shape, experts.slots, 4
+    device, generator = slots.table.device, torch.Generator().manual_seed(0)
+    x = torch.randn(tokens, shape.hidden, generator=generator).to(device, dtype)
+    logits = torch.randn(tokens, shape.per_layer, generator=generator).to(device)
+    lanes, router = torch.full((tokens,), _LANE, dtype=torch.int32, device=device), Router("softmax")
+    got, want = torch.zeros(2, tokens, shape.hidden, device=device)
+
+    # A wait that expires while a kernel is still being compiled proves nothing, so there is a second try.
+    for _ in range(2):
+        got.zero_()
+        experts.decode.begin_burst()
+        experts.decode.start(0, x, logits, router, Batch([], lanes, lanes, experts.decode))
+        experts.decode.finish(got)
+        if experts.decode.read(experts.decode.record.cpu().numpy(), tokens) is not None:
+            break
+        experts.decode.recover()
+    experts.decode.end_burst()
+
+    chosen, places = torch.empty(2, tokens, shape.top_k, dtype=torch.int32, device=device)
+    routing = Routing(chosen, places, torch.empty(chosen.shape, device=device))
+    route_twin(logits, router, lanes, lanes, slots.table[0], routing)
+    mix_experts_twin(x, places, routing.weights, slots.weights, want)
+    single = replace(slots.weights, memory=slots.weights.memory.new_empty(1, shape.expert_bytes))
+    for expert in chosen[places < 0].unique().tolist():
+        experts.host.upload(expert, single.memory[0])
+        mix_experts_twin(x, (chosen == expert).int() - 1, routing.weights, single, want)
+    require_close(f"The hybrid path, with the pools' {experts.host.tier} kernels,", got, want)
