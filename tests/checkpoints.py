@@ -167,7 +167,24 @@ def v4_layer(draw, config, ratio, hashed):
     return tensors
 
 
+def draft_parts(draw, config, is_first, is_last):
+    hidden, targets, tensors = config["hidden_size"], config.get("dspark_target_layer_ids"), {}
+    if is_first and targets:
+        tensors |= draw.fp8("main_proj", hidden, len(targets) * hidden) | {"main_norm.weight": draw.norm(hidden)}
+    elif is_first:
+        for part in "eh":
+            tensors |= draw.fp8(f"{part}_proj", hidden, hidden) | {f"{part}norm.weight": draw.norm(hidden)}
+    if is_last:
+        tensors |= draw.hyper_connection("hc_head", 4, 1, hidden) | {"norm.weight": draw.norm(hidden)}
+    if is_last and targets:
+        rank = config["dspark_markov_rank"]
+        tensors |= {f"markov_head.markov_w{n}.weight": draw.dense(config["vocab_size"], rank) for n in (1, 2)}
+        tensors["confidence_head.proj.weight"] = draw.dense(1, hidden + rank)
+    return tensors
+
+
 def write_v4(folder, seed=0, **changes):
+    """Each ratio beyond the layers' makes a draft block: DSpark's if its keys are set, and otherwise MTP's."""
     config, draw = V4 | changes, Draws(seed)
     vocabulary, hidden = config["vocab_size"], config["hidden_size"]
     shards = [
@@ -181,6 +198,10 @@ def write_v4(folder, seed=0, **changes):
     for layer in range(config["num_hidden_layers"]):
         tensors = v4_layer(draw, config, config["compress_ratios"][layer], layer < config["num_hash_layers"])
         shards.append({f"layers.{layer}.{name}": tensor for name, tensor in tensors.items()})
+    blocks = len(config["compress_ratios"]) - config["num_hidden_layers"]
+    for block in range(blocks):
+        tensors = v4_layer(draw, config, 0, hashed=False) | draft_parts(draw, config, block == 0, block == blocks - 1)
+        shards.append({f"mtp.{block}.{name}": tensor for name, tensor in tensors.items()})
     return write_checkpoint(folder, config, shards)
 
 

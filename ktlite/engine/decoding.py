@@ -48,30 +48,31 @@ class Decoding:
         for sequence in sequences:
             sequence.queued += 1
         if self.drain(forward):
-            draws = [self._outbox.draw(sequence) for sequence in sequences]
+            draws = [self._outbox.draws(sequence)[0] for sequence in sequences]
             self.in_flight = _Step(sequences, forward, self._runner.sampler.start(draws))
 
     def drain(self, behind: Forward | None = None) -> bool:
-        """Read the step in flight. If a pool failed it, undo it and the pass `behind` it, and return False."""
+        """Read the step in flight. Returns whether it stands, as `finish` does."""
         step, self.in_flight = self.in_flight, None
         if step is None:
             return True
-        if not self._runner.decoder.finish(step.forward):
-            self._undo(behind)
+        if not self.finish(step.forward, behind):
             return False
-        self._replays = 0
         for sequence, sample in zip(step.sequences, step.samples(), strict=True):
-            if not sequence.queued:  # it has ended, or been set aside
-                continue
-            sequence.queued -= 1
-            if sample.finite:
-                self._scheduler.advance(sequence, 1)
-                self._outbox.deliver(sequence, sample)
-            else:
-                self._outbox.fail_not_finite(sequence)
+            if sequence.queued:  # unless it has ended, or been set aside
+                sequence.queued -= 1
+                self._outbox.commit(sequence, sample)
         return True
 
-    def _undo(self, behind: Forward | None) -> None:
+    def finish(self, forward: Forward, behind: Forward | None = None) -> bool:
+        """Wait for a pass. If a pool failed it, undo it and the pass `behind` it, and return False."""
+        if self._runner.decoder.finish(forward):
+            self._replays = 0
+            return True
+        self.undo(behind)
+        return False
+
+    def undo(self, behind: Forward | None = None) -> None:
         """The rings' slack still holds what the undone steps read, so they only have to be run again."""
         self._replays += 1
         if self._replays > _MOST_REPLAYS:

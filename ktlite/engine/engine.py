@@ -9,6 +9,7 @@ from ktlite.engine.decoding import Decoding
 from ktlite.engine.outbox import Outbox
 from ktlite.engine.prefilling import Prefilling
 from ktlite.engine.reply import Reply
+from ktlite.engine.speculation import Speculation
 from ktlite.messages import Generate, Output, Ready, Status
 from ktlite.runner.runner import Runner
 from ktlite.scheduler.scheduler import Scheduler
@@ -32,6 +33,7 @@ class Engine:
         self._outbox = Outbox(scheduler)
         self._decoding = Decoding(runner, scheduler, self._outbox)
         self._prefilling = Prefilling(runner, scheduler, self._outbox, chunk)
+        self.speculation = Speculation(runner, scheduler, self._outbox, self._decoding)
         self._prefill_seconds = 0.0  # since decode last ran
         self._decode_until = 0.0
         self._rested = True
@@ -65,7 +67,7 @@ class Engine:
         if self._prefill_seconds > _PREFILL_TURN_S:
             self._decode_until, self._prefill_seconds = started + _DECODE_SHARE * self._prefill_seconds, 0
         if self._decoding.has_work and (started < self._decode_until or not self._prefilling.has_work):
-            self._decoding.step()
+            self.speculation.step()
             self._prefill_seconds = 0
         elif self._decoding.in_flight:
             self._decoding.drain()
@@ -92,6 +94,8 @@ class Engine:
             expert_uses=experts.uses,
             expert_hits=experts.hits,
             promotions=experts.slots.promotions,
+            drafted_tokens=self.speculation.drafted,
+            accepted_tokens=self.speculation.accepted,
         )
 
     def _check(self, request: Generate) -> None:

@@ -1,16 +1,19 @@
 """With the experts in place: load the dense weights, measure the machine, and warm the kernels up."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
 from cpu_experts.local import LocalExperts
+from gpu_attention.doorbell import collect_answers_twin, post_misses_twin
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.weights import WeightReader
 from ktlite.config import Config
 from ktlite.engine.plan import TILE_TOKENS, MemoryPlan
+from ktlite.errors import ConfigError
 from ktlite.experts.calibration import measure_rates
 from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
@@ -21,6 +24,8 @@ from ktlite.layers.family import Architecture, Numerics
 from ktlite.layers.state import State
 from ktlite.layers.transfer import Uploader
 from ktlite.runner.runner import Runner
+from ktlite.runner.self_check import check_kernels
+from ktlite.runner.watch import Watch
 from ktlite.scheduler.sequence import pages_for
 
 log = logging.getLogger(__name__)
@@ -37,14 +42,18 @@ def load_runner(
 ) -> Runner:
     device = slots.table.device
     on_gpu = device.type == "cuda"
-    kernels = _choose_kernels(host, slots, on_gpu)
+    speculate = _choose_drafts(architecture, config)
+    watch = Watch(_choose_kernels(host, slots, on_gpu), config.debug_numerics)
+    kernels = watch.kernels
     layout, lanes = architecture.state_layout(numerics), config.max_num_seqs + 1
     state = State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
     with progress("Loading dense weights", plan.parts["dense weights"]) as advance:
         model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
 
+    watch.follow(model)
     host.pools.wait_ready()
     uploader = Uploader(device, kernels)
+    doorbell = host.mailbox_pinned and config.dispatch != "zmq" if on_gpu else config.dispatch == "doorbell"
     experts = HybridExperts(
         host,
         slots,
@@ -52,19 +61,39 @@ def load_runner(
         uploader,
         _rates(host, slots) if on_gpu else Rates(upload=1e9, pool_read=1, pool_pair=1),
         pcie_share=None if config.pcie_share == "auto" else config.pcie_share,
-        doorbell=config.dispatch == "doorbell" or (config.dispatch == "auto" and host.pinned),
+        doorbell=doorbell,
         dynamic=config.placement == "dynamic",
     )
-    sizes = {"step_tokens": config.max_num_seqs, "tile_tokens": min(plan.chunk, TILE_TOKENS)}
-    runner = Runner(model, state, experts, uploader, vocabulary=architecture.vocab_size, **sizes)
+    sizes = {"max_sequences": config.max_num_seqs, "tile_tokens": min(plan.chunk, TILE_TOKENS)}
+    runner = Runner(model, state, experts, uploader, vocabulary=architecture.vocab_size, speculate=speculate, **sizes)
     if on_gpu:
         log.info("Compiling kernels, or loading them from Triton's cache")
         torch.cuda.empty_cache()
-        runner.warm_up(capture=experts.decode.doorbell)
+        runner.warm_up()
+    check_kernels(runner, watch, numerics.activations)
+    if on_gpu:
+        torch.cuda.empty_cache()
+        runner.sampler.capture()
+        if doorbell and not config.debug_numerics:
+            runner.decoder.warm_up(capture=True)
+        else:
+            log.warning("Decode will be several times slower: CUDA graphs need the doorbell, and no --debug-numerics")
     return runner
 
 
+def _choose_drafts(architecture: Architecture, config: Config) -> str:
+    if config.speculate not in ("auto", "off", "lookup", architecture.draft_head):
+        raise ConfigError(
+            f"This checkpoint has no draft head for --speculate {config.speculate}. Use --speculate auto."
+        )
+    kind = (architecture.draft_head or "lookup") if config.speculate == "auto" else config.speculate
+    log.info("Speculative decoding: %s", kind)
+    return kind
+
+
 def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
+    if on_gpu and not host.mailbox_pinned:
+        return replace(Kernels.triton(), post_misses=post_misses_twin, collect_answers=collect_answers_twin)
     if on_gpu:
         return Kernels.triton()
     return with_local_experts(Kernels.twins(), LocalExperts(slots.weights.memory.numpy(), host.store.layout, host.tier))

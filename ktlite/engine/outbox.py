@@ -2,16 +2,13 @@
 
 import logging
 
-from gpu_attention.tokens import PADDING_LANE
 from ktlite.engine.reply import Reply
-from ktlite.messages import Output, Sampling
-from ktlite.runner.sampler import Draw, Sample
+from ktlite.messages import Output
+from ktlite.runner.sampler import UNREAD, Draw, Sample
 from ktlite.scheduler.scheduler import Scheduler
 from ktlite.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
-
-_DISCARDED = Draw(PADDING_LANE, Sampling(temperature=0), (0, 0))
 
 
 class Outbox:
@@ -28,16 +25,25 @@ class Outbox:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def draw(self, sequence: Sequence) -> Draw:
+    def draws(self, sequence: Sequence, most: int = 1) -> list[Draw]:
         """A sequence that has left its lane, or fails here, gets a draw that nobody reads."""
         try:
             if sequence.decoding:
-                return self.replies[sequence].draw(sequence.lane)
+                return self.replies[sequence].draws(sequence.lane, most)
         except ValueError as error:
             self.fail(sequence, str(error))
-        return _DISCARDED
+        return [UNREAD]
+
+    def commit(self, sequence: Sequence, sample: Sample) -> None:
+        """A decoded position and the token drawn after it."""
+        if sample.finite:
+            self._scheduler.advance(sequence, 1)
+        self.deliver(sequence, sample)
 
     def deliver(self, sequence: Sequence, sample: Sample) -> None:
+        if not sample.finite:
+            self.fail_not_finite(sequence)
+            return
         try:
             finish = self.replies[sequence].accept(sample.token)
         except ValueError as error:

@@ -55,12 +55,10 @@ class Prefilling:
         kind = "long" if contested and self._owed_to_short < 0 else max(self._jobs)
         job, started = self._jobs[kind], time.monotonic()
         try:
-            next(job.layers)
-            job.layers_done += 1
-            self._log_progress(job)
-        except StopIteration as end:
-            del self._jobs[kind]
-            self._complete(job, end.value)
+            self._advance(kind, job)
+        except torch.OutOfMemoryError:
+            self._jobs.pop(kind, None)
+            self._retreat(job)
         took = time.monotonic() - started
         self._owed_to_short = contested * (self._owed_to_short + (_SHORT_SHARE * took if kind == "long" else -took))
 
@@ -76,6 +74,37 @@ class Prefilling:
                         self._outbox.drop(piece.sequence)
                 return True
         return False
+
+    def _advance(self, kind: str, job: _Job) -> None:
+        try:
+            next(job.layers)
+        except StopIteration as end:
+            del self._jobs[kind]
+            self._complete(job, end.value)
+        else:
+            job.layers_done += 1
+            self._log_progress(job)
+
+    def _retreat(self, job: _Job) -> None:
+        """Out of memory. Some layers' rings have moved on, so the prompts start again from what is cached."""
+        self._runner.experts.host.pools.wait()
+        tokens = sum(end - start for _, start, end in job.pieces)
+        can_shrink = tokens > PAGE_TOKENS
+        if can_shrink:
+            self.chunk = max(tokens // 2 // PAGE_TOKENS, 1) * PAGE_TOKENS
+            log.warning("Out of GPU memory. Prefill goes on in chunks of %d tokens, which is slower", self.chunk)
+        for (sequence, _, _), snapshots in zip(job.pieces, job.snapshots, strict=True):
+            self._discard(snapshots)
+            if sequence not in self._outbox.replies:
+                continue
+            if sequence in job.aborted:
+                self._outbox.drop(sequence)
+            elif can_shrink:
+                self._outbox.replies[sequence].prompt_logprobs = []
+                self._scheduler.remove(sequence)
+                self._scheduler.waiting.appendleft(sequence)
+            else:
+                self._outbox.fail(sequence, "The GPU is out of memory. Is another program using it?")
 
     def _start_jobs(self) -> None:
         busy = {piece.sequence for job in self._jobs.values() for piece in job.pieces}
@@ -129,6 +158,7 @@ class Prefilling:
         self._scheduler.advance(sequence, end - start)
         for order, kind in sorted(snapshots.items()):
             self._scheduler.cache.publish_snapshot(sequence.keys, order.position // PAGE_TOKENS, order.slot, kind)
+        snapshots.clear()
         if request.prompt_logprobs and not sequence.generated:
             scores = self._runner.prefiller.score(hidden, request.prompt[start + 1 : end + 1], request.logprobs or 0)
             self._outbox.replies[sequence].prompt_logprobs += scores
@@ -136,18 +166,15 @@ class Prefilling:
     def _discard(self, snapshots: Snapshots) -> None:
         for order in snapshots:
             self._scheduler.cache.discard_snapshot(order.slot)
+        snapshots.clear()
 
     def _draw_first_tokens(self, last_rows: dict[Sequence, Tensor]) -> None:
         sampler = self._runner.sampler
         sampler.logits[: len(last_rows)] = self._runner.prefiller.logits(torch.stack(list(last_rows.values())))
-        samples = sampler.start([self._outbox.draw(sequence) for sequence in last_rows])()
+        samples = sampler.start([self._outbox.draws(sequence)[0] for sequence in last_rows])()
         for sequence, sample in zip(last_rows, samples, strict=True):
-            if not sequence.decoding:  # its grammar has failed it
-                continue
-            if sample.finite:
+            if sequence.decoding:  # unless its grammar has failed it
                 self._outbox.deliver(sequence, sample)
-            else:
-                self._outbox.fail_not_finite(sequence)
 
     def _log_progress(self, job: _Job) -> None:
         now = time.monotonic()

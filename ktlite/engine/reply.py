@@ -29,12 +29,16 @@ class Reply:
             self._divisors = np.ones(vocabulary, np.float32)
             self._divisors[request.prompt] = sampling.repetition_penalty
 
-    def draw(self, lane: int) -> Draw:
-        # The chances depend only on the seed and the place in the reply, so a replayed step draws the same token.
-        digest = hashlib.blake2b(f"{self._seed} {self._length}".encode(), digest_size=6).digest()
-        chance = int.from_bytes(digest[:3]) / (1 << 24), int.from_bytes(digest[3:]) / (1 << 24)
-        request = self._request
-        return Draw(lane, request.sampling, chance, self._masked_offsets(), self._divisors, request.logprobs)
+    def draws(self, lane: int, most: int) -> list[Draw]:
+        """For the next token, and for up to `most` in all if they do not depend on the tokens before them."""
+        request, sampling = self._request, self._request.sampling
+        adaptive = (
+            self._constraint or self._divisors is not None or sampling.presence_penalty or sampling.frequency_penalty
+        )
+        return [
+            Draw(lane, sampling, self._chance(place), self._masked_offsets(place), self._divisors, request.logprobs)
+            for place in range(self._length, self._length + (1 if adaptive else most))
+        ]
 
     def accept(self, token: int) -> Literal["stop", "length"] | None:
         """Returns why the reply ends with this token, if it does."""
@@ -51,8 +55,13 @@ class Reply:
             self._constraint.accept(token)
         return "length" if self._length >= request.max_tokens else None
 
-    def _masked_offsets(self) -> np.ndarray | None:
-        too_early = self._length < self._request.min_tokens and self._request.stop_tokens
+    def _chance(self, place: int) -> tuple[float, float]:
+        """It depends only on the seed and the place in the reply, so a replayed or drafted step draws the same."""
+        digest = hashlib.blake2b(f"{self._seed} {place}".encode(), digest_size=6).digest()
+        return int.from_bytes(digest[:3]) / (1 << 24), int.from_bytes(digest[3:]) / (1 << 24)
+
+    def _masked_offsets(self, place: int) -> np.ndarray | None:
+        too_early = place < self._request.min_tokens and self._request.stop_tokens
         if self._constraint is None and not too_early:
             return self._offsets
         allowed = np.ones(self._vocabulary, bool)

@@ -33,7 +33,8 @@ class HybridExperts:
         self.uses = self.hits = 0
         shape = host.shape
         self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
-        shares = fetch_shares(rates, pcie_share, FEW_TOKENS * shape.top_k, len(slots.staging))
+        reachable = host.pinned or not slots.table.is_cuda  # a kernel can fetch only from pinned memory
+        shares = fetch_shares(rates, pcie_share, FEW_TOKENS * shape.top_k, len(slots.staging) * reachable)
         self.decode = DecodeExperts(host, slots, kernels, shares, doorbell)
         self._ring = UploadRing(host, slots)
         # With nowhere to upload to, the mailbox has room for a whole chunk.
@@ -48,10 +49,17 @@ class HybridExperts:
 
         return PrefillExperts(self.host, self.slots, self._ring, self._kernels, self._uploader, self._planner, warm)
 
-    def observe(self, experts: np.ndarray, places: np.ndarray) -> None:
-        """Learn from a finished decode step's routing, [layers, tokens, k]."""
-        self.uses += experts.size
-        self.hits += int((places >= 0).sum())
-        self.slots.placement.observe((self._first_of_layer + experts).reshape(-1))
+    def observe(self, experts: np.ndarray, places: np.ndarray, drafting: bool) -> None:
+        """Learn from the routing, [layers, tokens, k], of a finished decode step or a pass of the draft head."""
+        shape = self.host.shape
+        main = shape.layers - shape.draft_layers
+        layers = slice(main, None) if drafting else slice(main)
+        used = (self._first_of_layer + experts)[layers]
+        if drafting:
+            self.slots.placement.warm(used.reshape(1, -1), np.zeros(1))
+            return
+        self.uses += used.size
+        self.hits += int((places[layers] >= 0).sum())
+        self.slots.placement.observe(used.reshape(-1))
         if self._dynamic:
             self.slots.promote()

@@ -84,7 +84,7 @@ class PrefillExperts:
         choices = torch.empty(3, len(x), shape.top_k, dtype=torch.int32, device=x.device)
         routing = Routing(choices[0], choices[1], choices[2].view(torch.float32))
         self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
-        experts, places, weights = Download(choices).wait()[0]
+        experts, places, weights = Download(choices).start().wait()[0]
 
         # A promotion may end during routing. An expert that any token found in a slot is there for all of them.
         slot_of = np.full(shape.per_layer, -1, np.int32)

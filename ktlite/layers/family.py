@@ -1,4 +1,4 @@
-"""What the engine asks of a model family. Its `model` module has `describe(checkpoint) -> Architecture`."""
+"""What the engine asks of a model family. Its `model` module has `describe(checkpoint, speculate)`."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ class ExpertShape:
     hidden: int
     inter: int
     limit: float  # SwiGLU's clamp, or infinity
+    draft_layers: int = 0  # the last of the layers, which belong to a draft head
 
     @property
     def count(self) -> int:
@@ -49,7 +50,29 @@ class Footprint(NamedTuple):
     per_tile_token: int  # attention's scratch
 
 
+class Drafts(NamedTuple):
+    """Each has a row for each token of the draft head's input."""
+
+    tokens: Tensor
+    confidence: Tensor  # the log-odds that a draft is right if those before it are
+    logits: Tensor
+
+
+class DraftHead(Protocol):
+    """It keeps up with the model by itself, in each forward pass."""
+
+    width: int  # drafts for each sequence
+
+    def inputs(self, token: int) -> list[int]:
+        """What to feed, from the position of a sequence's newest token, which the model has not yet seen."""
+
+    def draft(self, batch: Batch) -> Drafts: ...
+
+
 class Model(Protocol):
+    @property
+    def draft_head(self) -> DraftHead | None: ...
+
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
         """Pauses after each layer, and returns the head's input [T, D]."""
 
@@ -64,6 +87,7 @@ class Architecture(Protocol):
     vocab_size: int
     max_positions: int
     experts: ExpertShape
+    draft_head: str | None  # the kind that will be loaded
     notices: tuple[str, ...]  # what the user should know about how it is run
 
     def state_layout(self, numerics: Numerics) -> StateLayout: ...

@@ -45,16 +45,21 @@ class Uploader:
 
 
 class Download:
-    """Copies of tensors as they will be when the work queued so far is done."""
+    """Pinned room for copies of some tensors, which can be taken again and again."""
 
     def __init__(self, *tensors: Tensor) -> None:
-        self._copies = [
-            torch.empty(each.shape, dtype=each.dtype, pin_memory=each.is_cuda).copy_(each, non_blocking=True)
-            for each in tensors
-        ]
+        self._tensors = tensors
+        self._copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=each.is_cuda) for each in tensors]
         self._done = torch.get_device_module(tensors[0].device).Event()
+
+    def start(self) -> "Download":
+        """Copy the tensors as they will be when the work queued so far is done."""
+        for copy, tensor in zip(self._copies, self._tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
         self._done.record()
+        return self
 
     def wait(self) -> list[np.ndarray]:
+        """The arrays last until the next `start`."""
         self._done.synchronize()
         return [copy.numpy() for copy in self._copies]

@@ -26,11 +26,14 @@ class Runner:
         uploader: Uploader,
         *,
         vocabulary: int,
-        step_tokens: int,
+        max_sequences: int,
         tile_tokens: int,
+        speculate: str,
     ) -> None:
         self.state, self.experts, self._uploader = state, experts, uploader
-        sizes, graphs = _batch_sizes(min(step_tokens, FEW_TOKENS), uploader.device), Graphs()
+        self.speculate = speculate
+        step_tokens = min(max_sequences, FEW_TOKENS) if speculate == "off" else FEW_TOKENS
+        sizes, graphs = _batch_sizes(step_tokens, uploader.device), Graphs()
         self.sampler = Sampler(vocabulary, sizes, len(state.page_table), uploader, graphs)
         self.decoder = Decoder(model, state, experts, self.sampler, sizes, uploader, graphs)
         self.prefiller = Prefiller(model, state, experts, uploader, tile_tokens)
@@ -44,10 +47,9 @@ class Runner:
     def restore(self, order: SnapshotOrder) -> None:
         self.state.restore(order)
 
-    def warm_up(self, capture: bool) -> None:
-        """On a GPU, before any request: compile every variant of every kernel, and capture the graphs."""
-        self.decoder.warm_up(capture)
-        self.sampler.capture()
+    def warm_up(self) -> None:
+        """On a GPU, before any request: compile every variant of every kernel."""
+        self.decoder.warm_up(capture=False)
         # Any lane will do, for none has pages yet: all its writes go to page 0.
         lane, longest = PADDING_LANE + 1, min(self.prefiller.tile_tokens, self.state.page_table.shape[1] * PAGE_TOKENS)
         vocabulary = self.sampler.logits.shape[1]

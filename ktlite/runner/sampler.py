@@ -24,6 +24,9 @@ class Draw(NamedTuple):
     logprobs: int | None = None
 
 
+UNREAD = Draw(PADDING_LANE, Sampling(temperature=0), (0, 0))  # for a row whose token nobody wants
+
+
 class Sample(NamedTuple):
     token: int
     finite: bool  # whether the logits were; if not, the token means nothing
@@ -42,9 +45,13 @@ class Sampler:
         self._settings = torch.zeros(rows, 7, device=device)
         self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)  # token, finite
         self._reported = torch.zeros(rows, 1 + 2 * min(MAX_LOGPROBS, vocabulary), device=device)
+        self._tokens_only, self._with_logprobs = Download(self._drawn), Download(self._drawn, self._reported)
 
     def start(self, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
-        """Queue a draw from each of the first rows of `logits`, and give the function that waits for them."""
+        """Queue a draw from each of the first rows of `logits`, and give the function that waits for them.
+
+        That function must be called, if at all, before the next draw is queued.
+        """
         size = next(size for size in self._sizes if size >= len(draws))
         settings = np.zeros((size, 7), np.float32)
         settings[:, 0] = PADDING_LANE
@@ -58,10 +65,10 @@ class Sampler:
         self._graphs.run(self._draw, size, self._send_adjustments(draws), bool(random), truncated)
         wanted = [draw.logprobs for draw in draws]
         if all(count is None for count in wanted):
-            download = Download(self._drawn)
+            download = self._tokens_only.start()
         else:
             self._graphs.run(self._report, size)
-            download = Download(self._drawn, self._reported)
+            download = self._with_logprobs.start()
         return lambda: _samples(wanted, *download.wait())
 
     def capture(self) -> None:

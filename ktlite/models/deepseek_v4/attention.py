@@ -3,42 +3,21 @@
 import torch
 from torch import Tensor
 
-from gpu_attention.cache_rows import key_row, vector_row
 from gpu_attention.compressor import Compressor
 from gpu_attention.kernels import Kernels
 from gpu_attention.sparse_attention import Memory
-from gpu_attention.tokens import PAGE_TOKENS, Tokens
+from gpu_attention.tokens import Tokens
 from ktlite.checkpoint.weights import WeightReader
 from ktlite.layers.batch import Tile
-from ktlite.layers.state import Field, Ring, State, StateLayout
-from ktlite.models.deepseek_v4.config import DENSE_RATIO, SPARSE_RATIO, Config, compressor_channels
+from ktlite.layers.state import State
+from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config
 from ktlite.models.deepseek_v4.rope import rotary_frequencies
-
-
-def state_layout(config: Config, packed: bool) -> StateLayout:
-    """Fields are named by their layers' ratio. A `pending` row holds a token's inputs to the layer's compressors."""
-    vector = vector_row(config.head_dim, config.qk_rope_head_dim, packed)
-    sparse, dense = config.layers_of(SPARSE_RATIO), config.layers_of(DENSE_RATIO)
-    sparse_row = 2 * compressor_channels(SPARSE_RATIO, config.head_dim + config.index_head_dim)
-    window = config.sliding_window
-    return StateLayout(
-        paged={
-            "entries_4": Field(sparse, PAGE_TOKENS // SPARSE_RATIO, *vector),
-            "entries_128": Field(dense, PAGE_TOKENS // DENSE_RATIO, *vector),
-            "keys": Field(sparse, PAGE_TOKENS // SPARSE_RATIO, *key_row(config.index_head_dim, packed)),
-        },
-        rings={
-            "window": Ring(config.layers_of(0, SPARSE_RATIO, DENSE_RATIO), window, *vector, reach=window),
-            "pending_4": Ring(sparse, SPARSE_RATIO, torch.float32, sparse_row, reach=2 * SPARSE_RATIO),
-            "pending_128": Ring(dense, 0, torch.float32, 2 * config.head_dim, reach=DENSE_RATIO),
-        },
-    )
 
 
 class Attention:
     def __init__(self, config: Config, layer: int, weights: WeightReader, kernels: Kernels, state: State) -> None:
         self._config, self._layer, self._kernels, self._state = config, layer, kernels, state
-        name, ratio = f"layers.{layer}.attn", config.compress_ratios[layer]
+        name, ratio = f"{config.name_of(layer)}.attn", config.compress_ratios[layer]
         self._down = weights.matrix(f"{name}.wq_a", f"{name}.wkv")
         self._query_norm = weights.floats(f"{name}.q_norm.weight")
         self._window_norm = weights.floats(f"{name}.kv_norm.weight")
@@ -50,21 +29,36 @@ class Attention:
         self._history = History(config, layer, weights, kernels, state, self._frequencies) if ratio else None
 
     def __call__(self, x: Tensor, tile: Tile) -> Tensor:
-        config, kernels, tokens, eps = self._config, self._kernels, tile.tokens, self._config.rms_norm_eps
-        latent, row = kernels.linear(x, self._down).tensor_split([config.q_lora_rank], 1)
-        fresh = kernels.window_rows(row, self._window_norm, eps, self._frequencies, tokens, self._window.dtype)
-        all_queries = kernels.linear(kernels.rms_norm(latent, self._query_norm, eps), self._up)
-        queries, index_queries = all_queries.tensor_split([config.num_attention_heads * config.head_dim], 1)
-
-        entries, selected = self._history(x, index_queries, tokens) if self._history else (None, None)
-        memory = Memory(config.sliding_window, fresh, self._window, entries, selected)
-        heads = kernels.sparse_attention(
-            queries.unflatten(1, (-1, config.head_dim)), memory, self._sinks, eps, self._frequencies, tokens
-        )
-        kernels.remember(self._window, fresh, tokens)
+        config, kernels = self._config, self._kernels
+        latent, fresh = self._project(x, tile.tokens)
+        queries = kernels.linear(kernels.rms_norm(latent, self._query_norm, config.rms_norm_eps), self._up)
+        heads = self._attend(x, queries, fresh, tile.tokens)
         if tile.snapshot:
             self._state.save(tile.snapshot, self._layer)
         return kernels.linear(kernels.linear(heads.flatten(1), self._out_groups, groups=config.o_groups), self._out)
+
+    def absorb(self, x: Tensor, tokens: Tokens, places: Tokens | None = None) -> None:
+        """Only add the tokens to the window, at `places` if those are not their positions."""
+        self._kernels.remember(self._window, self._project(x, tokens)[1], places or tokens)
+
+    def _project(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """What the queries are made from, and the window's new rows."""
+        latent, row = self._kernels.linear(x, self._down).tensor_split([self._config.q_lora_rank], 1)
+        eps, dtype = self._config.rms_norm_eps, self._window.dtype
+        return latent, self._kernels.window_rows(row, self._window_norm, eps, self._frequencies, tokens, dtype)
+
+    def _attend(self, x: Tensor, queries: Tensor, fresh: Tensor, tokens: Tokens) -> Tensor:
+        config = self._config
+        queries, index_queries = queries.tensor_split([config.num_attention_heads * config.head_dim], 1)
+        entries, selected = self._history(x, index_queries, tokens) if self._history else (None, None)
+        memory = Memory(config.sliding_window, fresh, self._window, entries, selected)
+        heads = self._read(queries.unflatten(1, (-1, config.head_dim)), memory, tokens)
+        self._kernels.remember(self._window, fresh, tokens)
+        return heads
+
+    def _read(self, queries: Tensor, memory: Memory, tokens: Tokens) -> Tensor:
+        eps = self._config.rms_norm_eps
+        return self._kernels.sparse_attention(queries, memory, self._sinks, eps, self._frequencies, tokens)
 
 
 class History:
@@ -74,7 +68,7 @@ class History:
         self, config: Config, layer: int, weights: WeightReader, kernels: Kernels, state: State, frequencies: Tensor
     ) -> None:
         self._config, self._kernels, self._frequencies = config, kernels, frequencies
-        name, ratio = f"layers.{layer}.attn", config.compress_ratios[layer]
+        name, ratio = f"{config.name_of(layer)}.attn", config.compress_ratios[layer]
         self._pending, self._entries = state.ring(f"pending_{ratio}", layer), state.paged(f"entries_{ratio}", layer)
         self._keys = state.paged("keys", layer) if ratio == SPARSE_RATIO else None
 

@@ -8,6 +8,8 @@ Size = Annotated[int, Meta(gt=0)]
 Blocks = Annotated[int, Meta(gt=0, multiple_of=128)]  # FP8 matrices have a scale for each 128 × 128
 Positive = Annotated[float, Meta(gt=0)]
 
+DraftKind = Literal["dspark", "mtp"]
+
 SPARSE_RATIO, DENSE_RATIO = 4, 128
 
 
@@ -53,6 +55,11 @@ class Config(Struct, frozen=True, kw_only=True):
     routed_scaling_factor: Positive
     swiglu_limit: Positive
 
+    dspark_block_size: Annotated[int, Meta(gt=0, le=5)] = 5  # drafts in a pass; the rings' slack allows no more
+    dspark_noise_token_id: Annotated[int, Meta(ge=0)] = 0
+    dspark_target_layer_ids: tuple[int, ...] = ()
+    dspark_markov_rank: Size = 256
+
     # Other values of these would change the maths.
     n_shared_experts: Literal[1] = 1
     scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
@@ -68,6 +75,20 @@ class Config(Struct, frozen=True, kw_only=True):
             raise ValueError("num_experts_per_tok exceeds n_routed_experts")
         if not self.norm_topk_prob:
             raise ValueError("norm_topk_prob is false")
+        if self.dspark_noise_token_id >= self.vocab_size:
+            raise ValueError("dspark_noise_token_id is outside the vocabulary")
+        if list(self.dspark_target_layer_ids) != sorted(set(self.dspark_target_layer_ids)):
+            raise ValueError("dspark_target_layer_ids do not rise")
+        if any(self.compress_ratios[self.num_hidden_layers :]):
+            raise ValueError("compress_ratios has more compressed layers than num_hidden_layers")
+
+    @property
+    def draft_layers(self) -> range:
+        """Draft blocks are numbered after the layers. Their count in `num_nextn_predict_layers` is not reliable."""
+        return range(self.num_hidden_layers, len(self.compress_ratios))
+
+    def name_of(self, layer: int) -> str:
+        return f"layers.{layer}" if layer < self.num_hidden_layers else f"mtp.{layer - self.num_hidden_layers}"
 
     def layers_of(self, *ratios: int) -> tuple[int, ...]:
         return tuple(layer for layer in range(self.num_hidden_layers) if self.compress_ratios[layer] in ratios)

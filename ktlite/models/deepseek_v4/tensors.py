@@ -1,7 +1,7 @@
-"""Every tensor of an official DeepSeek-V4 checkpoint's main model."""
+"""Every tensor of an official DeepSeek-V4 checkpoint."""
 
 from ktlite.checkpoint.checkpoint import Expected
-from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config, compressor_channels
+from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config, DraftKind, compressor_channels
 
 DRAFT_PREFIX = "mtp."
 EXPERT_MATRICES = ("w1", "w3", "w2")  # gate, up, down
@@ -10,20 +10,34 @@ Tensors = dict[str, Expected]
 
 
 def expected_tensors(config: Config) -> Tensors:
-    hidden = config.hidden_size
-    tensors = _floats(
-        {
-            "embed.weight": (config.vocab_size, hidden),
-            "head.weight": (config.vocab_size, hidden),
-            "norm.weight": (hidden,),
-            "hc_head_fn": (4, 4 * hidden),
-            "hc_head_base": (4,),
-            "hc_head_scale": (1,),
-        }
-    )
+    table = (config.vocab_size, config.hidden_size)
+    tensors = _floats({"embed.weight": table, "head.weight": table}) | _collapse(config.hidden_size)
     for layer in range(config.num_hidden_layers):
-        tensors |= _under(f"layers.{layer}", _layer(config, layer))
+        tensors |= _under(config.name_of(layer), _layer(config, layer))
     return tensors
+
+
+def draft_tensors(config: Config, kind: DraftKind) -> Tensors:
+    hidden, rank, layers = config.hidden_size, config.dspark_markov_rank, config.draft_layers
+    last = _collapse(hidden)
+    if kind == "mtp":
+        first = _fp8("e_proj", hidden, hidden) | _fp8("h_proj", hidden, hidden)
+        first |= _floats({"enorm.weight": (hidden,), "hnorm.weight": (hidden,)})
+    else:
+        first = _fp8("main_proj", hidden, len(config.dspark_target_layer_ids) * hidden)
+        first |= _floats({"main_norm.weight": (hidden,)})
+        last |= _floats({f"markov_head.markov_w{number}.weight": (config.vocab_size, rank) for number in (1, 2)})
+        last |= _floats({"confidence_head.proj.weight": (1, hidden + rank)})
+    tensors = _under(config.name_of(layers[0]), first) | _under(config.name_of(layers[-1]), last)
+    for layer in layers:
+        tensors |= _under(config.name_of(layer), _layer(config, layer))
+    return tensors
+
+
+def _collapse(hidden: int) -> Tensors:
+    return _floats(
+        {"norm.weight": (hidden,), "hc_head_fn": (4, 4 * hidden), "hc_head_base": (4,), "hc_head_scale": (1,)}
+    )
 
 
 def _layer(config: Config, layer: int) -> Tensors:
@@ -67,7 +81,7 @@ def _compressor(hidden: int, ratio: int, width: int) -> Tensors:
 def _experts(config: Config, layer: int) -> Tensors:
     hidden, inter, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
     tensors = _floats({"gate.weight": (count, hidden)})
-    if layer < config.num_hash_layers:
+    if layer < min(config.num_hash_layers, config.num_hidden_layers):
         tensors["gate.tid2eid"] = Expected((config.vocab_size, config.num_experts_per_tok), ("I64", "I32"))
     else:
         tensors["gate.bias"] = Expected((count,))

@@ -17,6 +17,7 @@ from ktlite.models.granite.network import Network
 
 class Granite:
     name = "Granite MoE"
+    draft_head: str | None = None
     notices: tuple[str, ...] = (
         "The experts are quantised to MXFP4 while loading, which costs the default model about 4% in perplexity.",
     )
@@ -87,5 +88,5 @@ def _expected_tensors(config: Config) -> dict[str, Expected]:
     return {f"{name}.weight": Expected(shape) for name, shape in shapes.items()}
 
 
-def describe(checkpoint: Checkpoint) -> Architecture:
+def describe(checkpoint: Checkpoint, speculate: str = "off") -> Architecture:
     return Granite(checkpoint)

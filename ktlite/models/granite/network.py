@@ -27,6 +27,8 @@ class Layer:
 
 
 class Network:
+    draft_head = None
+
     def __init__(
         self, config: Config, weights: WeightReader, kernels: Kernels, state: State, dtype: torch.dtype
     ) -> None:

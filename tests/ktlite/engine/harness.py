@@ -117,7 +117,7 @@ class Harness:
 @contextmanager
 def running(folder, numerics=None, **settings):
     defaults = {"device": "cpu", "precision": "reference", "in_process": True, "max_model_len": 1024, "cpu_threads": 1}
-    config = load_config(**{**defaults, "gpu_experts": 2, "max_num_seqs": 4, **settings})
+    config = load_config(**{**defaults, "gpu_experts": 2, "max_num_seqs": 4, "speculate": "off", **settings})
     with tempfile.TemporaryDirectory() as sockets, open_engine(config, folder, Path(sockets), numerics) as engine:
         engine.runner.state.pages[1:] = 0xFF  # NaN in every format: nothing may read what it has not written
         engine.runner.state.snapshots[:] = 0xFF

@@ -1,0 +1,66 @@
+"""The first release's draft head: one block, which guesses token t + 2 from the streams at t and token t + 1."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gpu_attention.hyper_connection import STREAMS, Streams
+from gpu_attention.tokens import Tokens
+from ktlite.layers.batch import Batch, Tile
+from ktlite.layers.family import Drafts
+from ktlite.models.deepseek_v4.layer import Carried, Layer, Parts, Vocabulary
+
+
+class Mtp:
+    """Its window runs one position behind the main model's, since the row of position t needs token t + 1."""
+
+    width = 1
+    tapped_layers: tuple[int, ...] = ()
+
+    def __init__(self, parts: Parts, vocabulary: Vocabulary) -> None:
+        self._kernels, self._state, self._vocabulary = parts.kernels, parts.state, vocabulary
+        self._number, self._eps, weights = parts.config.draft_layers[0], parts.config.rms_norm_eps, parts.weights
+        self._from_token = weights.floats("mtp.0.enorm.weight"), weights.matrix("mtp.0.e_proj")
+        self._from_streams = weights.floats("mtp.0.hnorm.weight"), weights.matrix("mtp.0.h_proj")
+        self._block = Layer(parts, self._number)
+        self._to_head = parts.hyper_connection("mtp.0.hc_head", "mtp.0.norm")
+        self._streams = parts.state.ring("streams", self._number)
+        self._window_length = parts.state.ring("window", self._number).shape[1]
+
+    def inputs(self, token: int) -> list[int]:
+        return [token]
+
+    def absorb(self, tile: Tile, means: list[Tensor], streams: Tensor) -> None:
+        tokens, fresh = tile.tokens, streams.flatten(1)
+        before = torch.where((tokens.positions == tokens.starts)[:, None], self._before(tokens), fresh.roll(1, 0))
+        self._kernels.remember(self._streams, fresh, tokens)
+        x = self._kernels.hyper_connect(self._joined(tile.ids, before), None, self._block.to_attention)[1]
+        # A whole turn of the ring later, so that the first token's row, which nothing reads, has a place too.
+        self._block.attention.absorb(x, _shifted(tokens, -1), _shifted(tokens, self._window_length - 1))
+        if tile.snapshot:
+            self._state.save(tile.snapshot, self._number)
+
+    def draft(self, batch: Batch) -> Drafts:
+        (tile,) = batch.tiles
+        carried: Carried = [(self._joined(tile.ids, self._before(tile.tokens)), None)]
+        behind = _shifted(tile.tokens, -tile.tokens.positions.sign())  # padding stays at position 0
+        self._block(carried, replace(batch, tiles=[Tile(tile.ids, behind)]))
+        logits = self._vocabulary.logits(self._kernels.hyper_connect(*carried[0], self._to_head)[1])
+        share, tokens = logits.softmax(1).max(1)
+        return Drafts(tokens, share.logit(), logits)
+
+    def _before(self, tokens: Tokens) -> Tensor:
+        return self._streams[tokens.lanes, (tokens.positions - 1) % self._streams.shape[1]]
+
+    def _joined(self, ids: Tensor, streams: Tensor) -> Streams:
+        inputs = self._vocabulary.embed(ids), streams.view(len(ids) * STREAMS, -1)
+        token, each = (
+            self._kernels.linear(self._kernels.rms_norm(x, norm, self._eps), matrix)
+            for x, (norm, matrix) in zip(inputs, (self._from_token, self._from_streams), strict=True)
+        )
+        return Streams(token[:, None] + each.unflatten(0, (-1, STREAMS)))
+
+
+def _shifted(tokens: Tokens, by: int | Tensor) -> Tokens:
+    return replace(tokens, positions=tokens.positions + by, starts=tokens.starts + by, ends=tokens.ends + by)

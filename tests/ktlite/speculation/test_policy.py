@@ -1,0 +1,51 @@
+import random
+
+import pytest
+
+from ktlite.speculation.policy import Policy
+
+
+def speedup(acceptance, draft_cost, token_cost, confidence=0.7, tokens=4000):
+    """Of a simulated reply, where a plain step takes one second."""
+    rng, policy, made, spent = random.Random(0), Policy(), 0, 0.0
+    while made < tokens:
+        if not policy.wants_drafts(1):
+            policy.record_plain(1, 1.0)
+            made, spent = made + 1, spent + 1
+            continue
+        width = policy.width([[confidence] * 5], 16)
+        chance = acceptance(made) if callable(acceptance) else acceptance
+        outcomes = [rng.random() < chance for _ in range(5)]
+        right = min([*outcomes, False].index(False), width)
+        policy.record_drafts([confidence] * 5, outcomes[: right + 1])
+        policy.record_step(1, width, 1 + right, draft_cost, 1 + token_cost * width)
+        made, spent = made + 1 + right, spent + draft_cost + 1 + token_cost * width
+    return made / spent
+
+
+def best_speedup(acceptance, draft_cost, token_cost):
+    return max(
+        sum(acceptance**n for n in range(width + 1)) / (1 + draft_cost + token_cost * width) for width in range(6)
+    )
+
+
+@pytest.mark.parametrize("costs", [(0.8, 0.2, 0.1), (0.9, 0.1, 0.5), (0.6, 0.0, 0.2)])
+@pytest.mark.parametrize("confidence", [0.3, 0.95])
+def test_it_comes_near_the_best_fixed_width(costs, confidence):
+    assert speedup(*costs, confidence) > 0.9 * best_speedup(*costs)
+
+
+@pytest.mark.parametrize("costs", [(0.2, 0.4, 0.2), (0.8, 0.3, 0.9), (0.0, 2.0, 1.0)])
+def test_it_loses_little_where_drafts_do_not_pay(costs):
+    assert speedup(*costs, confidence=0.99) > 0.985
+
+
+def test_it_comes_back_when_drafts_begin_to_pay():
+    assert speedup(lambda made: 0.9 * (made > 1000), 0.2, 0.1, tokens=10000) > 1.8
+
+
+def test_confident_drafts_get_a_wider_step_within_its_room():
+    policy = Policy()
+    assert policy.width([[0.01] * 5], 16) == 0
+    assert policy.width([[0.99, 0.99, 0.01, 0.9]], 16) == 2
+    assert policy.width([[0.99] * 5] * 5, 16) == 2
