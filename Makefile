@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install serve test lint test-clients soak
+
+install: .venv/.installed
+
+serve: install
+	$(BIN)/ktlite serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-clients: .venv/.installed-test
+	$(BIN)/python -m tests.clients $(ARGS)
+
+soak: .venv/.installed-test
+	$(BIN)/python -m tests.soak $(ARGS)
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ktlite needs Python 3.11 or later; set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install torch==2.13.0 --editable .
+	touch $@
+
+.venv/.installed-test: .venv/.installed
+	$(BIN)/python -m pip install torch==2.13.0 --editable '.[test]'
+	touch $@
