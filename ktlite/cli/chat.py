@@ -1,0 +1,50 @@
+from collections.abc import Generator
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ktlite.cli.flags import config_flags
+from ktlite.llm.remote import Remote
+from ktlite.llm.replies import Piece
+from ktlite.llm.terminal import Ask, Message, converse
+from ktlite.logs import start_logging
+
+
+@click.command("chat")
+@click.option("--system", metavar="TEXT", help="The system prompt.")
+@click.option(
+    "--think/--no-think", "thinking", default=None, help="Reason before answering. Default: as the model likes."
+)
+@click.option("--temperature", type=click.FloatRange(0), metavar="N", help="0 is greedy. Default: the model's.")
+@click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="The longest reply.")
+@config_flags
+def command(system: str | None, model: str | None, **flags: Any) -> None:
+    """Talk to MODEL: the URL of a running server, or a folder or Hugging Face id to load."""
+    source = click.get_current_context().get_parameter_source
+    settings = {name: value for name, value in flags.items() if source(name) is ParameterSource.COMMANDLINE}
+    options = {name: settings.pop(name) for name in ("thinking", "temperature", "max_tokens") if name in settings}
+    if model and "://" in model:
+        for name in settings:
+            raise click.UsageError(
+                f"--{name.replace('_', '-')} is for loading a model, and {model} has loaded its own."
+            )
+        converse(_asker(Remote(model), options), system)
+        return
+    start_logging("chat")
+    from ktlite.llm.local import LLM
+
+    with LLM(model, **settings) as llm:
+        converse(lambda messages: llm.stream_chat(messages, **options), system)
+
+
+def _asker(server: Remote, options: dict[str, Any]) -> Ask:
+    body = {**options, "model": server.first_model()}
+    if "thinking" in body:  # templates know the switch by either name
+        body["chat_template_kwargs"] = dict.fromkeys(("thinking", "enable_thinking"), body.pop("thinking"))
+
+    def ask(messages: list[Message]) -> Generator[Piece, None, None]:
+        for chunk in server.stream("/v1/chat/completions", body | {"messages": messages}):
+            yield from (choice.piece for choice in chunk.choices)
+
+    return ask

@@ -1,0 +1,74 @@
+"""From `LLM`'s arguments to requests. They pass through the HTTP API's bodies, so both accept and refuse the same."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from ktlite.errors import KtliteError
+from server.backend import InvalidRequest
+from server.dialects.chat_request import ChatBody
+from server.dialects.completions import CompletionBody
+from server.generation import Job
+
+Prompt = str | list[int]
+Messages = str | Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    max_tokens: int | None
+    min_tokens: int
+    stop: str | list[str]
+    ignore_eos: bool
+    seed: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: dict[int, float]
+    logprobs: bool
+    cache_prompt: bool
+
+
+class ChatOptions(Options, total=False):
+    thinking: bool
+    reasoning_effort: Literal["low", "high", "max"]
+    tools: list[dict[str, Any]]
+    tool_choice: str | dict[str, Any]
+    parallel_tool_calls: bool
+    response_format: dict[str, Any]
+    continue_final_message: bool
+
+
+def completion_job(prompt: Prompt, options: Options) -> Job:
+    _check_names(options, Options)
+    job = _job(CompletionBody, {**options, "prompt": [prompt], "logprobs": 0 if options.get("logprobs") else None})
+    # The HTTP API's default of 16 tokens is a relic that nobody expects here.
+    request = msgspec.structs.replace(job.requests[0], max_tokens=options.get("max_tokens"))
+    return msgspec.structs.replace(job, requests=(request,))
+
+
+def chat_job(messages: Messages, options: ChatOptions) -> Job:
+    _check_names(options, ChatOptions)
+    body: dict[str, Any] = {**options, "messages": messages}
+    if isinstance(messages, str):
+        body["messages"] = [{"role": "user", "content": messages}]
+    body["chat_template_kwargs"] = {"thinking": body.pop("thinking", None)}
+    return _job(ChatBody, body)
+
+
+def _check_names(options: Mapping[str, Any], known: type) -> None:
+    for name in options.keys() - known.__annotations__.keys():
+        nearest = difflib.get_close_matches(name, known.__annotations__, 1, 0)[0]
+        raise KtliteError(f"There is no option {name!r} here. The nearest is {nearest!r}.")
+
+
+def _job(kind: type[ChatBody | CompletionBody], body: dict[str, Any]) -> Job:
+    try:
+        return msgspec.convert(body, kind).job()
+    except (msgspec.ValidationError, InvalidRequest) as error:
+        raise KtliteError(f"The request is not valid: {error}") from None

@@ -1,0 +1,125 @@
+"""A client for any OpenAI-compatible server. It follows no redirect and uses no proxy, so it times the server alone."""
+
+import http.client
+import os
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct, field
+
+from ktlite.errors import KtliteError
+from ktlite.llm.replies import Piece
+
+_QUICK_S = 10  # for what a server answers without its model
+
+
+class Refused(KtliteError):
+    """The server answered, with an error."""
+
+
+class Cached(Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    prompt_tokens_details: Cached | None = None
+
+
+class Change(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class Choice(Struct):
+    text: str | None = None
+    delta: Change = field(default_factory=Change)
+    finish_reason: str | None = None
+
+    @property
+    def piece(self) -> Piece:
+        return Piece(self.text or self.delta.content or "", self.delta.reasoning_content or self.delta.reasoning or "")
+
+
+class Chunk(Struct):
+    choices: list[Choice] = []
+    usage: Usage | None = None
+    error: Any = None
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+class Remote:
+    """Sends KTLITE_API_KEY, if it is set. `timeout_s` limits each silence."""
+
+    def __init__(self, url: str, timeout_s: float | None = None) -> None:
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+                raise ValueError
+            self.host, self._port = parts.hostname, parts.port
+        except ValueError:
+            raise KtliteError(f"{url} is not a server's URL, such as http://127.0.0.1:8000.") from None
+        self._root = parts.path.rstrip("/").removesuffix("/v1")
+        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+        self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._timeout_s = timeout_s
+        self._headers = {"Content-Type": "application/json"}
+        if key := os.environ.get("KTLITE_API_KEY", "").strip():
+            self._headers["Authorization"] = f"Bearer {key}"
+
+    def get(self, path: str) -> bytes:
+        with self._exchange(path, None, _QUICK_S) as response:
+            return response.read()
+
+    def first_model(self) -> str:
+        try:
+            return msgspec.json.decode(self.get("/v1/models"), type=_Models).data[0].id
+        except (msgspec.DecodeError, IndexError):
+            raise KtliteError(f"{self.url}/v1/models lists no model. Is it an OpenAI-compatible server?") from None
+
+    def stream(self, path: str, body: Mapping[str, Any]) -> Generator[Chunk, None, None]:
+        """Closing it hangs up, which stops the reply."""
+        finished = False
+        with self._exchange(path, msgspec.json.encode({**body, "stream": True}), self._timeout_s) as response:
+            for line in response:
+                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                    chunk = msgspec.json.decode(data, type=Chunk)
+                    if chunk.error:
+                        raise Refused(f"{self.url} failed: {_explanation(data)}")
+                    finished = finished or any(choice.finish_reason for choice in chunk.choices)
+                    yield chunk
+        if not finished:
+            raise KtliteError(f"{self.url} ended its stream before the reply's end.")
+
+    @contextmanager
+    def _exchange(self, path: str, body: bytes | None, timeout_s: float | None) -> Iterator[http.client.HTTPResponse]:
+        try:
+            with closing(self._kind(self.host, self._port, timeout=timeout_s)) as connection:
+                connection.request("POST" if body else "GET", self._root + path, body, self._headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        remedy = " Set KTLITE_API_KEY to its key." if response.status == 401 else ""
+                        reason = _explanation(response.read())
+                        raise Refused(f"{self.url}{path} answered {response.status}: {reason.rstrip('.')}.{remedy}")
+                    yield response
+        except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+            raise KtliteError(f"No usable answer from {self.url}{path}: {error}") from None
+
+
+def _explanation(body: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return " ".join(body[:300].decode(errors="replace").split())
