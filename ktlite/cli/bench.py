@@ -1,15 +1,90 @@
+import json
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ktlite.errors import KtliteError
 from ktlite.logs import start_logging
 
 
-@click.group("bench")
+class _Bench(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`ktlite bench URL` is short for `ktlite bench server URL`."""
+        is_short = args and args[0] not in self.commands and any(":" in word for word in args)
+        return super().parse_args(ctx, ["server", *args] if is_short else args)
+
+
+def _counts(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) for word in words):
+        raise ValueError(f"{text!r} is not a list of positive numbers, such as 1,8.")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def _fields(text: str) -> dict[str, Any]:
+    if not isinstance(fields := json.loads(text), dict):
+        raise ValueError(f"{text!r} is not a JSON object.")
+    return fields
+
+
+def _text(file: str) -> str:
+    try:
+        text = Path(file).read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(error) from None
+    if not text.strip():
+        raise ValueError(f"{file} is empty.")
+    return text
+
+
+@click.group("bench", cls=_Bench, subcommand_metavar="URL | COMMAND [ARGS]...")
 def command() -> None:
     """Time a server or the kernels, with nothing to download."""
     start_logging("bench")
+
+
+@command.command(context_settings={"show_default": True})
+@click.argument("url")
+@click.option("--prompt-tokens", type=_counts, default="64,512,4096", metavar="N,N", help="Lengths of prompt.")
+@click.option("--concurrency", type=_counts, default="1,8", metavar="N,N", help="Requests at once.")
+@click.option("--new-tokens", type=click.IntRange(1), default=128, metavar="N", help="Length of each reply.")
+@click.option("--rounds", type=click.IntRange(1), default=3, metavar="N", help="Timed rounds of each case.")
+@click.option("--warmup", type=click.IntRange(0), default=1, metavar="N", help="Untimed rounds before them.")
+@click.option("--out", type=Path, metavar="FOLDER", help="Where the results go. It names the run in plots.")
+@click.option("--api", type=click.Choice(["completions", "chat"]), default="completions")
+@click.option("--model", metavar="NAME", help="By default the first that the server lists.")
+@click.option("--text", type=_text, metavar="FILE", help="Take the prompts from this text.")
+@click.option("--extra", type=_fields, default="{}", metavar="JSON", help="More fields for requests. null drops one.")
+@click.option("--gpu", type=click.IntRange(0), metavar="N", help="The card to watch, by its number in nvidia-smi.")
+@click.option("--timeout", type=click.IntRange(1), default=1800, metavar="S", help="The longest silence to wait out.")
+def server(out: Path | None, **flags: Any) -> None:
+    """Time the OpenAI-compatible server at URL, over prompt lengths and concurrency.
+
+    KTLITE_API_KEY is sent as its key.
+    """
+    from ktlite.bench.sweep import Sweep, run_sweep
+
+    folder = out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
+    run = run_sweep(Sweep(**flags), folder)
+    click.echo(f"\nThe results, the samples and a plot are in {folder}")
+    if failed := sum(case.figures is None for case in run.cases):
+        raise KtliteError(f"{failed} of {len(run.cases)} cases failed.")
+
+
+@command.command()
+@click.argument("runs", type=Path, nargs=-1, required=True)
+@click.option("--out", type=click.File("w", "utf-8"), default="bench.svg", show_default=True, metavar="FILE")
+def plot(runs: tuple[Path, ...], out: Any) -> None:
+    """Draw RUNS, the folders of earlier sweeps, over each other as SVG."""
+    from ktlite.bench.plot import draw
+    from ktlite.bench.results import load
+
+    if Path(out.name).suffix not in ("", ".svg"):
+        raise click.BadParameter("The picture is SVG, so its name ends in .svg.", param_hint="--out")
+    picture = draw([load(run) for run in runs])
+    out.write(picture)
 
 
 @command.command()
@@ -23,6 +98,8 @@ def command() -> None:
     help="Begin with the real model's hash and ratio-0 layers, or leave them out. Default: official at full depth.",
 )
 @click.option("--trace", type=Path, metavar="FILE", help="Replay this routing, an .npz file, and not a generated one.")
+@click.option("--draft", type=click.Choice(["mtp", "dspark"]), help="Add this draft head's one or three blocks.")
+@click.option("--draft-accuracy", default=0.8, show_default=True, metavar="SHARE", help="How often a draft is right.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 def checkpoint(folder: Path, **choices: Any) -> None:
     """Write a synthetic DeepSeek-V4 checkpoint to FOLDER. It counts: "w500 w501" goes on "w502"."""

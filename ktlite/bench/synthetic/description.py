@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from ktlite.errors import ConfigError
+from ktlite.models.deepseek_v4.config import DraftKind
 
 Width = Literal["flash", "pro", "tiny"]
 Pattern = Literal["official", "repeating"]
@@ -20,6 +21,7 @@ CONTROLS = {
 }
 FIRST_WORD = max(CONTROLS) + 1
 
+_YARN = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536, "beta_fast": 32, "beta_slow": 1}
 _COMMON = {
     MARK: 1,
     "architectures": ["DeepseekV4ForCausalLM"],
@@ -52,13 +54,7 @@ _COMMON = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10000,
     "compress_rope_theta": 160000,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 16,
-        "original_max_position_embeddings": 65536,
-        "beta_fast": 32,
-        "beta_slow": 1,
-    },
+    "rope_scaling": _YARN,
     "expert_dtype": "fp4",
     "torch_dtype": "bfloat16",
     "quantization_config": {
@@ -95,6 +91,7 @@ _WIDTHS: dict[Width, dict[str, Any]] = {
         "compress_ratios": [0, 128, 4, 128],
         "vocab_size": 4096,
         "max_position_embeddings": 8192,
+        "rope_scaling": _YARN | {"original_max_position_embeddings": 512},
         "num_hash_layers": 1,
         "hidden_size": 512,
         "num_attention_heads": 4,
@@ -108,6 +105,8 @@ _WIDTHS: dict[Width, dict[str, Any]] = {
         "moe_intermediate_size": 128,
     },
 }
+_DRAFT_BLOCKS: dict[DraftKind, int] = {"mtp": 1, "dspark": 3}
+VOCABULARIES = sorted({(_COMMON | width)["vocab_size"] for width in _WIDTHS.values()}, reverse=True)
 
 
 def model_config(width: Width, layers: int | None, experts: int | None, pattern: Pattern | None) -> dict[str, Any]:
@@ -130,6 +129,19 @@ def model_config(width: Width, layers: int | None, experts: int | None, pattern:
     }
 
 
+def with_draft_blocks(config: dict[str, Any], kind: DraftKind) -> dict[str, Any]:
+    if kind not in _DRAFT_BLOCKS:
+        raise ConfigError(f"There is no draft head {kind!r}. Choose {' or '.join(_DRAFT_BLOCKS)}.")
+    ratios = [*config["compress_ratios"], *[0] * _DRAFT_BLOCKS[kind]]
+    dspark = {
+        "dspark_block_size": 5,
+        "dspark_noise_token_id": config["vocab_size"] - 481,
+        "dspark_target_layer_ids": list(range(config["num_hidden_layers"]))[-3:],
+        "dspark_markov_rank": min(identity_size(config["hidden_size"]), 256),
+    }
+    return config | {"compress_ratios": ratios, "num_nextn_predict_layers": 1} | (dspark if kind == "dspark" else {})
+
+
 def identity_size(hidden: int) -> int:
     """How many of the embedding's last channels hold the identity code. The others are for routing."""
     return min(hidden // 4, 1024)
@@ -145,7 +157,7 @@ def documents(config: dict[str, Any]) -> dict[str, Any]:
         "inference/config.json": {  # DeepSeek's own names, which some engines read
             "n_layers": config["num_hidden_layers"],
             "n_hash_layers": config["num_hash_layers"],
-            "n_mtp_layers": config["num_nextn_predict_layers"],
+            "n_mtp_layers": len(config["compress_ratios"]) - config["num_hidden_layers"],
             "n_routed_experts": config["n_routed_experts"],
             "compress_ratios": config["compress_ratios"],
         },

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-from ktlite.bench.synthetic.description import MARK, Pattern, Width, documents, model_config
+from ktlite.bench.synthetic.description import MARK, Pattern, Width, documents, model_config, with_draft_blocks
 from ktlite.bench.synthetic.weights import Weights, stored_type
 from ktlite.checkpoint.checkpoint import Expected
 from ktlite.checkpoint.headers import ELEMENT_BYTES, INDEX, read_json
 from ktlite.checkpoint.progress import progress
 from ktlite.errors import ConfigError
-from ktlite.models.deepseek_v4.config import Config
-from ktlite.models.deepseek_v4.tensors import expected_tensors
+from ktlite.models.deepseek_v4.config import Config, DraftKind
+from ktlite.models.deepseek_v4.tensors import draft_tensors, expected_tensors
 
 Shard = dict[str, tuple[tuple[int, ...], str]]  # each tensor's shape and type
 
@@ -30,16 +30,24 @@ def write_checkpoint(
     experts: int | None = None,
     pattern: Pattern | None = None,
     trace: Path | None = None,
+    draft: DraftKind | None = None,
+    draft_accuracy: float = 0.8,
     seed: int = 0,
 ) -> Path:
     """`layers` and `experts` default to the whole model's.
 
     The "official" pattern begins with the real model's hash and ratio-0 layers, and is the default at full depth.
     The "repeating" one has only the two kinds of layer that make up the rest.
+    `draft_accuracy` is the chance that a draft is right, if those before it are.
     """
     description = model_config(width, layers, experts, pattern)
+    if draft:
+        description = with_draft_blocks(description, draft)
+    if not 0 <= draft_accuracy <= 1:
+        raise ConfigError(f"The drafts' accuracy is a share from 0 to 1, not {draft_accuracy}.")
     config = msgspec.convert(description, Config)
-    weights, shards = Weights(config, trace, seed), _shards(expected_tensors(config))
+    weights = Weights(config, trace, draft_accuracy, seed)
+    shards = _shards(expected_tensors(config) | (draft_tensors(config, draft) if draft else {}))
     size = sum(_bytes(*tensor) for shard in shards.values() for tensor in shard.values())
     index = {"metadata": {"total_size": size}, "weight_map": {name: file for file in shards for name in shards[file]}}
     try:
@@ -55,12 +63,12 @@ def write_checkpoint(
 
 
 def _shards(tensors: Mapping[str, Expected]) -> dict[str, Shard]:
-    """A file for the embedding, one for each layer, and one for the head."""
+    """A file for the embedding, one for each layer, one for the head, and one for each draft block."""
     parts: dict[tuple[int, int], Shard] = defaultdict(dict)
     for name, expected in tensors.items():
         match name.split("."):
-            case ["layers", layer, *_]:
-                place = 1, int(layer)
+            case ["layers" | "mtp" as part, number, *_]:
+                place = 1 if part == "layers" else 3, int(number)
             case _:
                 place = 0 if name == "embed.weight" else 2, 0
         parts[place][name] = expected.shape, stored_type(name, expected)

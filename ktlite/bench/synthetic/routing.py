@@ -15,13 +15,14 @@ PERIOD = 8192  # tokens after which a generated trace repeats, with no seam
 class Habits(NamedTuple):
     """An expert's score is its popularity, plus moods that drift, plus fresh noise of variance 1. The highest win."""
 
-    popularity: float  # its standard deviation over the experts
+    popularity: float  # how widely it varies over the experts
+    skew: float  # it is log-normal, and this is the deviation of its logarithm
     moods: tuple[tuple[float, float], ...] = ()  # the variance of each, and its lifetime in tokens
 
 
 # Fitted to V4-Flash's recorded skew and reuse, which docs/benchmarking.md lists.
-LEARNED = Habits(popularity=1.1, moods=((0.7, 2.0), (0.5, 16.0), (0.8, 400.0)))
-HASHED = Habits(popularity=0.16)
+LEARNED = Habits(popularity=1.05, skew=0.55, moods=((6.6, 1.5), (5.0, 500.0)))
+HASHED = Habits(popularity=0.155, skew=0.05)
 
 
 def generate(habits: Habits, layers: int, experts: int, top_k: int, rng: np.random.Generator) -> np.ndarray:
@@ -29,7 +30,8 @@ def generate(habits: Habits, layers: int, experts: int, top_k: int, rng: np.rand
     covariance = sum((variance * np.exp(-lags / life) for variance, life in habits.moods), start=1.0 * (lags == 0))
     gain = np.sqrt(np.fft.rfft(covariance).real).astype(np.float32)
     gain[0] = 0  # what lasts for ever is popularity
-    popularity = [NormalDist(0, habits.popularity).inv_cdf((rank + 0.5) / experts) for rank in range(experts)]
+    quantiles = np.array([NormalDist().inv_cdf((rank + 0.5) / experts) for rank in range(experts)])
+    popularity = habits.popularity * np.exp(habits.skew * quantiles) / habits.skew
     trace = np.empty((PERIOD, layers, top_k), np.int64)
     for layer in range(layers):
         scores = np.fft.irfft(np.fft.rfft(rng.standard_normal((experts, PERIOD), np.float32)) * gain)

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from ktlite.bench.synthetic import routing
+from ktlite.bench.synthetic.codes import Codes
 from ktlite.bench.synthetic.description import identity_size
 from ktlite.checkpoint.checkpoint import FLOATS, Expected
 from ktlite.models.deepseek_v4.config import Config
 
-_ROWS_AT_ONCE = 1024
+_ROWS = 1024  # of a table over the vocabulary, at a time
 _CHOSEN = 8.0  # in the embedding's channel of an expert that the token picks
 _QUIET = 1 / 32  # the gain of what writes to the residual stream, so that 61 layers do not drown the embedding
 _FP8_RMS, _FP4_RMS = 0.6, 2.9  # of random codes
@@ -30,15 +31,16 @@ class Weights:
     Where the model has more layers than that, they share channels, and number their experts differently.
     """
 
-    def __init__(self, config: Config, trace: Path | None, seed: int) -> None:
+    def __init__(self, config: Config, trace: Path | None, draft_accuracy: float, seed: int) -> None:
         self._config, self._seed = config, seed
         rng = np.random.default_rng(seed)
         hidden, experts = config.hidden_size, config.n_routed_experts
-        self._identity = identity_size(hidden)
-        layers = min((hidden - self._identity) // experts, max(config.num_hidden_layers - config.num_hash_layers, 1))
+        self._codes = Codes(config, draft_accuracy, rng)
+        layers = min(
+            (hidden - identity_size(hidden)) // experts, max(config.num_hidden_layers - config.num_hash_layers, 1)
+        )
         shape = (layers, experts, config.num_experts_per_tok)
         self._trace = routing.read(trace, *shape) if trace else routing.generate(routing.LEARNED, *shape, rng)
-        self._codes = rng.integers(0, 256, (config.vocab_size, self._identity // 8), np.uint8)
         # Random tensors are windows into these.
         size = hidden * config.moe_intermediate_size
         codes = np.frombuffer(rng.bytes(4 * size), np.uint8)
@@ -64,27 +66,30 @@ class Weights:
         return map(_bfloat16, values) if dtype == "BF16" else values
 
     def _designed(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Iterable[np.ndarray] | None:
-        if name == "embed.weight":
-            return map(self._embedding, self._token_blocks())
-        if name == "head.weight":
-            return (self._identities(tokens - 1) for tokens in self._token_blocks())
-        if name.endswith("ffn.gate.weight"):
-            return [self._router(int(name.split(".")[1]), rng)]
+        codes, vocabulary = self._codes, self._config.vocab_size
+        blocks = (np.arange(first, min(first + _ROWS, vocabulary)) for first in range(0, vocabulary, _ROWS))
+        match name.split("."):
+            case ["embed", "weight"]:
+                return map(self._embedding, blocks)
+            case ["head", "weight"]:
+                return (codes.rows(tokens - 1) for tokens in blocks)
+            case [part, number, "ffn", "gate", "weight"]:
+                return [self._router(int(number) + (part == "mtp") * self._config.num_hidden_layers, rng)]
+            case [*_, "e_proj", "weight"]:
+                return [codes.mtp_projection()]
+            case [*_, "markov_w1", "weight"]:
+                return map(codes.markov_in, blocks)
+            case [*_, "markov_w2", "weight"]:
+                return map(codes.markov_out, blocks)
+            case [*_, "confidence_head", "proj", "weight"]:
+                return [codes.confidence()]
         for ending, value in {"norm.weight": 1.0, "_scale": 0.1, "_base": 0.0, ".bias": 0.0}.items():
             if name.endswith(ending):
                 return [np.full(shape, value, np.float32)]
         return None
 
-    def _token_blocks(self) -> list[np.ndarray]:
-        return np.array_split(np.arange(self._config.vocab_size), self._config.vocab_size // _ROWS_AT_ONCE)
-
-    def _identities(self, tokens: np.ndarray) -> np.ndarray:
-        rows = np.zeros((len(tokens), self._config.hidden_size), np.float32)
-        rows[:, -self._identity :] = np.unpackbits(self._codes[tokens], axis=1).view(np.int8) * 2 - 1
-        return rows
-
     def _embedding(self, tokens: np.ndarray) -> np.ndarray:
-        rows, chosen = self._identities(tokens), self._trace[tokens % len(self._trace)]
+        rows, chosen = self._codes.rows(tokens), self._trace[tokens % len(self._trace)]
         channels = chosen + self._config.n_routed_experts * np.arange(chosen.shape[1])[:, None]
         np.put_along_axis(rows, channels.reshape(len(tokens), -1), _CHOSEN, axis=1)
         return rows
@@ -99,8 +104,10 @@ class Weights:
 
 def _scales(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     """Powers of two under which a matrix of random codes keeps the size of its input, or quietens it."""
+    if name.endswith("e_proj.scale"):
+        return np.full(shape, 127, np.uint8)
     block, rms = (32, _FP4_RMS) if ".experts." in name else (128, _FP8_RMS)
-    gain = _QUIET if name.endswith(("w2.scale", "wo_b.scale")) else 1
+    gain = _QUIET if name.endswith(("w2.scale", "wo_b.scale", "h_proj.scale")) else 1
     exponent = 127 + round(math.log2(gain / rms / math.sqrt(shape[1] * block)))
     # Fresh bits for every scale would take longer than writing the codes.
     return np.tile(rng.integers(exponent - 1, exponent + 1, shape[1], np.uint8), shape[0])
