@@ -41,9 +41,10 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _decode(data: bytes) -> str:
-    """Windows' tools write UTF-16 or a BOM."""
+    """Windows' tools write UTF-16 or a BOM, and text copied from a web page has no-break spaces around its values."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    return re.sub(r"""("[^"\n]*"|'[^'\n]*')|\xa0""", lambda match: match[1] or " ", text)
 
 
 def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
@@ -56,7 +57,7 @@ def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
 def _table(table: Any, kind: Any, where: str) -> dict[str, Any]:
     if not isinstance(table, Mapping):
         raise ConfigError(f"{where}expected a table of settings, not {table!r}.")
-    fields, values = {each.name: each.type for each in kind.fields}, {}
+    fields, values = {each.name: each.type for each in kind.fields}, dict[str, Any]()
     for key, value in table.items():
         name = key.replace("-", "_").lower()
         if name not in fields:

@@ -13,7 +13,7 @@ from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.config import Config
 from ktlite.engine.engine import Engine
 from ktlite.engine.loading import load_runner
-from ktlite.engine.machine import CUDA_RUNTIME, GB, Machine, choose_device, read_machine
+from ktlite.engine.machine import CUDA_RUNTIME, GB, Machine, choose_device, confined_to, read_machine
 from ktlite.engine.plan import Plan, make_plan
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement
@@ -31,7 +31,7 @@ _STATE_VERSION = 1  # of the bytes in pages and snapshots; a cache folder from a
 
 
 def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
-    return family_module(checkpoint.config, "model").describe(checkpoint)
+    return family_module(checkpoint.config, "model").describe(checkpoint, config.speculate)
 
 
 @contextmanager
@@ -54,9 +54,8 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
         tiers = _cache_tiers(runner.state, config, plan, f"{_STATE_VERSION} {checkpoint.identity()} {numerics}")
         cache = PrefixCache(plan.device.pages, plan.device.snapshots, needs_snapshots, tiers)
         resources.enter_context(closing(cache))
-        if machine.gpu and plan.cores.spare:
-            resources.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-            os.sched_setaffinity(0, plan.cores.spare)
+        if machine.gpu:
+            resources.enter_context(confined_to(plan.cores.spare))
         yield Engine(
             runner,
             Scheduler(cache, runner, config.max_num_seqs, needs_snapshots),

@@ -4,8 +4,11 @@ import logging
 import os
 import shutil
 import sysconfig
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -59,6 +62,17 @@ def read_machine(config: Config, device: torch.device) -> Machine:
     return Machine(topology, supported_tiers(), _read_gpu(device, config) if device.type == "cuda" else None)
 
 
+@contextmanager
+def confined_to(cpus: Sequence[int]) -> Iterator[None]:
+    """Keep this thread on these cores, if there are any."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus or before)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 def _capped(size: int, gigabytes: float | None) -> int:
     return size if gigabytes is None else min(size, int(gigabytes * GB))
 
@@ -71,7 +85,7 @@ def _read_gpu(device: torch.device, config: Config) -> Gpu:
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise ConfigError(f"Cannot use {device}: {reason}. See with nvidia-smi what else uses the card.") from error
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # its stub lacks the PCI address
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     # The context is no longer among the free bytes, and is at least half of CUDA's own share.
     return Gpu(card.name, _capped(free + CUDA_RUNTIME // 2, config.gpu_memory), _node_of(address))

@@ -9,6 +9,7 @@ from ktlite.engine.machine import GB, Machine
 from ktlite.engine.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.engine.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
 from ktlite.engine.plan.host import HostPlan, HostSizes
+from ktlite.errors import ConfigError
 from ktlite.layers.family import Architecture, Numerics
 
 __all__ = ["GB", "TILE_TOKENS", "MemoryPlan", "Plan", "make_plan"]
@@ -32,7 +33,10 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     host_sizes = HostSizes(model.experts, config, machine, cores, _MAILBOX_TOKENS)
     device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None)
     if machine.gpu:
-        device = plan_device(device_sizes, config, machine.gpu.memory, least_hot=host_sizes.without_room())
+        try:
+            device = plan_device(device_sizes, config, machine.gpu.memory, least_hot=host_sizes.without_room())
+        except ConfigError as error:
+            raise ConfigError(f"{error} {host_sizes.cache_remedy()}".rstrip()) from None
         host, mailbox_tokens = host_sizes.plan(), _MAILBOX_TOKENS
     else:
         hot = 0 if config.gpu_experts == "auto" else device_sizes.slots(config.gpu_experts)[0]

@@ -57,6 +57,11 @@ class HostSizes:
                 )
         return self._room - (shape.count - hot) * shape.expert_bytes
 
+    def cache_remedy(self) -> str:
+        """If the cache that was asked for takes RAM from the experts, the size that would not."""
+        left = self._room + self._asked_cache - self._shape.count * self._shape.expert_bytes
+        return f"Make room with --cache-ram {max(left, 0) // GB}." if self._asked_cache > max(left, 0) else ""
+
     def plan(self, cpu_device: int = 0) -> HostPlan:
         gpu_only = self.without_room(cpu_device)
         experts = (self._shape.count - gpu_only) * self._shape.expert_bytes
@@ -79,11 +84,7 @@ class HostSizes:
         }
 
     def _too_small(self, what: str, size: int) -> ConfigError:
-        remedy = "Free some, or raise the container's limit or --ram."
-        if self._usable >= size:
-            remedy = f"--cache-ram {(self._usable - size) * 10 // GB / 10} would fit."
-        with_cache = " with --cache-ram" if self._asked_cache else ""
-        return ConfigError(
-            f"{what} need {(size + self._asked_cache) / GB:.1f} GB of RAM{with_cache}, "
-            f"and {self._usable / GB:.1f} GB can be used. {remedy}"
-        )
+        can_fit = self._asked_cache and self._usable >= size
+        remedy = self.cache_remedy() if can_fit else "Free some, or raise the container's limit or --ram."
+        need = f"{(size + self._asked_cache) / GB:.1f} GB of RAM{' with --cache-ram' * bool(self._asked_cache)}"
+        return ConfigError(f"{what} need {need}, and {self._usable / GB:.1f} GB can be used. {remedy}")

@@ -1,0 +1,28 @@
+import logging
+import sys
+from importlib.metadata import version
+
+import click
+
+from ktlite.config import load_config
+from ktlite.logs import start_logging
+
+
+@click.command("doctor")
+@click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda[:N].")
+def command(device: str) -> None:
+    """Check the driver, card, CPU, limits and kernels, and print a report to paste into a bug report.
+
+    The first run compiles the kernels, which takes a few minutes.
+    """
+    device = load_config(device=device).device
+    start_logging("doctor")
+    logging.getLogger().setLevel(logging.WARNING)
+    click.echo(f"ktlite {version('ktlite')}")
+    from ktlite.tuning.doctor import examine
+
+    failed = False
+    for subject, verdict, text in examine(device):
+        click.echo(f"{verdict:<8} {subject + ':':<13} {text}")
+        failed |= verdict == "FAILED"
+    sys.exit(failed)

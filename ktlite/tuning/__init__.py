@@ -1,0 +1,1 @@
+"""Fitting ktlite to a machine: what `ktlite plan`, `ktlite tune` and `ktlite doctor` do."""

@@ -1,0 +1,107 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from ktlite.config import Config, Pool, Promotion, load_config
+from ktlite.errors import ConfigError
+
+TEXT = """# für den großen Rechner
+gpu-experts = 12
+gpu_memory = "24 GiB"
+
+[promotion]
+half-life = 16
+
+[[pools]]
+node = 1
+cores = "0-15,32-47"
+"""
+MEANT = Config(
+    gpu_experts=12, gpu_memory=24, promotion=Promotion(half_life=16), pools=(Pool(node=1, cores="0-15,32-47"),)
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", **flags):
+        (tmp_path / "my.toml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "my.toml", **flags)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_as_editors_save_it(read, encoding, newline):
+    assert read(TEXT.replace("\n", newline), encoding) == MEANT
+
+
+def test_no_break_spaces_are_spaces_except_in_quotes(read):
+    assert read('\xa0model\xa0=\xa0"a\xa0b"\xa0').model == "a\xa0b"
+
+
+def test_flags_win(read):
+    config = read(TEXT, gpu_experts="auto")
+    assert (config.gpu_experts, config.gpu_memory) == ("auto", 24)
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "meant"),
+    [
+        *(("gpu_memory", size, 24) for size in ("24GB", "24 GiB", "24g", "24576 MB", " 24 ", "24.0", 24)),
+        ("ram", "1.5TB", 1536),
+        ("max_model_len", "128k", 131072),
+        ("max_model_len", "1_000_200", 1000200),
+        ("max_model_len", "auto", None),
+        ("pcie_share", "25%", 0.25),
+        ("cpu_tier", "AVX2", "avx2"),
+        ("device", "CUDA:1", "cuda:1"),
+        ("huge_pages", "no", False),
+        ("allowed_host", "box.lan", ("box.lan",)),
+        ("served_model_name", "007", "007"),
+        ("pools", {"cores": 3}, (Pool(cores="3"),)),
+        ("pools", [{"cores": [0, "4 - 7"], "share": "50%"}], (Pool(cores="0,4-7", share=0.5),)),
+    ],
+)
+def test_values_as_people_type_them(key, typed, meant):
+    assert getattr(load_config(**{key: typed}), key) == meant
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gpu_expert = 3", "no setting 'gpu_expert'. The nearest is 'gpu_experts'"),
+        ("[[pool]]\nnode = 0", "The nearest is 'pools'"),
+        ("[[pools]]\n[[pools]]\nthread = 2", "pools[1]: there is no setting 'thread'. The nearest is 'threads'"),
+        ("[[pools]]\ngpu_experts = 2", "belongs at the top"),
+        ("half_life = 2", "belongs under [promotion]"),
+        ("gpu-experts = 1\ngpu_experts = 2", "set twice"),
+        ('cpu_tier = "avx-512"', 'The nearest is "avx512"'),
+        ("port = 70000", "from 0 to 65535. The nearest is 65535"),
+        ("gpu_experts = -1", 'at least 0 or "auto". The nearest is 0'),
+        ("gpu_experts = 2.6", "The nearest is 3"),
+        ("gpu_experts = true", "gpu_experts cannot be True"),
+        ('gpu_memory = "24,5 GB"', 'a size such as 24 or "24GB"'),
+        ('max_model_len = "131,072"', "a whole number such as"),
+        ("[promotion]\nmargin = inf", "margin cannot be inf"),
+        ('device = "gpu"', "Use auto, cpu or cuda[:N]."),
+        ('[[pools]]\ncores = "7-0"', "a list of cores such as"),
+        ("gpu_memory = 24GB\n", "The line is: gpu_memory = 24GB (Words and sizes need straight quotes"),
+        ("version = 2", "Upgrade ktlite"),
+    ],
+)
+def test_a_mistake_is_named_with_its_remedy(read, text, message):
+    with pytest.raises(ConfigError, match=r"my\.toml.*" + re.escape(message)):
+        read(text)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(ConfigError, match="No such file"):
+        load_config(tmp_path / "absent.toml")
+
+
+def test_the_manual_names_every_setting():
+    manual = (Path(__file__).parents[3] / "docs/configuration.md").read_text().replace("-", "_")
+    names = [name for table in (Config, Pool, Promotion) for name in table.__struct_fields__]
+    assert [name for name in names if not re.search(rf"`(__|\[+)?{name}\b", manual)] == []

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from ktlite.config import Promotion
+from ktlite.experts.placement import Placement, Swap, replay
+
+EAGER = Promotion(half_life=4, margin=0.5)
+
+
+def test_layers_start_with_equal_shares_or_with_the_most_used():
+    assert sorted(Placement(3, 4, 6, EAGER).occupants) == [0, 1, 4, 5, 8, 9]
+    assert Placement(2, 3, 2, EAGER, np.array([[0, 0, 0.1], [0, 0.9, 0]])).occupants.tolist() == [4, 2]
+
+
+def test_a_score_halves_in_a_half_life_and_a_prompt_counts_like_decode():
+    decoded, warmed = Placement(1, 4, 1, EAGER), Placement(1, 4, 1, EAGER)
+    tokens = np.array([[1], [2], [2], [3], [2]])
+    for used in tokens:
+        decoded.observe(used)
+    warmed.warm(tokens, np.arange(5)[::-1])
+    assert decoded.scores[1] == pytest.approx(0.5)
+    assert warmed.scores == pytest.approx(decoded.scores)
+
+
+def test_one_use_displaces_nobody_and_two_displace_the_weakest():
+    placement = Placement(1, 8, 2, Promotion())
+    placement.observe(np.array([0, 5]))
+    assert placement.swap() == []
+    placement.observe(np.array([5]))
+    assert placement.swap() == [Swap(slot=1, victim=1, newcomer=5)]
+
+
+@pytest.mark.parametrize(("slots", "fixed"), [(0, 0), (10, 0), (10, 7), (10, 10), (32, 0)])
+def test_the_books_balance_and_fixed_or_busy_slots_are_left_alone(slots, fixed):
+    rng, busy, moved = np.random.default_rng(0), [], 0
+    placement = Placement(2, 16, slots, Promotion(half_life=4, margin=0, uploads_per_step=4), fixed=fixed)
+    first = placement.occupants.copy()
+    for _ in range(200):
+        placement.observe(rng.integers(0, 32, 8))
+        swapped = [swap.slot for swap in placement.swap(busy)]
+        assert len({*swapped, *busy}) == len(swapped) + len(busy) <= 4
+        assert placement.slot_of[placement.occupants].tolist() == list(range(slots))
+        assert (placement.slot_of >= 0).sum() == slots
+        assert (placement.occupants[:fixed] == first[:fixed]).all()
+        busy, moved = swapped, moved + len(swapped)
+    assert bool(moved) == (fixed < slots < 32)
+
+
+@pytest.mark.parametrize(("second", "hits"), [(1, [0, 0, 0, 1]), (0, [0, 1, 0, 0])])
+def test_replay_drops_the_victim_two_steps_later_and_has_the_newcomer_after_three(second, hits):
+    trace = np.array([1, second, second, second]).reshape(4, 1, 1)
+    result = replay(trace, 1, EAGER, np.zeros((1, 2)))
+    assert result.hits[:, 0].tolist() == hits
+    assert result.uploads[:2].tolist() == [1, 0]
+
+
+def test_promotion_follows_a_shift_that_a_static_placement_misses():
+    trace = np.random.default_rng(0).integers(0, 8, (600, 2, 2))
+    trace[300:] += 40
+    usage = np.tile(np.arange(64) < 8, (2, 1)) / 4
+    static = replay(trace, 16, Promotion(), usage, dynamic=False)
+    assert (static.hit_rate, static.uploads_per_step) == (0.5, 0)
+    assert replay(trace, 16, Promotion(), usage).hits[400:].mean() == 1
+
+
+@pytest.mark.parametrize(("slots", "static", "least"), [(1024, 0.139, 0.585), (5120, 0.568, 0.925)])
+def test_real_routing(shared_data, slots, static, least):
+    decode = np.load(shared_data / "routing/v4_flash_decode.npz")
+    counts = np.load(shared_data / "routing/v4_flash_agent_counts.npz")["counts"][decode["layers"]]
+    arguments = decode["experts"], slots, Promotion(), 6 * counts / counts.sum(1, keepdims=True)
+    assert replay(*arguments, dynamic=False).hit_rate == pytest.approx(static, abs=1e-3)
+    result = replay(*arguments)
+    assert result.hit_rate >= least and result.uploads_per_step <= 20
