@@ -5,5 +5,6 @@ import logging
 
 def start_logging(process: str) -> None:
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s %(levelname)s {process}: %(message)s")
+    logging.captureWarnings(True)
     for chatty in ("httpx", "httpx2", "uvicorn"):
         logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -28,19 +29,23 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
     for pipe, address in ((requests, addresses.requests), (replies, addresses.replies)):
         pipe.hwm = 0
         pipe.connect(address)
-    try:
-        with open_engine(config, folder, sockets) as engine:
+    with ExitStack() as resources:
+        resources.callback(context.destroy, linger=1000)
+        # A failure is reported before the engine is closed, which takes long, and for ever on a hung GPU.
+        try:
+            engine = resources.enter_context(open_engine(config, folder, sockets))
             gc.collect()
             gc.freeze()  # a full collection of torch's objects would stall decode for 100 ms
+            resources.callback(gc.unfreeze)  # or Triton's bindings complain of leaks at exit
             _send(replies, engine.limits)
             _serve(engine, requests, replies)
-    except (KtliteError, PoolError) as error:
-        _send(replies, Failed(str(error)))
-    except Exception as error:
-        log.exception("The scheduler failed")
-        _send(replies, Failed(f"The scheduler failed: {type(error).__name__}: {error}"))
-    finally:
-        context.destroy(linger=1000)
+        except KtliteError as error:
+            _send(replies, Failed(str(error)))
+        except PoolError as error:
+            _send(replies, Failed(f"The expert pools cannot go on: {error}."))
+        except Exception as error:
+            log.exception("The scheduler failed")
+            _send(replies, Failed(f"The scheduler failed: {type(error).__name__}: {error}"))
 
 
 def _serve(engine: Engine, requests: zmq.Socket, replies: zmq.Socket) -> None:
@@ -58,6 +63,7 @@ def _serve(engine: Engine, requests: zmq.Socket, replies: zmq.Socket) -> None:
         if engine.has_work and (outputs := engine.step()):
             _send(replies, Outputs(outputs))
         engine.runner.experts.host.pools.check()
+        # The watchdog takes these as proof that the loop turns.
         if time.monotonic() - reported > _STATUS_INTERVAL_S:
             reported = time.monotonic()
             _send(replies, engine.status())

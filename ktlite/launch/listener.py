@@ -13,30 +13,34 @@ from server import ServerSettings
 
 def listen(config: Config) -> tuple[socket.socket, ServerSettings]:
     """Before anything is loaded, so that a port in use or an unsafe address is reported at once."""
-    key = _api_key(config)
     try:
         family, _, _, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
-        is_open = not ipaddress.ip_address(address[0]).is_loopback
-        if is_open and key is None and not config.allow_no_api_key:
-            raise ConfigError(
-                f"Other machines can reach --host {config.host}, so it needs a key: use --api-key-file or set "
-                "KTLITE_API_KEY. To serve without one, add --allow-no-api-key."
-            )
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot find --host {config.host!r}: {error}. Use an address of this machine.") from error
+    settings = server_settings(config, is_open=not ipaddress.ip_address(address[0]).is_loopback)
+    try:
         listener = socket.create_server(address, family=family, backlog=1024)
     except OSError as error:
-        remedy = (
-            "Stop what uses it, or choose another --port."
-            if error.errno == errno.EADDRINUSE
-            else "Check --host and --port."
-        )
-        raise ConfigError(
-            f"Cannot listen on {config.host}:{config.port}: {os.strerror(error.errno) if error.errno and error.errno > 0 else error}. {remedy}"
-        ) from error
+        in_use = error.errno == errno.EADDRINUSE
+        remedy = "Stop what uses it, or choose another --port." if in_use else "Check --host and --port."
+        reason = os.strerror(error.errno or 0)
+        raise ConfigError(f"Cannot listen on {config.host}:{config.port}: {reason}. {remedy}") from error
     # Tokens are small writes, and accepted sockets inherit this.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener, settings
+
+
+def server_settings(config: Config, is_open: bool) -> ServerSettings:
+    """`is_open` says that other machines can reach the address."""
+    key = _api_key(config)
+    if is_open and key is None and not config.allow_no_api_key:
+        raise ConfigError(
+            f"Other machines can reach --host {config.host}, so it needs a key: use --api-key-file or set "
+            "KTLITE_API_KEY. To serve without one, add --allow-no-api-key."
+        )
     # A web page that rebinds a name to this address has no key, so with a key any name is safe.
     hosts = ("*",) if is_open and key and not config.allowed_host else (config.host, *config.allowed_host)
-    return listener, ServerSettings(
+    return ServerSettings(
         api_key=key, allowed_hosts=hosts, allowed_origins=config.allowed_origin, max_queue=config.max_queue
     )
 
@@ -53,6 +57,6 @@ def _api_key(config: Config) -> str | None:
         key = Path(config.api_key_file).expanduser().read_text("utf-8-sig").strip()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read --api-key-file: {error}") from error
-    if not key:
-        raise ConfigError(f"--api-key-file {config.api_key_file} is empty.")
+    if len(key.splitlines()) != 1:
+        raise ConfigError(f"--api-key-file {config.api_key_file} must hold the key on one line, and nothing else.")
     return key

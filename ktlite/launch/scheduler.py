@@ -1,19 +1,29 @@
 """The scheduler's process, or its thread. Run as a module, this is the process."""
 
-import ctypes
+import faulthandler
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import psutil
 
+from cpu_experts.linux import die_with_parent
 from ktlite.config import Config
+from ktlite.launch.watchdog import Pulse, Watchdog, start_pulse
 from ktlite.logs import start_logging
 
-_PR_SET_PDEATHSIG = 1
+log = logging.getLogger(__name__)
+
+_DUMP_S = 0.3  # for the scheduler to write its stacks
+_REAP_S = 10  # a process that is stuck in the GPU's driver outlives even SIGKILL
+_PIPE_BYTES = 1 << 20  # more than a pipe holds, so a read ends with a whole line
 
 
 class _Setup(msgspec.Struct):
@@ -21,54 +31,102 @@ class _Setup(msgspec.Struct):
     folder: str
     sockets: str
     parent: int
+    pulse: int
 
 
 class SchedulerProcess:
     def __init__(self, config: Config, folder: Path, sockets: Path) -> None:
-        setup = msgspec.json.encode(_Setup(config, str(folder), str(sockets), os.getpid()))
-        # Spinning OpenMP threads would take the cores from the pools, which work while torch waits.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-        self._process = subprocess.Popen([sys.executable, "-P", "-m", __name__, setup.decode()], env=environment)
-
-    def ending(self) -> str | None:
-        code = self._process.poll()
-        if code is None:
-            return None
-        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-
-    def stop(self, patience_s: float) -> None:
-        """Its pools die with it."""
+        self._watchdog = Watchdog()
+        self._pulses, pulse = os.pipe()
+        os.set_blocking(self._pulses, False)
+        setup = msgspec.json.encode(_Setup(config, str(folder), str(sockets), os.getpid(), pulse))
+        # Ctrl-C reaches the whole group, but the server ends the rest in order. The child inherits the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            self._process.wait(patience_s)
-        except subprocess.TimeoutExpired:
+            self._process = psutil.Popen(
+                [sys.executable, "-P", "-m", __name__, setup.decode()],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[pulse],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(pulse)
+        log.info("Starting the scheduler, with pid %d", self._process.pid)
+
+    def fault(self, stepping: bool | None) -> str | None:
+        """Call it once a tick. Says why the scheduler is gone; one that is stuck is ended here."""
+        if (code := self._process.poll()) is not None:
+            if code == -signal.SIGKILL:
+                return "was killed by SIGKILL. If nobody sent that, the machine ran out of RAM: see `dmesg`"
+            return f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        stopped = self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        if verdict := self._watchdog.tick(self._latest_pulse(), stopped=stopped, stepping=stepping):
+            log.error("The scheduler %s. Its stacks follow.", verdict)
+            self._process.send_signal(signal.SIGUSR1)
+            self._process.resume()
+            time.sleep(_DUMP_S)
             self._process.kill()
-            self._process.wait()
+        return verdict
+
+    def close(self) -> None:
+        """Returns when its pools, too, have given their memory back."""
+        family = [self._process, *self._process.children(recursive=True)] if self._process.poll() is None else []
+        for member in family:  # a pool that has only just started is not yet tied to its parent
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        deadline = time.monotonic() + _REAP_S
+        while any(map(_is_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._process.poll()
+        os.close(self._pulses)
+
+    def _latest_pulse(self) -> Pulse | None:
+        with suppress(BlockingIOError):
+            if lines := os.read(self._pulses, _PIPE_BYTES).splitlines():
+                return msgspec.json.decode(lines[-1], type=Pulse)
+        return None
 
 
 class SchedulerThread:
+    """It has no watchdog, because a debugger may hold it for any time."""
+
     def __init__(self, config: Config, folder: Path, sockets: Path) -> None:
         self._thread = threading.Thread(target=_run, args=(config, folder, sockets), name="scheduler", daemon=True)
         self._thread.start()
+        log.info("Starting the scheduler, as a thread")
 
-    def ending(self) -> str | None:
+    def fault(self, stepping: bool | None) -> str | None:
         return None if self._thread.is_alive() else "ended"
 
-    def stop(self, patience_s: float) -> None:
-        self._thread.join(patience_s)
+    def close(self) -> None:
+        """A thread that is still busy, as in loading, can only be ended with the whole process."""
+        if self._thread.is_alive():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _run(config: Config, folder: Path, sockets: Path) -> None:
+    # Spinning OpenMP threads would take the cores from the pools, which work while torch waits.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from ktlite.engine.service import run_engine  # the server's process does without torch
 
     run_engine(config, folder, sockets)
 
 
 def _main(setup: _Setup) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the server ends us in order
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() == setup.parent:
-        start_logging("scheduler")
-        _run(setup.config, Path(setup.folder), Path(setup.sockets))
+    die_with_parent(setup.parent)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    start_logging("scheduler")
+    start_pulse(setup.pulse)
+    _run(setup.config, Path(setup.folder), Path(setup.sockets))
 
 
 if __name__ == "__main__":

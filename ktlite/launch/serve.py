@@ -1,92 +1,109 @@
 """The server's process, which is also the parent of the rest."""
 
 import asyncio
-import contextlib
 import logging
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from pathlib import Path
 
-import uvicorn
-
+from ktlite.checkpoint.headers import find_tensors
 from ktlite.checkpoint.locate import locate
 from ktlite.client import EngineClient
 from ktlite.config import Config
 from ktlite.errors import KtliteError
+from ktlite.launch.http import HttpServer, answering_downloading
 from ktlite.launch.listener import listen, url_of
 from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
+from ktlite.launch.sockets import socket_folder
+from ktlite.launch.watching import SHUTDOWN_S, watch
 from ktlite.messages import Addresses
+from ktlite.models import family_of
 from server import ServerSettings, create_app
 
 log = logging.getLogger(__name__)
 
-_SHUTDOWN_PATIENCE_S = 20  # the scheduler may have a cache to write out
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are ours: open requests must get their endings before uvicorn waits for them."""
-        yield
+_MOURNING_S = 2  # how long /health gives the reason for a failure before the process exits
 
 
 def serve(config: Config) -> None:
     """Until Ctrl-C or SIGTERM. If the scheduler cannot start or go on, raises KtliteError."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would wait for the downloads under way
     listener, settings = listen(config)
     with listener:
-        folder = locate(config.model)
-        with tempfile.TemporaryDirectory(prefix="ktlite-") as sockets:
-            asyncio.run(_serve(config, folder, Path(sockets), listener, settings))
+        with nullcontext() if Path(config.model).exists() else answering_downloading(listener):
+            folder = locate(config.model, family_of)
+        find_tensors(folder)  # the scheduler would refuse damaged files too, but only after importing torch
+        with socket_folder() as sockets:
+            asyncio.run(_serve(config, folder, sockets, listener, settings))
 
 
 async def _serve(
     config: Config, folder: Path, sockets: Path, listener: socket.socket, settings: ServerSettings
 ) -> None:
-    started, interrupted = time.monotonic(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
-    scheduler = (SchedulerThread if config.in_process else SchedulerProcess)(config, folder, sockets)
-    patience = 0
-    try:
-        with contextlib.closing(
-            EngineClient(folder, config.served_model_name or config.model, Addresses.inside(sockets))
-        ) as client:
-            options = uvicorn.Config(
-                create_app(client, settings), log_config=None, access_log=False, timeout_graceful_shutdown=3
-            )
-            http = _HttpServer(options)
+    name, start = config.served_model_name or config.model, SchedulerThread if config.in_process else SchedulerProcess
+    with (
+        closing(EngineClient(folder, name, Addresses.inside(sockets))) as client,
+        closing(start(config, folder, sockets)) as scheduler,
+    ):
+        await _Supervisor(client, scheduler, HttpServer(create_app(client, settings)), listener).run()
 
-            async def supervise() -> None:
-                await client.wait_ready()
-                log.info("Ready to serve at %s after %.1f s", url_of(listener), time.monotonic() - started)
-                raise KtliteError(await client.wait_failed())
 
-            serving = asyncio.create_task(http.serve([listener]))
-            tasks = [
-                asyncio.create_task(each)
-                for each in (client.run(), supervise(), _watch(scheduler, client), interrupted.wait())
-            ]
-            done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
-            # A scheduler that is loading has nothing to save, and would not hear us.
-            patience = _SHUTDOWN_PATIENCE_S if client.health().state == "ready" else 0
-            client.shutdown_engine()
-            http.should_exit = True
-            await serving
-            await asyncio.to_thread(scheduler.stop, patience)
-            for task in tasks:
-                task.cancel()
-            for task in done:
+class _Supervisor:
+    def __init__(
+        self,
+        client: EngineClient,
+        scheduler: SchedulerProcess | SchedulerThread,
+        http: HttpServer,
+        listener: socket.socket,
+    ) -> None:
+        self._client, self._scheduler, self._http, self._listener = client, scheduler, http, listener
+        self._interrupted = asyncio.Event()
+        self._was_ready = False
+
+    async def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._interrupted.set)
+        serving = asyncio.create_task(self._http.serve([self._listener]))
+        watching = asyncio.create_task(watch(self._scheduler, self._client))
+        tasks = [serving, watching, asyncio.create_task(self._client.run()), asyncio.create_task(self._until_failure())]
+        await self._until_interrupted(*tasks)
+        failure = self._client.health().detail
+        if failure and self._was_ready:
+            log.error("%s", failure)
+            await self._until_interrupted(serving, timeout=_MOURNING_S)
+        self._client.shutdown_engine()
+        self._http.should_exit = True
+        if self._was_ready or failure:  # a scheduler that is loading has nothing to save, and would not hear us
+            await self._let_scheduler_finish(watching)
+        await serving
+        for task in tasks:
+            if not task.cancel():
                 task.result()
-    finally:
-        scheduler.stop(0)
+        if failure:
+            raise KtliteError(failure)
 
+    async def _until_interrupted(self, *tasks: asyncio.Task[None], timeout: float | None = None) -> None:
+        """Or until one of the tasks ends."""
+        interruption = asyncio.create_task(self._interrupted.wait())
+        await asyncio.wait([interruption, *tasks], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        interruption.cancel()
 
-async def _watch(scheduler: SchedulerProcess | SchedulerThread, client: EngineClient) -> None:
-    while (ending := scheduler.ending()) is None:
-        await asyncio.sleep(0.2)
-    await asyncio.sleep(0.2)  # its last words may say why
-    client.fail(f"The scheduler {ending}.")
-    await asyncio.Event().wait()
+    async def _until_failure(self) -> None:
+        started = time.monotonic()
+        try:
+            await self._client.wait_ready()
+        except KtliteError:
+            return
+        self._was_ready = True
+        log.info("Ready to serve at %s after %.1f s", url_of(self._listener), time.monotonic() - started)
+        await self._client.wait_failed()
+
+    async def _let_scheduler_finish(self, watching: asyncio.Task[None]) -> None:
+        if self._interrupted.is_set():
+            log.info("Shutting down. Press Ctrl-C again to stop at once.")
+            self._interrupted.clear()
+        await self._until_interrupted(watching, timeout=SHUTDOWN_S)
+        if not watching.done():
+            log.warning("Ending the scheduler before it has finished. --cache-dir may lack the latest prompts.")

@@ -1,0 +1,19 @@
+"""Joins the scheduler's fate to its client's."""
+
+import asyncio
+
+from ktlite.client import EngineClient
+from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
+from ktlite.launch.watchdog import TICK_S
+
+SHUTDOWN_S = 60  # how long to wait for a scheduler that was told to end: it may have a cache to write out
+
+_STEPPING_S = 2  # an engine whose loop turns is heard more often than this
+
+
+async def watch(scheduler: SchedulerProcess | SchedulerThread, client: EngineClient) -> None:
+    """Returns when the scheduler is gone, or was stuck and has been ended. Every open request then has its error."""
+    while not (fault := scheduler.fault(client.silence < _STEPPING_S if client.model().max_model_len else None)):
+        await asyncio.sleep(TICK_S)
+    await asyncio.sleep(0.1)  # its last words may say more
+    client.fail(f"The scheduler {fault}.")
