@@ -125,10 +125,10 @@ class Watch:
 def require_close(what: str, got: Tensor, want: Tensor) -> None:
     if got.is_floating_point():
         error = float((got.float() - want.float()).norm() / want.float().norm().clamp_min(1e-30))
-    else:  # packed bytes, or sorted choices, where one near tie moves many
-        error = float((got != want).sum()) / max(got.numel(), 1)
-        if got.dim() == 2 and got.dtype == torch.int32:
-            error = float((got[:, :, None] != want[:, None]).all(2).float().mean())
+    elif got.dim() == 2 and got.dtype == torch.int32:  # sorted choices, of which one near tie would shift many
+        error = float((got[:, :, None] != want[:, None]).all(2).float().mean())
+    else:  # in packed rows a twin's zeros include the padding, which kernels do not write
+        error = float(((got != want) & (want != 0)).sum()) / max(got.numel(), 1)
     if not error <= _TOLERANCE:
         raise KtliteError(
             f"{what} fails its check on this machine: it is {error:.0%} from its plain twin. Serving would give wrong "
