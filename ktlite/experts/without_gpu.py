@@ -1,26 +1,137 @@
-"""Hot experts on the CPU device, where the pools' kernel is a hundred times faster than the torch twins."""
+"""The CPU device's kernels: compiled code in place of the twins that would take most of a step.
 
+Each call finds the caches flushed by the weights before it, and a small torch operation then costs ten microseconds
+or more. So these functions use as few as they can.
+"""
+
+import logging
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cpu_experts.crew import Crew
+from cpu_experts.dense import tokenwise
+from cpu_experts.dense.attention import Places, attend
+from cpu_experts.dense.linear import multiply
+from cpu_experts.dense.tiles import STEP
 from cpu_experts.local import LocalExperts
 from gpu_attention.experts import ExpertSlots
 from gpu_attention.kernels import Kernels
+from gpu_attention.linear import Matrix, linear_twin, swiglu
+from gpu_attention.paged_attention import paged_attention_twin
+from gpu_attention.router import Router, Routing, route_twin
+from gpu_attention.tokens import PADDING_LANE, PAGE_TOKENS, Tokens
+
+log = logging.getLogger(__name__)
+
+_MOST_TOKENS = 128  # beyond these, expanding a matrix for torch's product pays
+_BITS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}
 
 
 def with_local_experts(kernels: Kernels, local: LocalExperts) -> Kernels:
-    def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
-        if places.numpy().max() >= 0:
-            out += torch.from_numpy(local.compute(x.float().numpy(), places.numpy(), weights.numpy()))
+    dense = _Dense(Crew(torch.get_num_threads()))
+    kernels = replace(
+        kernels,
+        linear=dense.linear,
+        gated_linear=dense.gated_linear,
+        paged_attention=dense.paged_attention,
+        add_rms_norm=_add_rms_norm,
+        route=_route,
+        mix_experts=partial(_mix_experts, local),
+        grouped_experts=partial(_grouped_experts, local),
+    )
+    _warm_up(kernels)
+    return kernels
 
-    def grouped_experts(
-        x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
-    ) -> None:
-        places = np.repeat(blocks.numpy()[:, :1], blocks.numpy()[:, 2], 0)
-        inputs, shares = x[pairs // weights.shape[1]].float(), weights.view(-1, 1)[pairs]
-        out[pairs] = torch.from_numpy(local.compute(inputs.numpy(), places, shares.numpy())).to(out.dtype)
 
-    return replace(kernels, mix_experts=mix_experts, grouped_experts=grouped_experts)
+def _warm_up(kernels: Kernels) -> None:
+    """Compile now, or load from numba's cache, so that no request has to wait for it."""
+    x, zero = torch.ones(1, STEP), torch.zeros(1, 1, dtype=torch.int32)
+    tokens = Tokens(zero[0], zero[0], zero[0] + 1, zero[0], zero, longest=1)
+    kernels.linear(x, Matrix(x))
+    kernels.add_rms_norm(x, x, 1.0, x[0], 1.0, x.dtype)
+    kernels.paged_attention(x.expand(1, 3, -1), torch.zeros(1, PAGE_TOKENS, 2 * STEP), 1.0, x[0, : STEP // 2], tokens)
+    kernels.route(x, Router("softmax"), zero[0], zero[0] + 1, zero[0], Routing(zero.clone(), zero.clone(), x[:, :1]))
+
+
+class _Dense:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._warn_once = cache(log.warning)
+
+    def linear(self, x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
+        inputs, values = _floats(x), matrix.values
+        if len(inputs) > _MOST_TOKENS:
+            return linear_twin(x, matrix, dtype, groups)
+        if values.dtype not in _BITS or values.shape[1] % STEP:
+            self._warn_once(
+                "The CPU has no kernel for %s rows of %d, so they are many times slower.", values.dtype, values.shape[1]
+            )
+            return linear_twin(x, matrix, dtype, groups)
+        scales = None if matrix.scales is None else matrix.scales.numpy()
+        return _tensor(multiply(self._crew, inputs, _stored(values), scales, groups), dtype or x.dtype)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, limit: float) -> Tensor:
+        gate, up = self.linear(x, matrix, torch.float32).chunk(2, 1)
+        return swiglu(gate, up, limit).to(x.dtype)
+
+    def paged_attention(
+        self, heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens
+    ) -> Tensor:
+        if heads.shape[2] % STEP:
+            self._warn_once(
+                "The CPU has no kernel for heads of %d channels, so they are several times slower.", heads.shape[2]
+            )
+            return paged_attention_twin(heads.to(pages.dtype), pages, scale, frequencies, tokens).to(heads.dtype)
+        places = Places(*(getattr(tokens, name).numpy() for name in Places._fields))
+        out = attend(self._crew, _floats(heads), _stored(pages), float(scale), frequencies.numpy(), places)
+        return _tensor(out, heads.dtype)
+
+
+def _add_rms_norm(
+    residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The norm stays float32 whatever `dtype` is: every kernel that reads it would only widen it again."""
+    inputs = residual.numpy(), _floats(update), float(multiplier), weight.numpy(), float(eps)
+    total, normed = np.empty_like(inputs[0]), np.empty_like(inputs[0])
+    tokenwise.add_rms_norm(*inputs, total, normed)
+    return torch.from_numpy(total), torch.from_numpy(normed)
+
+
+def _route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
+    if router.scoring == "softmax" and router.bias is router.by_token is None and PADDING_LANE not in lanes.tolist():
+        outputs = (each.numpy() for each in out)
+        tokenwise.route_by_softmax(logits.numpy(), float(router.total), slot_of.numpy(), *outputs)
+    else:
+        route_twin(logits, router, ids, lanes, slot_of, out)
+
+
+def _mix_experts(
+    local: LocalExperts, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+) -> None:
+    if len(slots.memory):
+        sums = out.numpy()
+        sums += local.compute(_floats(x), places.numpy(), weights.numpy())
+
+
+def _grouped_experts(
+    local: LocalExperts, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+) -> None:
+    places = np.repeat(blocks.numpy()[:, :1], blocks.numpy()[:, 2], 0)
+    inputs, shares = x[pairs // weights.shape[1]], weights.view(-1, 1)[pairs]
+    out[pairs] = _tensor(local.compute(_floats(inputs), places, shares.numpy()), out.dtype)
+
+
+def _floats(tensor: Tensor) -> np.ndarray:
+    return (tensor if tensor.dtype is torch.float32 else tensor.float()).numpy()
+
+
+def _stored(tensor: Tensor) -> np.ndarray:
+    return tensor.view(_BITS[tensor.dtype]).numpy()
+
+
+def _tensor(floats: np.ndarray, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(floats) if dtype is torch.float32 else torch.from_numpy(floats).to(dtype)

@@ -1,0 +1,177 @@
+"""Causal grouped-query attention, straight from the pages. A thread takes one group's heads for a few tokens."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from cpu_experts.activations import _exp
+from cpu_experts.crew import Crew, claim, together
+from cpu_experts.dense.tiles import STEP, blend, dot, emitted
+from cpu_experts.intrinsics import address_of
+from cpu_experts.native import entry, inner
+from cpu_experts.simd import F32, I16, I32, I64, Emitter, Value, like
+
+PAGE_ROWS = 128
+_NAN = 0x7FC0  # in BF16; rounding could carry another NaN's bits round to zero
+_TOKENS = 24  # of one run, which meet each page together
+
+
+class Places(NamedTuple):
+    """Where tokens stand. All are int32, and a run of one sequence's tokens lies whole and in order."""
+
+    positions: np.ndarray  # [T]
+    starts: np.ndarray  # [T], the first position of the token's run
+    ends: np.ndarray  # [T], one past its last
+    lanes: np.ndarray  # [T], rows of the page table
+    page_table: np.ndarray
+
+
+def attend(
+    crew: Crew, heads: np.ndarray, pages: np.ndarray, scale: float, frequencies: np.ndarray, places: Places
+) -> np.ndarray:
+    """Store these tokens' keys and values in pages [pages, PAGE_ROWS, 2 G × d], and attend, giving [T, H, d].
+
+    heads is [T, H + 2 G, d]: queries, keys and values. The first two are turned here, channel i with i + d / 2.
+    """
+    tokens, all_heads, width = heads.shape
+    if width % STEP or pages.shape[1] != PAGE_ROWS or pages.shape[2] % (2 * width):
+        raise ValueError(f"cannot attend with heads {heads.shape} over pages {pages.shape}")
+    groups = pages.shape[2] // width // 2
+    members = all_heads // groups - 2
+    queries = np.empty((groups, tokens * members, width), np.float32)
+    scratch = np.empty((crew.size, _TOKENS * members, PAGE_ROWS + width + STEP), np.float32)
+    out = np.empty((tokens, groups * members, width), np.float32)
+    heads, paging = np.array(heads, np.float32, order="C"), (pages.ctypes.data, *pages.strides)
+    _attend(crew.board, heads, paging, scale, frequencies, tuple(places), queries, scratch, out)
+    return out
+
+
+@inner
+def _turn(heads: np.ndarray, position: int, frequencies: np.ndarray) -> None:
+    half = len(frequencies)
+    for i in range(half):
+        angle = np.float32(position) * frequencies[i]
+        cos, sin = math.cos(angle), math.sin(angle)
+        for head in range(len(heads)):
+            low, high = heads[head, i], heads[head, half + i]
+            heads[head, i], heads[head, half + i] = low * cos - high * sin, low * sin + high * cos
+
+
+def _emit_store(e: Emitter, source: Value, target: Value, count: Value, itemsize: Value) -> None:
+    """float32 values into a page: as they are, or rounded to the nearest BF16, ties to even."""
+    with e.repeat(e.udiv(count, I64(STEP))) as step:
+        values = e.read(e.at(source, step, 4 * STEP), ir.VectorType(F32, STEP))
+        bits = e.view(values, I32)
+        with e.if_else(e.icmp_signed("==", itemsize, I64(4))) as (whole, halved):
+            with whole:
+                e.write(e.at(target, step, 4 * STEP), bits)
+            with halved:
+                odd = e.and_(e.lshr(bits, like(bits, 16)), like(bits, 1))
+                rounded = e.lshr(e.add(e.add(bits, like(bits, 0x7FFF)), odd), like(bits, 16))
+                rounded = e.select(e.fcmp_unordered("uno", values, values), like(bits, _NAN), rounded)
+                e.write(e.at(target, step, 2 * STEP), e.trunc(rounded, ir.VectorType(I16, STEP)))
+
+
+def _emit_soften(e: Emitter, address: Value, visible: Value, peak: Value) -> Value:
+    """A page's first `visible` scores become exp(score - peak), the others zero. Gives the new peak, and their sum."""
+    scores = e.read(address, ir.VectorType(F32, PAGE_ROWS))
+    rows = ir.Constant(ir.VectorType(I32, PAGE_ROWS), list(range(PAGE_ROWS)))
+    seen = e.icmp_signed("<", rows, e.splat(e.trunc(visible, I32), PAGE_ROWS))
+    scores = peaks = e.select(seen, scores, e.splat(peak, PAGE_ROWS))
+    while peaks.type.count > 1:
+        low, high = _halves(e, peaks)
+        peaks = e.select(e.fcmp_ordered(">", low, high), low, high)
+    peak = e.intrinsic("maxnum.f32", F32, peak, e.extract_element(peaks, I32(0)))
+    shares = e.select(seen, _exp(e, e.fsub(scores, e.splat(peak, PAGE_ROWS))), like(scores, 0.0))
+    e.write(address, shares)
+    while shares.type.count > 1:
+        shares = e.fadd(*_halves(e, shares))
+    return cgutils.pack_array(e, [peak, e.extract_element(shares, I32(0))])
+
+
+def _halves(e: Emitter, vector: Value) -> list[Value]:
+    half = vector.type.count // 2
+    return [e.pick(vector, vector, range(first, first + half)) for first in (0, half)]
+
+
+_store, _soften = emitted(_emit_store), emitted(_emit_soften, types.UniTuple(types.float32, 2))
+
+
+@inner
+def _attend_group(
+    queries: np.ndarray, members: int, position: int, paging: tuple, table: np.ndarray, group: int, groups: int,
+    state: np.ndarray,
+) -> None:  # fmt: skip
+    """A running softmax. A query's row of `state` holds a page's scores, its sum of values, its peak and its mass."""
+    (count, width), (base, page_bytes, pitch, itemsize) = queries.shape, paging
+    end, to_values = position + count // members, groups * width * itemsize
+    scores, sums = (address_of(state, 0), state.strides[0]), (address_of(state, PAGE_ROWS), state.strides[0])
+    state[:count, PAGE_ROWS:] = 0
+    state[:count, -2] = -np.inf
+    last = (end - 1) // PAGE_ROWS
+    for page in range(last + 1):
+        rows = min(end - page * PAGE_ROWS, PAGE_ROWS)
+        keys = base + table[page] * page_bytes + group * width * itemsize
+        # The keys' pass prefetches the values, and theirs the next page's keys.
+        to_next = (table[min(page + 1, last)] - table[page]) * page_bytes - to_values
+        dot((keys, pitch, itemsize, to_values), (address_of(queries, 0), 4 * width), scores, rows, width, count)
+        for query in range(count):
+            own, visible = state[query], position + query // members + 1 - page * PAGE_ROWS
+            peak, mass = _soften((address_of(own, 0), visible, own[-2]))
+            if peak > own[-2]:
+                fade = math.exp(own[-2] - peak)
+                for i in range(PAGE_ROWS, len(own)):
+                    own[i] *= fade
+            own[-2], own[-1] = peak, own[-1] + mass
+        blend((keys + to_values, pitch, itemsize, to_next), scores, sums, rows, width, count)
+
+
+@inner
+def _work(
+    thread: int, board: np.ndarray, queries: np.ndarray, paging: tuple, places: tuple, scratch: np.ndarray,
+    out: np.ndarray,
+) -> None:  # fmt: skip
+    (positions, starts, ends, lanes, page_table), groups, state = places, len(queries), scratch[thread]
+    members = out.shape[1] // groups
+    while True:
+        unit = claim(board)
+        if unit >= len(out) * groups:
+            return
+        token, group = len(out) - 1 - unit // groups, unit % groups  # the longest first
+        position = np.int64(positions[token])
+        if (position - starts[token]) % _TOKENS:
+            continue
+        count = min(ends[token] - position, _TOKENS) * members
+        own = queries[group][token * members :][:count]
+        _attend_group(own, members, position, paging, page_table[lanes[token]], group, groups, state)
+        for query in range(count):
+            target, inverse = out[token + query // members, group * members + query % members], 1 / state[query, -1]
+            for i in range(len(target)):
+                target[i] = state[query, PAGE_ROWS + i] * inverse
+
+
+_share = together(_work)
+
+
+@entry
+def _attend(
+    board: np.ndarray, heads: np.ndarray, paging: tuple, scale: float, frequencies: np.ndarray, places: tuple,
+    queries: np.ndarray, scratch: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    (positions, _, _, lanes, page_table), groups = places, len(queries)
+    (base, page_bytes, pitch, itemsize), members = paging, out.shape[1] // groups
+    for token in range(len(heads)):
+        own, position = heads[token], positions[token]
+        _turn(own[:-groups], position, frequencies)
+        for head in range(groups * members):
+            target = queries[head // members, token * members + head % members]
+            for i in range(len(target)):
+                target[i] = own[head, i] * np.float32(scale)
+        row = base + page_table[lanes[token], position // PAGE_ROWS] * page_bytes + position % PAGE_ROWS * pitch
+        fresh = own[-2 * groups :]
+        _store((address_of(fresh, 0), row, fresh.size, itemsize))
+    _share(board, (board, queries, paging, places, scratch, out))

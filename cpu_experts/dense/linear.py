@@ -1,0 +1,83 @@
+"""Products of a few tokens with dense weights, which are read once, as they are stored."""
+
+import numpy as np
+
+from cpu_experts.crew import Crew, claim, together
+from cpu_experts.dense.tiles import STEP, dot
+from cpu_experts.intrinsics import address_of
+from cpu_experts.native import entry, inner
+
+_CLAIM_BYTES = 128 << 10  # of weights: a long run for the prefetcher, which still fits the L2 cache
+_PREFETCH_BYTES = 1024
+_EXPANDED_ROWS = 16  # of FP8 weights, as float32 at a time
+_NO_SCALES = np.zeros((0, 0), np.uint8)
+_POWERS = np.exp2(np.arange(255) - 127).astype(np.float32)  # of an E8M0 byte
+_FP8_SIZES = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
+_FP8 = np.array([sign * size for sign in (1, -1) for size in (*_FP8_SIZES, np.nan)], np.float32)
+
+
+def multiply(
+    crew: Crew, x: np.ndarray, weights: np.ndarray, scales: np.ndarray | None = None, groups: int = 1
+) -> np.ndarray:
+    """x [T, groups × in] and weights [out, in] to [T, out]. Each group of inputs meets its own share of the rows.
+
+    Weights may also be FP8 bytes, with E8M0 `scales` that cut them into equal blocks.
+    """
+    rows, width = weights.shape
+    if x.shape[1] != groups * width or rows % groups or width % STEP or (weights.itemsize == 1) == (scales is None):
+        raise ValueError(f"cannot multiply {x.shape} with {weights.dtype} {weights.shape} in {groups} group(s)")
+    y = np.empty((len(x), rows), np.float32)
+    expanded = np.empty((crew.size, _EXPANDED_ROWS, 0 if scales is None else width), np.float32)
+    stored = weights.view(np.uint8), _NO_SCALES if scales is None else scales
+    _multiply(crew.board, np.ascontiguousarray(x, np.float32), *stored, groups, expanded, y)
+    return y
+
+
+@inner
+def _expand(codes: np.ndarray, exponents: np.ndarray, out: np.ndarray) -> None:
+    block = len(codes) // len(exponents)
+    for index in range(len(exponents)):
+        scale, source, target = _POWERS[exponents[index]], codes[index * block :], out[index * block :]
+        for i in range(block):
+            target[i] = _FP8[source[i]] * scale
+
+
+@inner
+def _work(
+    thread: int, board: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, groups: int,
+    expanded: np.ndarray, y: np.ndarray,
+) -> None:  # fmt: skip
+    (rows, pitch), width, own = weights.shape, x.shape[1] // groups, expanded[thread]
+    share, span = rows // groups, len(own) if len(scales) else max(_CLAIM_BYTES // pitch // 4, 1) * 4
+    spans = -(-share // span)
+    while True:
+        unit = claim(board)
+        if unit >= groups * spans:
+            return
+        group = unit // spans
+        first = group * share + unit % spans * span
+        count = min(span, (group + 1) * share - first)
+        stored = address_of(weights, first * pitch), pitch, pitch // width, _PREFETCH_BYTES
+        if len(scales):
+            for row in range(count):
+                _expand(weights[first + row], scales[(first + row) * len(scales) // rows], own[row])
+            stored = address_of(own, 0), 4 * width, 4, 0
+        dot(
+            stored,
+            (address_of(x, group * width), 4 * x.shape[1]),
+            (address_of(y, first), 4 * rows),
+            count,
+            width,
+            len(x),
+        )
+
+
+_share = together(_work)
+
+
+@entry
+def _multiply(
+    board: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, groups: int, expanded: np.ndarray,
+    y: np.ndarray,
+) -> None:  # fmt: skip
+    _share(board, (board, x, weights, scales, groups, expanded, y))

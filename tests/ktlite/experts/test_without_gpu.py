@@ -1,0 +1,123 @@
+"""The CPU device's kernels against their twins."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from cpu_experts.layout import ExpertLayout
+from cpu_experts.local import LocalExperts
+from cpu_experts.tiers import Tier
+from gpu_attention.kernels import Kernels
+from gpu_attention.linear import Matrix
+from gpu_attention.router import Router, Routing
+from gpu_attention.tokens import PADDING_LANE
+from ktlite.experts.without_gpu import with_local_experts
+from tests.gpu_attention import batches
+from tests.gpu_attention.batches import BF16, F32, assert_near, assert_only_nan, normal
+
+FP8, TWINS = torch.float8_e4m3fn, Kernels.twins()
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    layout = ExpertLayout(32, (32,), 1.0)
+    return with_local_experts(TWINS, LocalExperts(np.zeros((0, layout.expert_bytes), np.uint8), layout, Tier.PORTABLE))
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(batches, "DEVICE", "cpu")
+    torch.manual_seed(0)
+
+
+def random_matrix(rows, width, dtype):
+    if dtype != FP8:
+        return Matrix(torch.randn(rows, width).to(dtype))
+    codes = torch.randint(0, 127, (rows, width)) + 128 * torch.randint(0, 2, (rows, width))
+    return Matrix(codes.byte().view(FP8), torch.randint(115, 125, (rows // 6, width // 16), dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, FP8])
+@pytest.mark.parametrize(("rows", "width", "groups"), [(6, 16, 1), (402, 1024, 1), (126, 48, 3)])
+def test_linear(kernels, dtype, rows, width, groups):
+    matrix, x = random_matrix(rows, width, dtype), normal(129, groups * width)
+    for tokens in (*range(1, 8), 13, 129):
+        assert_near(kernels.linear(x[:tokens], matrix, None, groups), TWINS.linear(x[:tokens], matrix, None, groups))
+    assert torch.equal(kernels.linear(x[:1], matrix, None, groups), kernels.linear(x[:11], matrix, None, groups)[:1])
+
+
+def test_every_fp8_value_is_exact(kernels):
+    codes = torch.arange(256).byte().view(16, 16)
+    codes[codes % 128 == 127] = 0  # NaN, which loading refuses
+    matrix = Matrix(codes.view(FP8), torch.tensor([[120]]).byte())
+    assert torch.equal(kernels.linear(torch.eye(16), matrix), matrix.expand().T)
+
+
+def test_products_of_bfloat16_activations(kernels):
+    matrix, x = random_matrix(96, 64, BF16), normal(3, 64, dtype=BF16)
+    assert_near(kernels.linear(x, matrix), TWINS.linear(x, matrix))
+    assert_near(kernels.linear(x, matrix, F32), TWINS.linear(x, matrix, F32))
+    assert_near(kernels.gated_linear(x, matrix, 3.0), TWINS.gated_linear(x, matrix, 3.0))
+
+
+def test_inputs_that_do_not_fit_are_refused(kernels):
+    with pytest.raises(ValueError, match="cannot multiply"):
+        kernels.linear(normal(1, 32), random_matrix(8, 64, BF16))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(24, BF16), (32, torch.float16)])
+def test_weights_without_a_kernel_are_announced_once(kernels, caplog, width, dtype):
+    matrix, x = random_matrix(8, width, dtype), normal(2, width)
+    for _ in range(2):
+        assert_near(kernels.linear(x, matrix), TWINS.linear(x, matrix))
+    assert caplog.text.count("slower") == 1
+
+
+def attention_case(shape, runs, dtype):
+    (heads, groups, width), tokens = shape, batches.make_tokens(runs)
+    row = 2 * groups * width
+    pages = batches.pages_of(tokens, 1, (dtype, row), lambda count: normal(count, row, dtype=dtype), until="start")
+    return (
+        normal(len(tokens), heads + 2 * groups, width, dtype=dtype),
+        pages,
+        0.3,
+        batches.frequencies_for(width),
+        tokens,
+    )
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("shape", [(16, 8, 64), (7, 1, 16), (6, 2, 24)])
+@pytest.mark.parametrize("runs", [[(0, 1), (125, 131), (255, 256), (256, 257), (700, 703)], [(0, 50)], [(100, 270)]])
+def test_paged_attention(kernels, shape, runs, dtype):
+    heads, pages, *rest = attention_case(shape, runs, dtype)
+    expected_pages = pages.clone()
+    assert_near(kernels.paged_attention(heads, pages, *rest), TWINS.paged_attention(heads, expected_pages, *rest))
+    torch.testing.assert_close(pages, expected_pages, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_nan_key_reaches_its_own_sequence_only(kernels, dtype):
+    heads, *rest = attention_case((4, 1, 32), [(10, 11), (200, 201), (5, 7)], dtype)
+    heads[1, 4, 0] = torch.nan
+    assert_only_nan(kernels.paged_attention(heads, *rest), 1)
+
+
+def test_add_rms_norm(kernels):
+    arguments = torch.randn(5, 100), torch.randn(5, 100).to(BF16), 0.22, batches.gains(100), 0.1, F32
+    for got, want in zip(kernels.add_rms_norm(*arguments), TWINS.add_rms_norm(*arguments), strict=True):
+        assert_near(got, want)
+
+
+@pytest.mark.parametrize("lane", [1, PADDING_LANE])
+@pytest.mark.parametrize("changes", [{}, {"scoring": "sqrt_softplus"}, {"bias": torch.arange(10.0)}])
+@pytest.mark.parametrize("top_k", [1, 3, 10])
+def test_route(kernels, top_k, changes, lane):
+    logits, lanes = torch.randn(40, 10).round(), torch.tensor([2] * 39 + [lane]).int()  # with many ties
+    arguments = logits, replace(Router("softmax", 1.5), **changes), lanes, lanes, torch.randperm(10).int() - 1
+    got, want = (Routing(*torch.zeros(2, 40, top_k).int(), torch.zeros(40, top_k)) for _ in range(2))
+    kernels.route(*arguments, got)
+    TWINS.route(*arguments, want)
+    torch.testing.assert_close(got, want)
