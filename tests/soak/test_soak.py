@@ -1,0 +1,8 @@
+from tests.soak.soak import CLIENTS, soak
+
+
+def test_one_minute():
+    figures, faults = soak(minutes=1, device="cpu")
+    assert not faults
+    assert figures["answers that match the quiet run"] >= CLIENTS and figures["pools killed or frozen"] == 3
+    assert figures["disconnects"] and figures["malformed bodies refused"]
