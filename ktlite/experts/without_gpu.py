@@ -23,7 +23,7 @@ from gpu_attention.kernels import Kernels
 from gpu_attention.linear import Matrix, linear_twin, swiglu
 from gpu_attention.paged_attention import paged_attention_twin
 from gpu_attention.router import Router, Routing, route_twin
-from gpu_attention.tokens import PADDING_LANE, PAGE_TOKENS, Tokens
+from gpu_attention.tokens import PADDING_LANE, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _BITS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float
 
 def with_local_experts(kernels: Kernels, local: LocalExperts) -> Kernels:
     dense = _Dense(Crew(torch.get_num_threads()))
-    kernels = replace(
+    return replace(
         kernels,
         linear=dense.linear,
         gated_linear=dense.gated_linear,
@@ -43,18 +43,6 @@ def with_local_experts(kernels: Kernels, local: LocalExperts) -> Kernels:
         mix_experts=partial(_mix_experts, local),
         grouped_experts=partial(_grouped_experts, local),
     )
-    _warm_up(kernels)
-    return kernels
-
-
-def _warm_up(kernels: Kernels) -> None:
-    """Compile now, or load from numba's cache, so that no request has to wait for it."""
-    x, zero = torch.ones(1, STEP), torch.zeros(1, 1, dtype=torch.int32)
-    tokens = Tokens(zero[0], zero[0], zero[0] + 1, zero[0], zero, longest=1)
-    kernels.linear(x, Matrix(x))
-    kernels.add_rms_norm(x, x, 1.0, x[0], 1.0, x.dtype)
-    kernels.paged_attention(x.expand(1, 3, -1), torch.zeros(1, PAGE_TOKENS, 2 * STEP), 1.0, x[0, : STEP // 2], tokens)
-    kernels.route(x, Router("softmax"), zero[0], zero[0] + 1, zero[0], Routing(zero.clone(), zero.clone(), x[:, :1]))
 
 
 class _Dense:
@@ -85,7 +73,7 @@ class _Dense:
             self._warn_once(
                 "The CPU has no kernel for heads of %d channels, so they are several times slower.", heads.shape[2]
             )
-            return paged_attention_twin(heads.to(pages.dtype), pages, scale, frequencies, tokens).to(heads.dtype)
+            return paged_attention_twin(heads, pages, scale, frequencies, tokens)
         places = Places(*(getattr(tokens, name).numpy() for name in Places._fields))
         out = attend(self._crew, _floats(heads), _stored(pages), float(scale), frequencies.numpy(), places)
         return _tensor(out, heads.dtype)
@@ -94,11 +82,10 @@ class _Dense:
 def _add_rms_norm(
     residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The norm stays float32 whatever `dtype` is: every kernel that reads it would only widen it again."""
     inputs = residual.numpy(), _floats(update), float(multiplier), weight.numpy(), float(eps)
     total, normed = np.empty_like(inputs[0]), np.empty_like(inputs[0])
     tokenwise.add_rms_norm(*inputs, total, normed)
-    return torch.from_numpy(total), torch.from_numpy(normed)
+    return torch.from_numpy(total), _tensor(normed, dtype)
 
 
 def _route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:

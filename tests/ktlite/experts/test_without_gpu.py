@@ -105,8 +105,9 @@ def test_a_nan_key_reaches_its_own_sequence_only(kernels, dtype):
     assert_only_nan(kernels.paged_attention(heads, *rest), 1)
 
 
-def test_add_rms_norm(kernels):
-    arguments = torch.randn(5, 100), torch.randn(5, 100).to(BF16), 0.22, batches.gains(100), 0.1, F32
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_add_rms_norm(kernels, dtype):
+    arguments = torch.randn(5, 100), torch.randn(5, 100).to(BF16), 0.22, batches.gains(100), 0.1, dtype
     for got, want in zip(kernels.add_rms_norm(*arguments), TWINS.add_rms_norm(*arguments), strict=True):
         assert_near(got, want)
 
