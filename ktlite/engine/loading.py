@@ -13,7 +13,6 @@ from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.weights import WeightReader
 from ktlite.config import Config
 from ktlite.engine.plan import TILE_TOKENS, MemoryPlan
-from ktlite.errors import ConfigError
 from ktlite.experts.calibration import measure_rates
 from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
@@ -42,7 +41,8 @@ def load_runner(
 ) -> Runner:
     device = slots.table.device
     on_gpu = device.type == "cuda"
-    speculate = _choose_drafts(architecture, config)
+    speculate = architecture.draft_head or ("off" if config.speculate == "off" else "lookup")
+    log.info("Speculative decoding: %s", speculate)
     watch = Watch(_choose_kernels(host, slots, on_gpu), config.debug_numerics)
     kernels = watch.kernels
     layout, lanes = architecture.state_layout(numerics), config.max_num_seqs + 1
@@ -79,16 +79,6 @@ def load_runner(
         else:
             log.warning("Decode will be several times slower: CUDA graphs need the doorbell, and no --debug-numerics")
     return runner
-
-
-def _choose_drafts(architecture: Architecture, config: Config) -> str:
-    if config.speculate not in ("auto", "off", "lookup", architecture.draft_head):
-        raise ConfigError(
-            f"This checkpoint has no draft head for --speculate {config.speculate}. Use --speculate auto."
-        )
-    kind = (architecture.draft_head or "lookup") if config.speculate == "auto" else config.speculate
-    log.info("Speculative decoding: %s", kind)
-    return kind
 
 
 def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:

@@ -33,11 +33,16 @@ class DecodeExperts:
         self._weights = torch.zeros(per_layer, device=device)
 
         self._bell = Doorbell(
-            self.record[:3],
-            *(torch.from_numpy(words) if doorbell else None for words in (mailbox.request, mailbox.done)),
-            *map(torch.from_numpy, (mailbox.tokens, mailbox.experts, mailbox.weights, mailbox.x, mailbox.out)),
+            state=self.record[:3],
+            request=torch.from_numpy(mailbox.request) if doorbell else None,
+            done=torch.from_numpy(mailbox.done) if doorbell else None,
+            tokens=torch.from_numpy(mailbox.tokens),
+            experts=torch.from_numpy(mailbox.experts),
+            weights=torch.from_numpy(mailbox.weights),
+            x=torch.from_numpy(mailbox.x),
+            answers=torch.from_numpy(mailbox.out),
             deadline_ms=_DEADLINE_MS,
-        )  # type: ignore[arg-type, misc]
+        )
         orders = torch.zeros(1 + len(slots.staging), dtype=torch.int32, device=device)
         self._fetches = Fetches(torch.tensor(shares, device=device), orders, slots.staging.start)
         self._fetching = bool(shares.any())

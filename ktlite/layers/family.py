@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ from torch import Tensor
 
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint.weights import WeightReader
+from ktlite.errors import ConfigError
 from ktlite.layers.batch import Batch
 from ktlite.layers.state import State, StateLayout
+
+Kind = TypeVar("Kind", bound=str)
 
 
 class Numerics(NamedTuple):
@@ -78,6 +81,13 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [T, vocabulary]"""
+
+
+def choose_draft_head(available: Kind | None, speculate: str) -> Kind | None:
+    """The checkpoint's own head, if the `speculate` setting wants it."""
+    if speculate not in ("auto", "off", "lookup", available):
+        raise ConfigError(f"This checkpoint has no draft head for --speculate {speculate}. Use --speculate auto.")
+    return available if speculate in ("auto", available) else None
 
 
 class Architecture(Protocol):

@@ -36,7 +36,7 @@ class HeadDrafter:
 
     def propose(self, sequences: list[Sequence]) -> list[Proposal] | None:
         feeds = [Feed(each.lane, each.computed, self._head.inputs(each.tokens[-1])) for each in sequences]
-        at_once, proposals = self._decoder.draft_sizes[-1] // self._head.width, []
+        at_once, proposals = self._decoder.draft_sizes[-1] // self._head.width, list[Proposal]()
         for first in range(0, len(feeds), at_once):
             drafts = self._decoder.draft(feeds[first : first + at_once])
             if drafts is None:

@@ -5,7 +5,7 @@ import numpy as np
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.checkpoint.weights import WeightReader, not_finite
-from ktlite.layers.family import Architecture, ExpertShape, Footprint, Model, Numerics
+from ktlite.layers.family import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
 from ktlite.layers.state import State, StateLayout
 from ktlite.models.deepseek_v4.config import Config, DraftKind
 from ktlite.models.deepseek_v4.layer import Parts
@@ -21,7 +21,7 @@ class DeepSeekV4:
     def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
         self._checkpoint = checkpoint
         self._config = config = checkpoint.settings(Config)
-        self._draft = draft = _draft_kind(checkpoint, config, speculate)
+        self._draft = draft = choose_draft_head(_stored_head(checkpoint, config), speculate)
         self.draft_head: str | None = draft
         expected = expected_tensors(config) | (draft_tensors(config, draft) if draft else {})
         checkpoint.verify(expected, skipped=(DRAFT_PREFIX,))
@@ -65,14 +65,10 @@ class DeepSeekV4:
         return Network(Parts(self._config, weights, kernels, state), numerics.activations, self._draft)
 
 
-def _draft_kind(checkpoint: Checkpoint, config: Config, speculate: str) -> DraftKind | None:
-    """The draft head to load: the checkpoint's own, if it is wanted."""
-    kind: DraftKind | None = None
+def _stored_head(checkpoint: Checkpoint, config: Config) -> DraftKind | None:
     if config.draft_layers and "mtp.0.main_proj.weight" in checkpoint.tensors:
-        kind = "dspark"
-    elif len(config.draft_layers) == 1 and "mtp.0.e_proj.weight" in checkpoint.tensors:
-        kind = "mtp"
-    return kind if speculate in ("auto", kind) else None
+        return "dspark"
+    return "mtp" if len(config.draft_layers) == 1 and "mtp.0.e_proj.weight" in checkpoint.tensors else None
 
 
 def describe(checkpoint: Checkpoint, speculate: str = "off") -> Architecture:

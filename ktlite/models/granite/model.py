@@ -9,7 +9,7 @@ from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.checkpoint.checkpoint import Checkpoint, Expected
 from ktlite.checkpoint.weights import WeightReader, not_finite
-from ktlite.layers.family import Architecture, ExpertShape, Footprint, Model, Numerics
+from ktlite.layers.family import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
 from ktlite.layers.state import Field, State, StateLayout
 from ktlite.models.granite.config import Config
 from ktlite.models.granite.network import Network
@@ -17,12 +17,12 @@ from ktlite.models.granite.network import Network
 
 class Granite:
     name = "Granite MoE"
-    draft_head: str | None = None
     notices: tuple[str, ...] = (
         "The experts are quantised to MXFP4 while loading, which costs the default model about 4% in perplexity.",
     )
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
+        self.draft_head: str | None = choose_draft_head(None, speculate)
         self._checkpoint = checkpoint
         self._config = config = checkpoint.settings(Config)
         expected = _expected_tensors(config)
@@ -89,4 +89,4 @@ def _expected_tensors(config: Config) -> dict[str, Expected]:
 
 
 def describe(checkpoint: Checkpoint, speculate: str = "off") -> Architecture:
-    return Granite(checkpoint)
+    return Granite(checkpoint, speculate)
