@@ -9,7 +9,7 @@ Recorded = tuple[Run, Sequence[Sample]]
 
 _BY_PROMPT: dict[str, Callable[[Figures], float | None]] = {
     "First token, median s": lambda figures: figures.first_token_s.p50,
-    "Time per token, median ms": lambda figures: figures.per_token_ms and figures.per_token_ms.p50,
+    "Time per token, median ms": lambda figures: figures.per_token_ms.p50 if figures.per_token_ms else None,
     "Decode, tokens a second in all": lambda figures: figures.decode_tok_s,
     "Prefill, tokens a second in all": lambda figures: figures.prefill_tok_s,
 }

@@ -30,7 +30,7 @@ def row(case: Case) -> str:
 
 
 def _percentiles(spread: Spread | None, places: int) -> list[str]:
-    return [_number(spread and getattr(spread, name), places) for name in ("p50", "p90", "p99")]
+    return [_number(getattr(spread, name, None), places) for name in ("p50", "p90", "p99")]
 
 
 def _number(value: float | None, places: int) -> str:

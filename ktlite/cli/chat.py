@@ -1,3 +1,4 @@
+import logging
 from collections.abc import Generator
 from typing import Any
 
@@ -9,6 +10,8 @@ from ktlite.llm.remote import Remote
 from ktlite.llm.replies import Piece
 from ktlite.llm.terminal import Ask, Message, converse
 from ktlite.logs import start_logging
+
+_OPTIONS = ("thinking", "temperature", "max_tokens")  # of each request; the other flags are settings
 
 
 @click.command("chat")
@@ -23,7 +26,7 @@ def command(system: str | None, model: str | None, **flags: Any) -> None:
     """Talk to MODEL: the URL of a running server, or a folder or Hugging Face id to load."""
     source = click.get_current_context().get_parameter_source
     settings = {name: value for name, value in flags.items() if source(name) is ParameterSource.COMMANDLINE}
-    options = {name: settings.pop(name) for name in ("thinking", "temperature", "max_tokens") if name in settings}
+    options: dict[str, Any] = {name: settings.pop(name) for name in _OPTIONS if name in settings}
     if model and "://" in model:
         for name in settings:
             raise click.UsageError(
@@ -32,6 +35,7 @@ def command(system: str | None, model: str | None, **flags: Any) -> None:
         converse(_asker(Remote(model), options), system)
         return
     start_logging("chat")
+    logging.getLogger().setLevel(logging.WARNING)  # a line for each request would break into the conversation
     from ktlite.llm.local import LLM
 
     with LLM(model, **settings) as llm:

@@ -18,13 +18,10 @@ from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.launch.scheduler import SchedulerProcess
 from ktlite.launch.sockets import socket_folder
-from ktlite.launch.watchdog import TICK_S
+from ktlite.launch.watching import SHUTDOWN_S, watch
 from ktlite.messages import Addresses
 from server.backend import BackendError, Event, Finish, Prepared
 from server.generation import Job
-
-_STEPPING_S = 2  # an engine whose loop turns is heard more often than this
-_SHUTDOWN_S = 60  # the scheduler may have a cache to write out
 
 
 class Background:
@@ -92,13 +89,13 @@ class Background:
             self._ready.set_exception(error)
 
     async def _serve(self, scheduler: SchedulerProcess) -> None:
-        client, watching = self._client, asyncio.create_task(self._watch(scheduler))
+        client, watching = self._client, asyncio.create_task(watch(scheduler, self._client))
         duties = [watching, asyncio.create_task(client.run()), asyncio.create_task(self._announce())]
         await self._closing.wait()
         was_ready = client.health().state == "ready"
         client.shutdown_engine()
         if was_ready:  # a scheduler that is loading has nothing to save, and would not hear us
-            await asyncio.wait([watching], timeout=_SHUTDOWN_S)
+            await asyncio.wait([watching], timeout=SHUTDOWN_S)
         for duty in duties:
             duty.cancel()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
@@ -109,12 +106,6 @@ class Background:
             self._ready.set_result(None)
         except KtliteError as error:
             self._ready.set_exception(error)
-
-    async def _watch(self, scheduler: SchedulerProcess) -> None:
-        while not (fault := scheduler.fault(self._client.silence < _STEPPING_S if self._ready.done() else None)):
-            await asyncio.sleep(TICK_S)
-        await asyncio.sleep(0.1)  # its last words may say more
-        self._client.fail(f"The scheduler {fault}.")
 
 
 def _until_finish(events: queue.SimpleQueue[Event | Future[None]]) -> Iterator[Event]:

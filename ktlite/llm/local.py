@@ -61,7 +61,7 @@ class LLM:
         self._close()
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Unpack[Options]) -> list[Reply]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply | list[Reply]:
@@ -71,7 +71,7 @@ class LLM:
         return self._run([completion_job(prompt, options)])[0]
 
     @overload
-    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply: ...
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
     def chat(self, messages: Sequence[Messages], **options: Unpack[ChatOptions]) -> list[Reply]: ...
     def chat(self, messages: Any, **options: Unpack[ChatOptions]) -> Reply | list[Reply]:

@@ -22,7 +22,7 @@ CONTROLS = {
 FIRST_WORD = max(CONTROLS) + 1
 
 _YARN = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536, "beta_fast": 32, "beta_slow": 1}
-_COMMON = {
+_COMMON: dict[str, Any] = {
     MARK: 1,
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",

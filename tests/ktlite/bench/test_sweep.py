@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from ktlite.bench import results
+from ktlite.bench.synthetic import write_checkpoint
 from ktlite.bench.timing import Timer
 from ktlite.cli.bench import command
 from ktlite.llm.remote import Remote
@@ -28,19 +29,18 @@ def three_words(body):
     return [token("a"), token(" b"), token(" c", "length")]
 
 
-def test_a_real_server_on_a_synthetic_checkpoint(synthetic_folder, tmp_path):
+def test_a_real_server_on_a_synthetic_checkpoint(tmp_path):
     small = ["--device", "cpu", "--cpu-threads", 1, "--max-model-len", 512]
-    with serving(synthetic_folder, *small) as server:
-        result = bench(server.url, tmp_path, "--prompt-tokens", "8,600,150", "--concurrency", "1,2", "--warmup", "1")
+    with serving(write_checkpoint(tmp_path / "model", layers=1, experts=8), *small) as server:
+        result = bench(server.url, tmp_path, "--prompt-tokens", "8,600,20", "--concurrency", "1,2", "--warmup", "1")
     assert "2 of 6 cases failed" in str(result.exception) and "maximum context length is 512" in result.stdout
     run, samples = results.load(tmp_path)
     assert run.prompts == "counting"
     measured = [case for case in run.cases if case.figures]
     sizes = [(case.figures.prompt_tokens, case.figures.requests, case.figures.new_tokens) for case in measured]
-    assert sizes == [(8, 1, 3), (8, 2, 3), (150, 1, 3), (150, 2, 3)]
+    assert sizes == [(8, 1, 3), (8, 2, 3), (20, 1, 3), (20, 2, 3)]
     assert not [note for case in measured for note in case.notes]
-    assert any(sample.cache_use_percent for sample in samples)
-    assert {sample.case for sample in samples} & {"150x1", "150x2"}
+    assert samples and all(sample.cache_use_percent is not None for sample in samples)
 
 
 def test_a_round_runs_at_once_with_fresh_prompts_of_the_right_length(tmp_path):

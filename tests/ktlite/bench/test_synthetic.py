@@ -22,6 +22,11 @@ from tests.ktlite.engine.harness import running
 IDS = list(range(500, 650))
 
 
+@pytest.fixture(scope="module")
+def synthetic_folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("synthetic"))
+
+
 def write_trace(path, tokens=70, layers=2, experts=32, top_k=6):
     trace = np.random.default_rng(0).random((tokens, layers, experts)).argsort()[..., :top_k]
     np.savez(path, experts=trace.astype(np.uint8))
