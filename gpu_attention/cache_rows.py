@@ -1,6 +1,7 @@
 """How attention's vectors and the indexer's keys are stored: as float32, or packed into bytes as they were trained.
 
-A packed vector is FP8 up to its rotary channels, then those in bfloat16, then one scale for each 64 FP8 values.
+A packed vector is FP8 up to its rotary channels, then those in the activations' type (its tail), then one scale for
+each 64 FP8 values.
 A packed key is FP4 after a Hadamard rotation, then one scale for each 32 values.
 """
 
@@ -13,13 +14,18 @@ from gpu_attention.tokens import Run
 VECTOR_BLOCK = 64
 
 
-def vector_row(width: int, rotary: int, packed: bool) -> tuple[torch.dtype, int]:
+def vector_row(width: int, rotary: int, packed: bool, tail: torch.dtype = torch.bfloat16) -> tuple[torch.dtype, int]:
     """The type and length of a stored vector. Packed rows are padded for 16-byte loads."""
     if not packed:
         return torch.float32, width
     if (width - rotary) % VECTOR_BLOCK:
         raise ValueError(f"a packed vector needs a multiple of {VECTOR_BLOCK} unturned channels, not {width - rotary}")
-    return torch.uint8, -(-(width + rotary + (width - rotary) // VECTOR_BLOCK) // 16) * 16
+    return torch.uint8, -(-(width - rotary + rotary * tail.itemsize + (width - rotary) // VECTOR_BLOCK) // 16) * 16
+
+
+def tail_of(rows: Tensor, width: int, rotary: int) -> torch.dtype:
+    """Packed rows' length tells the type of their tail."""
+    return torch.float32 if rows.shape[-1] >= width + 3 * rotary else torch.bfloat16
 
 
 def key_row(width: int, packed: bool) -> tuple[torch.dtype, int]:
@@ -31,20 +37,21 @@ def key_row(width: int, packed: bool) -> tuple[torch.dtype, int]:
     return torch.uint8, width // 2 + 4
 
 
-def store_vectors(x: Tensor, rotary: int, dtype: torch.dtype) -> Tensor:
+def store_vectors(x: Tensor, rotary: int, dtype: torch.dtype, tail: torch.dtype = torch.bfloat16) -> Tensor:
     if dtype != torch.uint8:
         return x
     codes, scales = pack_fp8(x[..., :-rotary], VECTOR_BLOCK)
-    rows = torch.cat([codes, x[..., -rotary:].bfloat16().view(torch.uint8), scales], -1)
-    return torch.nn.functional.pad(rows, (0, vector_row(x.shape[-1], rotary, True)[1] - rows.shape[-1]))
+    rows = torch.cat([codes, x[..., -rotary:].to(tail).view(torch.uint8), scales], -1)
+    return torch.nn.functional.pad(rows, (0, vector_row(x.shape[-1], rotary, True, tail)[1] - rows.shape[-1]))
 
 
 def load_vectors(rows: Tensor, width: int, rotary: int) -> Tensor:
     if rows.dtype != torch.uint8:
         return rows
-    still, scales = width - rotary, width + rotary
+    still, tail_type = width - rotary, tail_of(rows, width, rotary)
+    scales = still + rotary * tail_type.itemsize
     codes, tail, exponents, _ = rows.tensor_split([still, scales, scales + still // VECTOR_BLOCK], -1)
-    return torch.cat([unpack_fp8(codes, exponents), tail.view(torch.bfloat16).float()], -1)
+    return torch.cat([unpack_fp8(codes, exponents), tail.view(tail_type).float()], -1)
 
 
 def hadamard(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.cache_rows import store_keys, store_vectors, vector_row
+from gpu_attention.cache_rows import store_keys, store_vectors, tail_of, vector_row
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.norm import normed, rms
 from gpu_attention.rings import recall, recalled_rows
@@ -32,7 +32,8 @@ def window_rows_twin(
     x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype
 ) -> Tensor:
     """x [T, d], perhaps a range of a wider tensor's columns, normed, turned and laid out as rows of `dtype`."""
-    return store_vectors(rotate_tail(rms(x, eps) * norm, tokens.positions, frequencies), 2 * len(frequencies), dtype)
+    turned = rotate_tail(rms(x, eps) * norm, tokens.positions, frequencies)
+    return store_vectors(turned, 2 * len(frequencies), dtype, x.dtype)
 
 
 def compress_twin(
@@ -60,7 +61,8 @@ def compress_twin(
         if weights.makes_keys:
             rows = store_keys(entries, pages.dtype)
         else:
-            rows = store_vectors(entries, 2 * len(frequencies), pages.dtype)
+            rotary = 2 * len(frequencies)
+            rows = store_vectors(entries, rotary, pages.dtype, tail_of(pages, width, rotary))
         pages[tokens.page_table[run.lane, numbers // pages.shape[1]], numbers % pages.shape[1]] = rows
 
 
@@ -71,7 +73,7 @@ def _with_previous_block(blocks: Tensor, missing: float) -> Tensor:
 
 def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype) -> Tensor:
     width, rotary = len(norm), 2 * len(frequencies)
-    row_type, length = vector_row(width, rotary, dtype == torch.uint8)
+    row_type, length = vector_row(width, rotary, dtype == torch.uint8, x.dtype)
     rows = x.new_empty((len(x), length), dtype=row_type)
     _window_kernel[(len(x),)](
         x, x.stride(0), norm, eps, frequencies, tokens.positions, rows, length, width, rotary,
@@ -92,6 +94,7 @@ def compress(
         tokens.page_table.stride(0), pages, pages.stride(0), pages.stride(1), step, RATIO=ratio,
         SPAN=ratio * channels // width, LENGTH=ring.shape[1], PAGE_ROWS=pages.shape[1], MAKES_KEYS=weights.makes_keys,
         WIDTH=width, ROTARY=2 * len(frequencies), BLOCK=block, ROWS=min(ratio * channels // width, _POOLED_ROWS),
+        TAIL_BYTES=tail_of(pages, width, 2 * len(frequencies)).itemsize,
         num_warps=min(max(block // 128, 1), 8), launch_pdl=starts_early(),
     )  # fmt: skip
 
@@ -106,7 +109,8 @@ def _window_kernel(
     position, rates = tl.load(positions + token), tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
     gains = tl.load(norm + columns, columns < WIDTH, 0.0)
     vector = tl.load(x + token * x_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
-    write_vector(rows + token * row_stride, rotated(normed(vector, eps, WIDTH) * gains, position, rates), WIDTH, ROTARY)
+    turned = rotated(normed(vector, eps, WIDTH) * gains, position, rates)
+    write_vector(rows + token * row_stride, turned, WIDTH, ROTARY, x.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit(
@@ -119,6 +123,7 @@ def _compress_kernel(
     lanes: tl.tensor, page_table: tl.tensor, table_stride: int, pages: tl.tensor, page_stride: int, row_stride: int,
     step: int, RATIO: tl.constexpr, SPAN: tl.constexpr, LENGTH: tl.constexpr, PAGE_ROWS: tl.constexpr,
     MAKES_KEYS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    TAIL_BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program for every `step` tokens makes the entry, if any, that ends among them. It pools SPAN tokens."""
     await_inputs()
@@ -156,4 +161,4 @@ def _compress_kernel(
     if MAKES_KEYS:
         write_key(row, entry, WIDTH)
     else:
-        write_vector(row, entry, WIDTH, ROTARY)
+        write_vector(row, entry, WIDTH, ROTARY, TAIL_BYTES)

@@ -21,33 +21,41 @@ def page_rows(
 
 
 @triton.jit
-def write_vector(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> None:
+def _tails(starts: tl.tensor, TAIL_BYTES: tl.constexpr) -> tl.tensor:
+    return starts.to(tl.pointer_type(tl.float32 if TAIL_BYTES == 4 else tl.bfloat16))
+
+
+@triton.jit
+def write_vector(
+    row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr, TAIL_BYTES: tl.constexpr
+) -> None:
     """x is float32 [1, BLOCK]."""
     BLOCK: tl.constexpr = x.shape[1]
     STILL: tl.constexpr = WIDTH - ROTARY
     columns = tl.arange(0, BLOCK)[None, :]
     if row.dtype.element_ty == tl.uint8:
-        tail = row.to(tl.pointer_type(tl.bfloat16)) + (columns - STILL // 2)
-        tl.store(tail, x.to(tl.bfloat16), (columns >= STILL) & (columns < WIDTH))
+        tl.store(_tails(row + STILL, TAIL_BYTES) + (columns - STILL), x, (columns >= STILL) & (columns < WIDTH))
         scaled, exponents = _scaled_blocks(x, PART, 1e-4, 448.0)
         tl.store(row + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), columns < STILL)
         blocks = tl.arange(0, BLOCK // PART)[None, :]
-        tl.store(row + WIDTH + ROTARY + blocks, exponents.to(tl.uint8), blocks < STILL // PART)
+        tl.store(row + STILL + ROTARY * TAIL_BYTES + blocks, exponents.to(tl.uint8), blocks < STILL // PART)
     else:
         tl.store(row + columns, x, columns < WIDTH)
 
 
 @triton.jit
-def fetch_vectors(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr) -> tl.tuple:
+def fetch_vectors(
+    rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr, TAIL_BYTES: tl.constexpr
+) -> tl.tuple:
     """Start to read rows, for `unpack_vectors`: their parts as stored, and those parts' scales if they are packed."""
     STILL: tl.constexpr = WIDTH - ROTARY
     rows, wanted = rows[:, None], wanted[:, None]
     exponents: tl.tuple = ()
     if rows.dtype.element_ty == tl.uint8:
-        tails = tl.multiple_of((rows + STILL).to(tl.pointer_type(tl.bfloat16)), (16, 16))
+        tails = tl.multiple_of(_tails(rows + STILL, TAIL_BYTES), (16, 16))
         parts = load_parts(rows, tails, wanted, WIDTH, ROTARY)
         for part in tl.static_range(len(parts) - 1):
-            exponents += (tl.load(rows + WIDTH + ROTARY + part, wanted, 0),)
+            exponents += (tl.load(rows + STILL + ROTARY * TAIL_BYTES + part, wanted, 0),)
     else:
         parts = load_parts(rows, rows + STILL, wanted, WIDTH, ROTARY)
     return parts, exponents

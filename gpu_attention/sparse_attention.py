@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.cache_rows import load_vectors, paged_rows
+from gpu_attention.cache_rows import load_vectors, paged_rows, tail_of
 from gpu_attention.card import HOPPER, await_inputs, capability, starts_early
 from gpu_attention.norm import rms
 from gpu_attention.operands import computed_once
@@ -102,6 +102,7 @@ def sparse_attention(
         frequencies, tokens.positions, tokens.starts, tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out,
         log_masses, WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
         RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=chosen, HEADS=heads, WIDTH=width, ROTARY=rotary,
+        TAIL_BYTES=tail_of(memory.fresh, width, rotary).itemsize,
         HEAD_BLOCK=head_block, KEYS=tile.keys, num_warps=tile.warps, num_stages=1, launch_pdl=starts_early(),
     )  # fmt: skip
     return out if log_masses is None else join_splits(out, log_masses, sinks, frequencies, tokens.positions)
@@ -116,7 +117,7 @@ def _attend_kernel(
     sinks: tl.tensor, eps: float, frequencies: tl.tensor, positions: tl.tensor, starts: tl.tensor, lanes: tl.tensor,
     page_table: tl.tensor, table_stride: int, out: tl.tensor, log_masses: tl.tensor, WINDOW: tl.constexpr,
     LENGTH: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr, SELECTED: tl.constexpr, HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, ROTARY: tl.constexpr, HEAD_BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, ROTARY: tl.constexpr, TAIL_BYTES: tl.constexpr, HEAD_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some heads of one token, over every `splits`th tile of its keys. Each tile is fetched a step ahead."""
     await_inputs()
@@ -137,7 +138,7 @@ def _attend_kernel(
         selected, key_count = selected + token * SELECTED, tl.minimum(key_count, WINDOW + SELECTED)
     places = split * KEYS + tl.arange(0, KEYS)
     rows, wanted = _key_rows(places, key_count, position, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
-    stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY)
+    stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY, TAIL_BYTES)
     query = _normed_and_turned(query, eps, position, rates, WIDTH)
 
     peak, mass = tl.full((HEAD_BLOCK,), NO_SCORE, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
@@ -146,7 +147,7 @@ def _attend_kernel(
         places, vectors = first + tl.arange(0, KEYS), unpack_vectors(stored, exponents, query[0].dtype)
         following = places + splits * KEYS
         rows, wanted = _key_rows(following, key_count, position, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
-        stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY)
+        stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY, TAIL_BYTES)
         sums, peak, mass = _attend_tile(query, vectors, _is_key(places, key_count, position, WINDOW), sums, peak, mass)
 
     out_rows = (token * HEADS + heads) * splits + split

@@ -35,6 +35,7 @@ _PAGED = ("compress", "paged_attention")
 _HAND_OFF = ("post_misses", "collect_answers", "fetch_experts", "copy_words")  # these cannot be run twice
 _LARGEST_MATRIX = 1 << 26  # a twin would expand a larger one, the head, to gigabytes
 _TOLERANCE = 0.05  # far above rounding, and far below a kernel that is wrong
+_BYTE_TOLERANCE = 0.25  # rounding alone changes the low bytes of a packed row's float32 channels
 
 
 class Watch:
@@ -123,13 +124,16 @@ class Watch:
 
 
 def require_close(what: str, got: Tensor, want: Tensor) -> None:
+    tolerance = _TOLERANCE
     if got.is_floating_point():
         error = float((got.float() - want.float()).norm() / want.float().norm().clamp_min(1e-30))
     elif got.dim() == 2 and got.dtype == torch.int32:  # sorted choices, of which one near tie would shift many
         error = float((got[:, :, None] != want[:, None]).all(2).float().mean())
     else:  # in packed rows a twin's zeros include the padding, which kernels do not write
         error = float(((got != want) & (want != 0)).sum()) / max(got.numel(), 1)
-    if not error <= _TOLERANCE:
+        if got.dtype == torch.uint8:
+            tolerance = _BYTE_TOLERANCE
+    if not error <= tolerance:
         raise KtliteError(
             f"{what} fails its check on this machine: it is {error:.0%} from its plain twin. Serving would give wrong "
             "answers. Please report this with the output of `ktlite doctor`; another version of Triton may help."

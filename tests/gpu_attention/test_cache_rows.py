@@ -17,7 +17,7 @@ def golden(shared_data):
 @triton.jit
 def write_vectors(x, rows, stride):
     vector = tl.load(x + tl.program_id(0) * 256 + tl.arange(0, 256)[None, :])
-    row_codec.write_vector(rows + tl.program_id(0) * stride, vector, 256, 64)
+    row_codec.write_vector(rows + tl.program_id(0) * stride, vector, 256, 64, 2)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ def assert_same_rows(got, want, dtype):
         assert_near(got, want)
     else:
         assert_near(got, want, 0.08)
-        assert (got != want).float().mean() < 2e-3
+        assert ((got - want).abs() > 1e-5).float().mean() < 2e-3
 
 
 @pytest.mark.parametrize(

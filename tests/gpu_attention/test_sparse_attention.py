@@ -35,10 +35,10 @@ SHORT, LONG = [(0, 1), (3, 4), (254, 256)], [(0, 1), (2, 8), (125, 129), (2049, 
 
 
 def make_case(shape, runs, ratio, activations, dtype):
-    tokens, row = make_tokens(runs), vector_row(shape.width, shape.rotary, dtype == PACKED)
+    tokens, row = make_tokens(runs), vector_row(shape.width, shape.rotary, dtype == PACKED, activations)
 
     def rows(count):
-        return store_vectors(normal(count, shape.width), shape.rotary, dtype)
+        return store_vectors(normal(count, shape.width), shape.rotary, dtype, activations)
 
     entries, selected = pages_of(tokens, ratio, row, rows) if ratio else None, None
     if ratio == 4:

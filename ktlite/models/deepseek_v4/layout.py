@@ -12,7 +12,7 @@ from ktlite.models.deepseek_v4.config import DENSE_RATIO, SPARSE_RATIO, Config, 
 
 def state_layout(config: Config, numerics: Numerics, draft: DraftKind | None) -> StateLayout:
     """Fields are named by their layers' ratio. A `pending` row holds a token's inputs to the layer's compressors."""
-    vector = vector_row(config.head_dim, config.qk_rope_head_dim, numerics.rounded_cache)
+    vector = vector_row(config.head_dim, config.qk_rope_head_dim, numerics.rounded_cache, numerics.activations)
     sparse, dense = config.layers_of(SPARSE_RATIO), config.layers_of(DENSE_RATIO)
     sparse_row = 2 * compressor_channels(SPARSE_RATIO, config.head_dim + config.index_head_dim)
     layers = tuple(range(config.draft_layers.stop if draft else config.num_hidden_layers))
