@@ -87,6 +87,27 @@ class Status(Struct, tag=True, kw_only=True):
     promotions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    saved_seconds: float = 0.0  # by speculation, against plain steps
+
+
+class Survey(Struct, tag=True):
+    """Sent before `Ready`."""
+
+    profile: bytes  # encoded, with an empty run
+    path: str | None  # where to keep it
+
+
+class Steps(Struct, tag=True, kw_only=True):
+    """The routing of the decode steps since the last such message. Tokens and seconds run from start-up."""
+
+    widths: list[int]  # tokens in each step
+    experts: bytes  # int16 [tokens, layers, k]
+    missed: bytes  # bool, likewise
+    resident: bytes  # bool [layers, experts], with a draft head's layers
+    tokens: int  # that reached replies
+    decode_seconds: float
+    waiting_seconds: float
+    status: Status
 
 
 class Failed(Struct, tag=True):
@@ -98,7 +119,7 @@ class Failed(Struct, tag=True):
 MAX_LOGPROBS = 20
 
 ToEngine = Generate | Abort | Shutdown
-FromEngine = Outputs | Ready | Status | Failed
+FromEngine = Outputs | Ready | Status | Survey | Steps | Failed
 
 
 class Addresses(Struct, frozen=True):

@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from server.backend import Backend, BackendError
+from server.dashboard import Reports
 from server.errors import error_response
 from server.generation import Core
 from server.guard import Guard, listed_origins
@@ -16,12 +17,13 @@ from server.routes import router
 from server.settings import ServerSettings
 
 
-def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
+def create_app(backend: Backend, settings: ServerSettings, reports: Reports | None = None) -> FastAPI:
     """Run it on the backend's event loop. It may listen while the model loads."""
     # FastAPI's documentation pages would load scripts from the internet.
     app = FastAPI(title="ktlite", version="1", docs_url=None, redoc_url=None)
     app.state.backend = backend
     app.state.settings = settings
+    app.state.reports = reports
     app.state.started = int(time.time())
     app.state.metrics = Metrics(backend)
     app.state.core = Core(backend, app.state.metrics, settings.max_queue)

@@ -217,6 +217,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     promotions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    saved_seconds: float = 0.0  # by speculation, against plain steps; negative if it has lost time
     repairs: dict[str, int] = field(default_factory=dict)  # repaired tool calls, by kind of repair
 
 

@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from server import dashboard
 from server.errors import error_response
 from server.settings import ServerSettings
 
@@ -24,7 +25,12 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        app = self._app if refusal is None else error_response(scope["path"], refusal)
+        if refusal is None:
+            app = self._app
+        elif (refusal.status_code, scope["path"]) == (401, dashboard.PATH):
+            app = dashboard.asking_for_key()
+        else:
+            app = error_response(scope["path"], refusal)
         await app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HTTPException | None:

@@ -55,6 +55,7 @@ class EngineCollector(Collector):
         yield CounterMetricFamily("ktlite_drafted_tokens", "Tokens proposed by speculation", stats.drafted_tokens)
         yield CounterMetricFamily("ktlite_accepted_tokens", "Drafted tokens that were kept", stats.accepted_tokens)
         yield _share("ktlite_draft_acceptance_rate", stats.accepted_tokens, stats.drafted_tokens)
+        yield GaugeMetricFamily("ktlite_speculation_saved_seconds", "Negative if time was lost", stats.saved_seconds)
 
         repairs = CounterMetricFamily("ktlite_tool_call_repairs", "Malformed tool calls repaired", labels=["kind"])
         for kind, count in stats.repairs.items():

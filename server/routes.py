@@ -1,8 +1,10 @@
 from fastapi import APIRouter, Request
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.responses import PlainTextResponse, Response
+from starlette.exceptions import HTTPException
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
-from server.backend import Backend
+from server import dashboard
+from server.backend import Backend, Unavailable
 from server.dialects.chat_reply import ChatReply
 from server.dialects.chat_request import ChatBody
 from server.dialects.completions import CompletionBody, CompletionReply
@@ -90,6 +92,27 @@ async def health(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
     return Response(request.app.state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get(dashboard.PATH, response_class=HTMLResponse)
+async def live_report(request: Request) -> Response:
+    """The expert-placement report, for a browser."""
+    try:
+        return dashboard.live(await _reports(request).page())
+    except Unavailable as error:
+        return dashboard.waiting(str(error))
+
+
+@router.get("/profile")
+async def profile(request: Request) -> Response:
+    """Totals of routing and timing, which `ktlite report URL` reads."""
+    return Response(await _reports(request).profile(), media_type="application/json")
+
+
+def _reports(request: Request) -> dashboard.Reports:
+    if request.app.state.reports is None:
+        raise HTTPException(404, "this server keeps no profile")
+    return request.app.state.reports
 
 
 def _exchange(request: Request, reply: Reply) -> Response:

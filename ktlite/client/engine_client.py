@@ -71,6 +71,12 @@ class EngineClient:
     def stats(self) -> Stats:
         return Stats(**asdict(self._link.status), repairs=dict(self._repairs))
 
+    async def profile(self) -> bytes:
+        """As `--profile` would write it now."""
+        if self._link.keeper is None:
+            raise Unavailable(self._link.down or "The model is still loading.")
+        return await asyncio.wrap_future(self._link.keeper.profile())
+
     async def prepare(self, request: GenerationRequest) -> Prepared:
         job = await asyncio.to_thread(self._prompter.prepare, request, self._engine())
         return _Prepared(job, self._prompter, self._link, self._repairs)

@@ -11,7 +11,21 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from ktlite.messages import Abort, Addresses, Failed, FromEngine, Generate, Output, Outputs, Ready, Status, ToEngine
+from ktlite.messages import (
+    Abort,
+    Addresses,
+    Failed,
+    FromEngine,
+    Generate,
+    Output,
+    Outputs,
+    Ready,
+    Status,
+    Steps,
+    Survey,
+    ToEngine,
+)
+from ktlite.profile.keeper import Keeper
 from server.backend import BackendError, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -58,6 +72,7 @@ class Link:
         self.last_heard = time.monotonic()
         self.status = Status()
         self.ready: Ready | None = None
+        self.keeper: Keeper | None = None
         self.down: str | None = None  # why no request is taken any more
         self.settled = asyncio.Event()  # ready or down
         self.failed = asyncio.Event()
@@ -115,6 +130,8 @@ class Link:
         self._requests.close(_LINGER_MS)
         self._replies.close(0)
         self._context.term()
+        if self.keeper:
+            self.keeper.close()
 
     def _handle(self, message: FromEngine) -> None:
         match message:
@@ -123,6 +140,12 @@ class Link:
                     self._deliver(output)
             case Status():
                 self.status = message
+                if self.keeper:
+                    self.keeper.save_if_due()
+            case Steps() if self.keeper:
+                self.keeper.add(message)
+            case Survey():
+                self.keeper = Keeper(message)
             case Ready():
                 self.ready = message
                 self.settled.set()

@@ -62,6 +62,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     speculate: Annotated[Literal["auto", "off", "dspark", "mtp", "lookup"], _help("Where drafts come from.")] = "auto"
     placement: Annotated[Literal["dynamic", "static"], _help("Whether hot experts follow the routing.")] = "dynamic"
+    profile: Annotated[str | None, _help("File that keeps routing and timing, for reports and the next start.")] = None
     dispatch: Annotated[Literal["auto", "doorbell", "zmq"], _help("How decode reaches the pools.")] = "auto"
     pcie_share: Annotated[Share | Auto, _help("Share of missed experts sent to the GPU, not to the pools.")] = "auto"
     cpu_threads: Annotated[Count | None, _help("Threads of all pools together. By default most cores.")] = None

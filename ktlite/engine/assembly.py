@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,6 +16,8 @@ from ktlite.engine.engine import Engine
 from ktlite.engine.loading import load_runner
 from ktlite.engine.machine import CUDA_RUNTIME, GB, Machine, choose_device, confined_to, read_machine
 from ktlite.engine.plan import Plan, make_plan
+from ktlite.engine.plan.device import DeviceSizes
+from ktlite.engine.survey import Earlier, survey
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement
 from ktlite.experts.slots import Slots
@@ -42,12 +45,13 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     architecture, device = describe_model(checkpoint, config), choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
+    earlier = Earlier.read(config, checkpoint, architecture)
     _announce(architecture, config, machine, plan)
 
     with ExitStack() as resources, torch.no_grad():
         if machine.gpu and config.gpu_memory is not None:
             resources.enter_context(_held_to(machine.gpu.memory, device))
-        host, slots = resources.enter_context(_open_experts(architecture, config, plan, device, sockets))
+        host, slots = resources.enter_context(_open_experts(architecture, config, plan, earlier, device, sockets))
         runner = load_runner(checkpoint, architecture, numerics, config, plan.device, host, slots)
 
         needs_snapshots = runner.state.snapshots.shape[1] > 0
@@ -56,6 +60,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
         resources.enter_context(closing(cache))
         if machine.gpu:
             resources.enter_context(confined_to(plan.cores.spare))
+        sizes = DeviceSizes(architecture, numerics, config, machine.gpu is not None)
         yield Engine(
             runner,
             Scheduler(cache, runner, config.max_num_seqs, needs_snapshots),
@@ -63,6 +68,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
             Ready(max_model_len=plan.device.max_model_len, vocab_size=architecture.vocab_size),
             plan.device.chunk,
             config.prefix_cache,
+            partial(survey, earlier, config, machine, plan, sizes, runner),
         )
 
 
@@ -78,12 +84,11 @@ def _held_to(budget: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _open_experts(
-    architecture: Architecture, config: Config, plan: Plan, device: torch.device, sockets: Path
+    architecture: Architecture, config: Config, plan: Plan, earlier: Earlier, device: torch.device, sockets: Path
 ) -> Iterator[tuple[HostExperts, Slots]]:
     shape, threads = architecture.experts, len(os.sched_getaffinity(0))
-    placement = Placement(
-        shape.layers, shape.per_layer, plan.device.hot_slots, config.promotion, fixed=plan.host.gpu_only
-    )
+    usage, fixed = earlier.for_placement(shape.draft_layers), plan.host.gpu_only
+    placement = Placement(shape.layers, shape.per_layer, plan.device.hot_slots, config.promotion, usage, fixed)
     host = HostExperts(
         shape,
         plan.cores.widths,

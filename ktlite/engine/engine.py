@@ -1,6 +1,7 @@
 """Requests in, tokens out. One thread owns the engine and calls `step` for as long as there is work."""
 
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
@@ -10,7 +11,8 @@ from ktlite.engine.outbox import Outbox
 from ktlite.engine.prefilling import Prefilling
 from ktlite.engine.reply import Reply
 from ktlite.engine.speculation import Speculation
-from ktlite.messages import Generate, Output, Ready, Status
+from ktlite.messages import Generate, Output, Ready, Status, Steps, Survey
+from ktlite.profile.recorder import Recorder
 from ktlite.runner.runner import Runner
 from ktlite.scheduler.scheduler import Scheduler
 from ktlite.scheduler.sequence import Sequence
@@ -26,9 +28,18 @@ class Grammars(Protocol):
 
 class Engine:
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, grammars: Grammars, limits: Ready, chunk: int, prefix_cache: bool
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        grammars: Grammars,
+        limits: Ready,
+        chunk: int,
+        prefix_cache: bool,
+        survey: Callable[[], Survey],
     ) -> None:
-        self.runner, self.scheduler, self.limits = runner, scheduler, limits
+        self.runner, self.scheduler, self.limits, self.survey = runner, scheduler, limits, survey
+        self._recorder = Recorder()
+        runner.experts.on_step = self._recorder.note_routing
         self._grammars, self._prefix_cache = grammars, prefix_cache
         self._outbox = Outbox(scheduler)
         self._decoding = Decoding(runner, scheduler, self._outbox)
@@ -61,22 +72,28 @@ class Engine:
 
     def step(self) -> list[Output]:
         """One decode step, or one layer of prefill."""
+        if self._rested:
+            self._recorder.lap(None, 0)
         self._rested = False
         self.scheduler.admit()
-        started = time.monotonic()
+        started, replying, prefilled = time.monotonic(), self._decoding.has_work, False
         if self._prefill_seconds > _PREFILL_TURN_S:
             self._decode_until, self._prefill_seconds = started + _DECODE_SHARE * self._prefill_seconds, 0
-        if self._decoding.has_work and (started < self._decode_until or not self._prefilling.has_work):
+        if replying and (started < self._decode_until or not self._prefilling.has_work):
             self.speculation.step()
             self._prefill_seconds = 0
         elif self._decoding.in_flight:
             self._decoding.drain()
         elif self._prefilling.has_work:
             self._prefilling.step()
+            prefilled = True
             self._prefill_seconds += time.monotonic() - started
         if not self._decoding.has_work:
             self.runner.experts.decode.end_burst()
-        return self._outbox.take()
+        outputs = self._outbox.take()
+        tokens = sum(len(output.tokens) for output in outputs)
+        self._recorder.lap(("waiting" if prefilled else "decode") if replying else None, tokens)
+        return outputs
 
     def rest(self) -> bool:
         """With no work: check the books once, and write the cache behind. Returns whether more is left to write."""
@@ -96,7 +113,12 @@ class Engine:
             promotions=experts.slots.promotions,
             drafted_tokens=self.speculation.drafted,
             accepted_tokens=self.speculation.accepted,
+            saved_seconds=self.speculation.policy.saved_seconds,
         )
+
+    def take_steps(self) -> Steps | None:
+        """For the profile: the decode steps since the last call, if there were any."""
+        return self._recorder.take(self.runner.experts.slots.placement.slot_of >= 0, self.status())
 
     def _check(self, request: Generate) -> None:
         """The front end has checked all this, but an id out of range would take the GPU down."""

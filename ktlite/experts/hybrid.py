@@ -1,5 +1,6 @@
 """The experts as the runner sees them: a way to compute them for each kind of batch, and promotion between steps."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -31,11 +32,12 @@ class HybridExperts:
         self.host, self.slots, self.rates = host, slots, rates
         self._kernels, self._uploader, self._dynamic = kernels, uploader, dynamic
         self.uses = self.hits = 0
+        self.on_step: Callable[[np.ndarray, np.ndarray], None] | None = None  # told the experts, and which missed
         shape = host.shape
         self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
         reachable = host.pinned or not slots.table.is_cuda  # a kernel can fetch only from pinned memory
-        shares = fetch_shares(rates, pcie_share, FEW_TOKENS * shape.top_k, len(slots.staging) * reachable)
-        self.decode = DecodeExperts(host, slots, kernels, shares, doorbell)
+        self.fetches = fetch_shares(rates, pcie_share, FEW_TOKENS * shape.top_k, len(slots.staging) * reachable)
+        self.decode = DecodeExperts(host, slots, kernels, self.fetches, doorbell)
         self._ring = UploadRing(host, slots)
         # With nowhere to upload to, the mailbox has room for a whole chunk.
         pool_pairs = host.mailbox.capacity * (1 if slots.staging else shape.top_k)
@@ -58,8 +60,11 @@ class HybridExperts:
         if drafting:
             self.slots.placement.warm(used.reshape(1, -1), np.zeros(1))
             return
+        missed = places[layers] < 0
         self.uses += used.size
-        self.hits += int((places[layers] >= 0).sum())
+        self.hits += used.size - int(np.count_nonzero(missed))
+        if self.on_step:
+            self.on_step(experts[layers], missed)
         self.slots.placement.observe(used.reshape(-1))
         if self._dynamic:
             self.slots.promote()

@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import click
+
+
+@click.command("report")
+@click.argument("source", metavar="FILE|URL")
+@click.option("--html", type=Path, metavar="FILE", help="Also write one self-contained page.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary.")
+def command(source: str, html: Path | None, as_json: bool) -> None:
+    """Show where the experts are and where a token's time goes.
+
+    Give the FILE that `serve --profile` keeps, or the URL of a running server.
+    """
+    from ktlite.reports.analysis import analyse
+    from ktlite.reports.page import write_page
+    from ktlite.reports.sources import load_profile
+    from ktlite.reports.summary import as_json_text, as_text
+
+    report = analyse(load_profile(source))
+    if html:
+        write_page(report, html)
+    click.echo(as_json_text(report) if as_json else as_text(report))

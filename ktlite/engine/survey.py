@@ -1,0 +1,123 @@
+"""The profile's side of start-up: the usage that places the experts, and what was chosen and measured."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from cpu_experts.bandwidth import read_bandwidth
+from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.config import Config
+from ktlite.engine.machine import GB, Machine
+from ktlite.engine.plan import Plan
+from ktlite.engine.plan.device import DeviceSizes
+from ktlite.experts.host import HostExperts
+from ktlite.layers.family import Architecture
+from ktlite.messages import Survey
+from ktlite.profile.files import earlier_usage
+from ktlite.profile.format import Pool, Profile, Setup, Shape, Usage, encode
+from ktlite.runner.runner import Runner
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 9
+_SAMPLE_BYTES = GB  # of each pool's memory: beyond the CPU's caches, and quickly read
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What `--profile` holds from earlier runs."""
+
+    path: Path | None
+    shape: Shape
+    usage: Usage
+
+    @classmethod
+    def read(cls, config: Config, checkpoint: Checkpoint, architecture: Architecture) -> "Earlier":
+        experts = architecture.experts
+        layers = experts.layers - experts.draft_layers
+        shape = Shape(
+            family=architecture.name,
+            layers=layers,
+            table_layers=min(checkpoint.config.get("num_hash_layers", 0), layers),
+            experts=experts.per_layer,
+            top_k=experts.top_k,
+            expert_bytes=experts.expert_bytes,
+        )
+        path = Path(config.profile).expanduser().resolve() if config.profile else None
+        usage = earlier_usage(path, shape)
+        if usage.tokens:
+            log.info("Placing experts by the %d tokens counted in %s", usage.tokens, path)
+        return cls(path, shape, usage)
+
+    def for_placement(self, draft_layers: int) -> np.ndarray:
+        """A draft head's layers are not counted, so they get as many slots as the average layer."""
+        usage = self.usage.per_token(self.shape)
+        return np.vstack([usage, *[np.sort(usage).mean(0)] * draft_layers])
+
+
+def survey(
+    earlier: Earlier, config: Config, machine: Machine, plan: Plan, sizes: DeviceSizes, runner: Runner
+) -> Survey:
+    """Uses the pools, so call it before the first request."""
+    experts, device = runner.experts, plan.device
+    host, rates = experts.host, experts.rates if machine.gpu and experts.slots.staging else None
+    values = _worth_predicting(device.gpu_experts, device.most_gpu_experts, host.shape.per_layer)
+    slots = {value: sizes.slots(value)[0] for value in values}
+    setup = Setup(
+        model=config.served_model_name or config.model,
+        gpu=machine.gpu.name if machine.gpu else None,
+        gpu_experts=device.gpu_experts,
+        most_gpu_experts=device.most_gpu_experts,
+        slots={value: count for value, count in slots.items() if count >= plan.host.gpu_only},
+        gpu_only=plan.host.gpu_only,
+        dynamic=config.placement == "dynamic",
+        promotion=config.promotion,
+        speculate=runner.speculate,
+        tier=str(plan.tier),
+        pools=[_pool(host, plan, part) for part in range(len(plan.cores.pools))],
+        pool_seconds=rates.pool_read if rates else _pool_seconds(host),
+        upload_seconds=rates.upload if rates else None,
+        contention=rates.contention if rates else 1.0,
+        fetches=experts.fetches.tolist() if rates else [0],
+    )
+    profile = Profile(shape=earlier.shape, setup=setup, usage=earlier.usage)
+    return Survey(encode(profile), earlier.path and str(earlier.path))
+
+
+def _worth_predicting(now: int, most: int, per_layer: int) -> set[int]:
+    shares = (per_layer // divisor for divisor in (16, 8, 4, 2, 1))
+    return {0, now // 2, now, min(2 * now, per_layer), most, 3 * per_layer // 4, *shares}
+
+
+class _Region(NamedTuple):
+    """One pool's part of the store, as a store of its own."""
+
+    memory: np.ndarray
+    region_starts: tuple[int, ...] = (0,)
+
+
+def _pool(host: HostExperts, plan: Plan, part: int) -> Pool:
+    spec, (start, slice_bytes) = plan.cores.pools[part], host.regions[part]
+    size = min(slice_bytes * host.store.count, _SAMPLE_BYTES) >> 20 << 20  # it is read a MiB at a time
+    region = _Region(host.store.memory[start : start + size])
+    limit = read_bandwidth(region, [spec]) if size else None  # type: ignore[arg-type]
+    return Pool(node=spec.node, threads=len(spec.cpus), slice_bytes=slice_bytes, limit=limit)
+
+
+def _pool_seconds(host: HostExperts) -> float | None:
+    """For each expert of a token that misses them all."""
+    mailbox, top_k, laps = host.mailbox, host.shape.top_k, []
+    if host.store.count < top_k:
+        return None
+    mailbox.x[0], mailbox.weights[0] = 1, 1
+    for places in np.arange(_ROUNDS * top_k).reshape(_ROUNDS, top_k) % host.store.count:
+        mailbox.experts[0], started = places, time.perf_counter()
+        host.pools.submit(1)
+        host.pools.wait()
+        laps.append(time.perf_counter() - started)
+    return median(laps) / top_k
