@@ -1,0 +1,108 @@
+"""However and whenever the server ends, it says why and leaves nothing behind."""
+
+import os
+import shutil
+import signal
+import socket
+
+import httpx
+import psutil
+import pytest
+
+from tests.end_to_end.replies import CHAT, conversation, ending_of, events_in
+from tests.end_to_end.servers import serving, wait_until
+from tests.ktlite.checkpoint.editing import edit_json
+from tests.ktlite.checkpoint.stand_in_hub import MODEL, serving_hub
+
+
+def press_ctrl_c(server):
+    os.killpg(server.process.pid, signal.SIGINT)
+
+
+def terminate(server):
+    server.process.terminate()
+
+
+def health_before_ready(server):
+    connections = psutil.Process(server.process.pid).net_connections()
+    (port,) = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+    response = httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, timeout=30)
+    return response.status_code, response.json()["status"]
+
+
+@pytest.mark.parametrize("end", [press_ctrl_c, terminate])
+def test_during_a_download(tiny_model, tmp_path, end):
+    with serving_hub(tiny_model) as hub:
+        hub.weights_flow.clear()
+        settings = {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": "0"}
+        with serving(MODEL, **settings, HF_HUB_DISABLE_IMPLICIT_TOKEN="1", HF_HUB_DISABLE_TELEMETRY="1") as server:
+            wait_until(lambda: any(name.endswith(".safetensors") for name in hub.downloads))
+            assert health_before_ready(server) == (503, "loading")
+            with server.leaving_nothing():
+                end(server)
+            assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("flags", [(), ("--in-process",)])
+def test_ctrl_c_as_the_scheduler_starts(tiny_flags, flags):
+    with serving(*tiny_flags, *flags) as server:
+        server.wait_for("Starting the scheduler")
+        with server.leaving_nothing():
+            press_ctrl_c(server)
+        assert "Traceback" not in server.log and "Ready" not in server.log
+
+
+def test_sigterm_while_loading(tiny_flags):
+    with serving(*tiny_flags) as server:
+        wait_until(lambda: server.pools, 120)[0].suspend()  # loading now waits for it
+        assert health_before_ready(server) == (503, "loading")
+        with server.leaving_nothing():
+            terminate(server)
+        assert server.process.returncode == 0 and "Traceback" not in server.log
+
+
+def test_ctrl_c_gives_an_open_request_its_ending(tiny_flags):
+    with serving(*tiny_flags) as server, server.http() as http:
+        body = conversation(CHAT, "Hi", 999, stream=True, ignore_eos=True)
+        with server.leaving_nothing(), http.stream("POST", CHAT, json=body) as response:
+            events = events_in(response.iter_lines())
+            next(events)
+            press_ctrl_c(server)
+            (ending,) = filter(ending_of, events)
+        assert "shutting down" in ending["error"]["message"]
+        assert server.process.returncode == 0 and "Traceback" not in server.log
+
+
+def test_sigkill_of_the_parent(tiny_flags):
+    with serving(*tiny_flags) as server:
+        assert server.url
+        (sockets,) = server.temporary.glob("ktlite*")
+        assert sockets.stat().st_mode & 0o777 == 0o700 and list(sockets.iterdir())
+        shared = {region.path for region in server.pools[0].memory_maps()}
+        assert any("memfd:" in path for path in shared) and not any(path.startswith("/dev/shm") for path in shared)
+        with server.leaving_nothing():
+            server.scheduler.suspend()  # so it can have no part in the cleaning
+            server.process.kill()
+
+
+def refusal(*flags):
+    with serving(*flags) as server:
+        assert server.process.wait(120) == 1
+        assert "Traceback" not in server.log and not list(server.temporary.glob("ktlite*"))
+        return server.log
+
+
+def test_a_port_in_use_is_the_first_and_only_message():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        (line,) = refusal("no such folder", "--port", taken.getsockname()[1]).splitlines()
+    assert line.startswith("Error: Cannot listen on 127.0.0.1:")
+
+
+def test_a_bad_checkpoint_is_one_message_whichever_process_finds_it(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_json(folder / "config.json", lambda config: config.update(o_lora_rank=256))
+    log = refusal(folder, "--device", "cpu")
+    assert log.count("has the shape") == 1 and log.splitlines()[-1].startswith("Error: layers.0.attn.wo_a.weight in")
+    os.truncate(shard := folder / "model-00002-of-00004.safetensors", 99999)
+    (line,) = refusal(folder).splitlines()
+    assert line.startswith(f"Error: {shard} is cut short")
