@@ -8,6 +8,8 @@ from ktlite.scheduler.sequence import Sequence
 
 SHORT_TOKENS = 2048  # a prompt with no more than this left to compute runs beside a long one, not behind it
 SNAPSHOT_INTERVAL = 8192
+# Marks are never superseded. A client that changes every reply forks at every turn, and would fill all slots with them.
+_MARKED_FORK_GAIN = 1.125  # how many times longer than the cached prefix a fork must be to count as a mark
 
 
 class Piece(NamedTuple):
@@ -39,9 +41,11 @@ def snapshot_points(piece: Piece) -> dict[int, SnapshotKind]:
     """Positions inside the piece at which a later prompt is likely to resume, the most useful first."""
     sequence, start, end = piece
     prompt_end = len(sequence.tokens) - 1
+    fork_is_mark = sequence.fork >= _MARKED_FORK_GAIN * (sequence.cached_tokens or 0)
     wanted = [
         (prompt_end, SnapshotKind.PROMPT_END),
         *((mark, SnapshotKind.MARK) for mark in sorted(sequence.marks)),
+        (sequence.fork, SnapshotKind.MARK if fork_is_mark else SnapshotKind.INTERVAL),
         # A request that is dropped keeps its finished chunks.
         (min(end, prompt_end), SnapshotKind.INTERVAL),
         *((position, SnapshotKind.INTERVAL) for position in range(0, end, SNAPSHOT_INTERVAL)),

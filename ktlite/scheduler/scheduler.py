@@ -132,13 +132,12 @@ class Scheduler:
         self._lanes.map_pages(lane, 0, sequence.pages)
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        if matched_pages > len(hit.pages):
-            sequence.marks.add(matched_pages * PAGE_TOKENS)  # prompts part here, and may again
+        sequence.fork = matched_pages * PAGE_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             log.info(
                 "%s: %d prompt tokens, %d cached; the match with earlier prompts ended at token %d",
-                *(sequence.request.id, len(sequence.tokens), cached, matched_pages * PAGE_TOKENS),
+                *(sequence.request.id, len(sequence.tokens), cached, sequence.fork),
             )
         return True
 

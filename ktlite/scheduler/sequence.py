@@ -18,6 +18,7 @@ class Sequence:
 
     # While it is admitted:
     lane: int = PADDING_LANE
+    fork: int = 0  # where it parts from an earlier prompt, as later ones may too
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # positions whose state is known to be good
     queued: int = 0  # further positions, in decode steps that the host has not read

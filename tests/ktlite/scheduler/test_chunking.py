@@ -38,6 +38,13 @@ def test_every_prompt_is_either_short_or_long(chunk):
         assert spans(short_pieces(candidates, chunk, 1) + long_pieces(candidates, chunk)) == [(0, min(length, chunk))]
 
 
+@pytest.mark.parametrize(("cached", "kind"), [(0, MARK), (2048, MARK), (3840, INTERVAL)])
+def test_a_fork_is_a_mark_only_if_it_adds_much_to_what_was_cached(cached, kind):
+    sequence = prompt(5000, cached)
+    sequence.cached_tokens, sequence.fork = cached, 4096
+    assert snapshot_points(Piece(sequence, cached, 5000)) == {4992: END, 4096: kind}
+
+
 @pytest.mark.parametrize(
     ("length", "start", "end", "marks", "expected"),
     [

@@ -188,3 +188,14 @@ def test_random_work_reads_only_its_own_past_and_always_ends(seed, snapshots):
     assert all(each.generated == each.request.max_tokens for each in added if each not in removed)
     assert rig.cache.held_pages == 0
     assert len(list(iter(rig.cache.reserve_snapshot, None))) == snapshots
+
+
+@pytest.mark.parametrize("sent_back", [0, 130, 260])
+def test_a_client_that_changes_every_reply_keeps_resuming_at_its_last_turn(sent_back):
+    rig, prompt, known = Rig(pages=100, snapshots=4), [0] * 1200, 0
+    for turn in range(1, 9):
+        sequence = rig.start(prompt, max_tokens=260)
+        assert sequence.cached_tokens >= known - PAGE_TOKENS
+        while rig.decode():
+            pass
+        prompt, known = sequence.tokens[: len(prompt) + sent_back] + [turn] * 200, len(prompt)
