@@ -72,7 +72,7 @@ def together(work: Any) -> Any:
 @inner
 def claim(board: np.ndarray) -> int:
     """0, 1, 2 and so on within a task, each to one thread."""
-    return np.int64(fetch_add(board, _CLAIMED, 1))
+    return fetch_add(board, _CLAIMED, 1)
 
 
 @inner
