@@ -16,7 +16,7 @@ from tests.end_to_end.servers import serving
 
 KEY = {"Authorization": "Bearer sesame"}
 BOUNDED = settings(
-    max_examples=4,
+    max_examples=5,
     derandomize=True,
     database=None,
     deadline=None,
@@ -99,6 +99,8 @@ def test_schemathesis_finds_no_server_error(servers, mode):
         @BOUNDED
         @given(schema[path]["POST"].as_strategy(generation_mode=mode))
         def check(case):
+            if mode == schemathesis.GenerationMode.POSITIVE:  # or many choices would each fill the context
+                case.body |= dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens"], 1)
             statuses.add(case.call_and_validate(headers=KEY, checks=[not_a_server_error], timeout=120).status_code)
 
         check()
