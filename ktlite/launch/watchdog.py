@@ -29,6 +29,7 @@ class Stage(NamedTuple):
 
 _LOADING = Stage("loading", 600)
 _COMPILING = Stage("compiling a kernel", 600)
+_DECODE = Stage("decode", 30)
 # The innermost of these modules on the stack names the stage.
 STAGES = {
     "triton.compiler.compiler": _COMPILING,
@@ -37,7 +38,8 @@ STAGES = {
     "cpu_experts.pools": Stage("waiting for the expert pools", 1000),  # which have deadlines of their own
     "ktlite.engine.assembly": _LOADING,
     "ktlite.engine.prefilling": Stage("prefill", 180),
-    "ktlite.engine.decoding": Stage("decode", 30),
+    "ktlite.engine.decoding": _DECODE,
+    "ktlite.engine.speculation": _DECODE,
     "ktlite.engine.service": Stage("scheduling", 60),
 }
 
