@@ -47,7 +47,7 @@ def define_activate(module: ir.Module, tier: Tier, width: int, limit: float) -> 
     with e.repeat(count) as row:
         gate = _clamp(e, e.read(e.at(gates, row, 4 * BLOCK), _FLOATS), -math.inf, limit)
         up = _clamp(e, e.read(e.at(ups, row, 4 * BLOCK), _FLOATS), -limit, limit)
-        silu = e.fdiv(gate, e.fadd(like(gate, 1.0), _exp(e, e.fneg(gate))))
+        silu = e.fdiv(gate, e.fadd(like(gate, 1.0), exp(e, e.fneg(gate))))
         weight = e.splat(e.read(e.at(weights, row, 4), F32), BLOCK)
         _pack_block(e, tier, e.fmul(e.fmul(silu, up), weight), e.at(packed, row, row_bytes(tier, width)))
     e.ret_void()
@@ -79,7 +79,7 @@ def _clamp(e: Emitter, values: Value, low: float, high: float) -> Value:
     return values
 
 
-def _exp(e: Emitter, x: Value) -> Value:
+def exp(e: Emitter, x: Value) -> Value:
     """exp(r) × 2ⁿ with |r| ≤ ln(2) / 2, where a short series is as good as float32. Infinite above about 88."""
     x = _clamp(e, x, -87.0, 89.0)
     rounded = e.multiply_add(x, like(x, 1 / math.log(2)), like(x, _ROUNDER))

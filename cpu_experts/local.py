@@ -1,25 +1,26 @@
-"""Experts computed on the calling thread: the scheduler's hot experts when there is no GPU."""
+"""Experts computed in the calling process: the scheduler's hot experts when there is no GPU."""
 
 from itertools import accumulate
 
 import numpy as np
 
-from cpu_experts.job import create_job
+from cpu_experts.crew import Crew, together
+from cpu_experts.job import Job, create_job, plan, work
 from cpu_experts.layout import ExpertLayout
-from cpu_experts.team import create_signals, lead
+from cpu_experts.native import entry, inner
 from cpu_experts.tiers import Tier
 
 
 class LocalExperts:
     """`memory` is uint8 [slots, expert_bytes]. Its contents may change between calls. For one thread at a time."""
 
-    def __init__(self, memory: np.ndarray, layout: ExpertLayout, tier: Tier) -> None:
+    def __init__(self, memory: np.ndarray, layout: ExpertLayout, tier: Tier, threads: int = 1) -> None:
         if memory.dtype != np.uint8 or memory.shape[1:] != (layout.expert_bytes,) or not memory.flags.c_contiguous:
             raise ValueError(
                 f"slots must be contiguous uint8 [n, {layout.expert_bytes}], not {memory.dtype} {memory.shape}"
             )
         self._memory, self._layout, self._tier = memory, layout, Tier(tier)
-        self._signals = create_signals()
+        self.crew = Crew(threads)
         self._reserve(1, 1)
         # Compiles now, so that no request has to wait for it.
         self.compute(np.zeros((1, layout.hidden), np.float32), np.full((1, 1), -1), np.zeros((1, 1)))
@@ -34,7 +35,7 @@ class LocalExperts:
         x, slots, weights = _plain(x, np.float32), _plain(slots, np.int32), _plain(weights, np.float32)
         parts = np.empty((len(self._jobs), *x.shape), np.float32)
         for job, out in zip(self._jobs, parts, strict=True):
-            if not lead(self._signals, job, x, slots, weights, out):
+            if not _compute(self.crew.board, job, x, slots, weights, out):
                 raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
         return parts[0] if len(parts) == 1 else parts.sum(0)
 
@@ -42,7 +43,7 @@ class LocalExperts:
         self._tokens, self._top_k = tokens, top_k
         starts = accumulate(self._layout.slice_bytes[:-1], initial=0)
         self._jobs = [
-            create_job(self._memory[:, start:], self._layout, part, self._tier, 1, tokens, top_k)
+            create_job(self._memory[:, start:], self._layout, part, self._tier, self.crew.size, tokens, top_k)
             for part, start in enumerate(starts)
         ]
 
@@ -50,3 +51,21 @@ class LocalExperts:
 def _plain(array: np.ndarray, dtype: type) -> np.ndarray:
     """Any other kind of array would make numba compile again."""
     return array if array.dtype == dtype and array.flags.carray else np.array(array, dtype, order="C")
+
+
+@inner
+def _work(thread: int, job: Job, out: np.ndarray) -> None:
+    work(job, thread, out)
+
+
+_share = together(_work)
+
+
+@entry
+def _compute(
+    board: np.ndarray, job: Job, x: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.ndarray
+) -> bool:
+    if not plan(job, x, slots, weights):
+        return False
+    _share(board, (job, out))
+    return True

@@ -68,6 +68,10 @@ class Pools:
     def pids(self) -> tuple[int, ...]:
         return tuple(pool.pid for pool in self._pools)
 
+    @property
+    def threads(self) -> int:
+        return sum(len(spec.cpus) for spec in self._specs)
+
     def wait_ready(self) -> None:
         """Call it once the store is filled, because the pools now map its pages."""
         if self._context.closed:

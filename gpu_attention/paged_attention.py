@@ -35,15 +35,15 @@ def paged_attention_twin(heads: Tensor, pages: Tensor, scale: float, frequencies
     """Store these tokens' keys and values, and attend, giving [T, H, d].
 
     heads is [T, H + 2 G, d]: queries, keys and values. The first two are turned here, with channel i paired to
-    i + d / 2. pages is [pages, PAGE_TOKENS, 2 G × d], of the same type.
+    i + d / 2. pages is [pages, PAGE_TOKENS, 2 G × d], of the same type unless heads is float32 on a CPU.
     """
     width = heads.shape[2]
     groups = pages.shape[2] // width // 2
     low, high = heads[:, :-groups].float().chunk(2, -1)
     turned = torch.cat(turn(low, high, tokens.positions, frequencies), -1)
-    queries, fresh = turned[:, :-groups], torch.cat([turned[:, -groups:].to(pages.dtype), heads[:, -groups:]], 1)
+    queries, fresh = turned[:, :-groups], torch.cat([turned[:, -groups:], heads[:, -groups:]], 1)
     page = tokens.page_table[tokens.lanes, tokens.positions // PAGE_TOKENS]
-    pages[page, tokens.positions % PAGE_TOKENS] = fresh.flatten(1)
+    pages[page, tokens.positions % PAGE_TOKENS] = fresh.flatten(1).to(pages.dtype)
 
     out = torch.empty_like(queries, dtype=heads.dtype)
     for run in tokens.runs:

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from cpu_experts.activations import _exp
+from cpu_experts.activations import exp
 from cpu_experts.crew import Crew, claim, together
 from cpu_experts.dense.tiles import STEP, blend, dot, emitted
 from cpu_experts.intrinsics import address_of
@@ -86,7 +86,7 @@ def _emit_soften(e: Emitter, address: Value, visible: Value, peak: Value) -> Val
         low, high = _halves(e, peaks)
         peaks = e.select(e.fcmp_ordered(">", low, high), low, high)
     peak = e.intrinsic("maxnum.f32", F32, peak, e.extract_element(peaks, I32(0)))
-    shares = e.select(seen, _exp(e, e.fsub(scores, e.splat(peak, PAGE_ROWS))), like(scores, 0.0))
+    shares = e.select(seen, exp(e, e.fsub(scores, e.splat(peak, PAGE_ROWS))), like(scores, 0.0))
     e.write(address, shares)
     while shares.type.count > 1:
         shares = e.fadd(*_halves(e, shares))

@@ -86,7 +86,8 @@ def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
         return replace(Kernels.triton(), post_misses=post_misses_twin, collect_answers=collect_answers_twin)
     if on_gpu:
         return Kernels.triton()
-    return with_local_experts(Kernels.twins(), LocalExperts(slots.weights.memory.numpy(), host.store.layout, host.tier))
+    local = LocalExperts(slots.weights.memory.numpy(), host.store.layout, host.tier, host.pools.threads)
+    return with_local_experts(Kernels.twins(), local)
 
 
 def _rates(host: HostExperts, slots: Slots) -> Rates:

@@ -32,7 +32,7 @@ _BITS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float
 
 
 def with_local_experts(kernels: Kernels, local: LocalExperts) -> Kernels:
-    dense = _Dense(Crew(torch.get_num_threads()))
+    dense = _Dense(local.crew)
     return replace(
         kernels,
         linear=dense.linear,
@@ -82,10 +82,11 @@ class _Dense:
 def _add_rms_norm(
     residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    """The norm stays float32 whatever `dtype` is: every kernel that reads it would only widen it again."""
     inputs = residual.numpy(), _floats(update), float(multiplier), weight.numpy(), float(eps)
     total, normed = np.empty_like(inputs[0]), np.empty_like(inputs[0])
     tokenwise.add_rms_norm(*inputs, total, normed)
-    return torch.from_numpy(total), _tensor(normed, dtype)
+    return torch.from_numpy(total), torch.from_numpy(normed)
 
 
 def _route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cpu_experts import team
+import cpu_experts.local
 from cpu_experts.layout import ExpertLayout
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier, supported_tiers
@@ -100,7 +100,7 @@ def test_any_kind_of_array_runs_without_compiling(bank, experts):
     want = experts.compute(x, slots, weights)
     x.flags.writeable = False
     np.testing.assert_array_equal(experts.compute(x, slots.astype(np.int64), np.asfortranarray(weights)), want)
-    assert len(team.lead.signatures) == 1
+    assert len(cpu_experts.local._compute.signatures) == 1
 
 
 def test_bad_input_is_refused(bank, experts, tier):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from cpu_experts.tiers import Tier
 from gpu_attention.tokens import FEW_TOKENS
 from ktlite.config import Config
@@ -10,11 +12,12 @@ from ktlite.engine.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.engine.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
 from ktlite.engine.plan.host import HostPlan, HostSizes
 from ktlite.errors import ConfigError
-from ktlite.layers.family import Architecture, Numerics
+from ktlite.layers.family import Architecture, ExpertShape, Numerics
 
 __all__ = ["GB", "TILE_TOKENS", "MemoryPlan", "Plan", "make_plan"]
 
 _MAILBOX_TOKENS = 2048  # on a GPU, the most choices of one layer of prefill that the pools take
+_SPARE_RAM_SHARE = 0.125  # without a GPU, the most that a second copy of all experts may take
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
             raise ConfigError(f"{error} {host_sizes.cache_remedy()}".rstrip()) from None
         host, mailbox_tokens = host_sizes.plan(), _MAILBOX_TOKENS
     else:
-        hot = 0 if config.gpu_experts == "auto" else device_sizes.slots(config.gpu_experts)[0]
+        if config.gpu_experts == "auto":
+            config = replace(config, gpu_experts=_hot_without_gpu(model.experts, machine, cores))
+        hot = device_sizes.slots(int(config.gpu_experts))[0]
         device = plan_device(device_sizes, config, host_sizes.left_for_cpu_device(hot), least_hot=0)
         host, mailbox_tokens = host_sizes.plan(cpu_device=device.total), max(device.chunk, FEW_TOKENS)
 
@@ -52,3 +57,9 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
             f"which leaves {device.hot_slots - host.gpu_only} slots to follow the routing."
         )
     return Plan(device, host, cores, tier, mailbox_tokens, tuple(notices))
+
+
+def _hot_without_gpu(shape: ExpertShape, machine: Machine, cores: Cores) -> int:
+    """All or none. The scheduler's threads are as fast as a single pool's, and spare each layer a round trip."""
+    small = shape.count * shape.expert_bytes <= _SPARE_RAM_SHARE * machine.topology.available_memory
+    return shape.per_layer if small and len(cores.pools) == 1 else 0

@@ -23,7 +23,9 @@ FP8, TWINS = torch.float8_e4m3fn, Kernels.twins()
 @pytest.fixture(scope="module")
 def kernels():
     layout = ExpertLayout(32, (32,), 1.0)
-    return with_local_experts(TWINS, LocalExperts(np.zeros((0, layout.expert_bytes), np.uint8), layout, Tier.PORTABLE))
+    return with_local_experts(
+        TWINS, LocalExperts(np.zeros((0, layout.expert_bytes), np.uint8), layout, Tier.PORTABLE, threads=3)
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -105,9 +107,8 @@ def test_a_nan_key_reaches_its_own_sequence_only(kernels, dtype):
     assert_only_nan(kernels.paged_attention(heads, *rest), 1)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16])
-def test_add_rms_norm(kernels, dtype):
-    arguments = torch.randn(5, 100), torch.randn(5, 100).to(BF16), 0.22, batches.gains(100), 0.1, dtype
+def test_add_rms_norm(kernels):
+    arguments = torch.randn(5, 100), torch.randn(5, 100).to(BF16), 0.22, batches.gains(100), 0.1, F32
     for got, want in zip(kernels.add_rms_norm(*arguments), TWINS.add_rms_norm(*arguments), strict=True):
         assert_near(got, want)
 
