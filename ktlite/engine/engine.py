@@ -100,6 +100,7 @@ class Engine:
         if not self._rested:
             self._rested = True
             self.scheduler.cache.audit()
+            self._prefilling.rest()
         return self.scheduler.cache.idle()
 
     def status(self) -> Status:

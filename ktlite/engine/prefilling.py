@@ -1,6 +1,7 @@
 """Prefill, one layer at a time, so that decode, short prompts and aborts never wait for a whole chunk."""
 
 import logging
+import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class Prefilling:
 
     def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox, chunk: int) -> None:
         self._runner, self._scheduler, self._outbox, self.chunk = runner, scheduler, outbox, chunk
+        self._planned_chunk = chunk
         self._jobs: dict[str, _Job] = {}
         self._owed_to_short = 0.0  # seconds
         self._logged = time.monotonic()
@@ -61,6 +63,10 @@ class Prefilling:
             self._retreat(job)
         took = time.monotonic() - started
         self._owed_to_short = contested * (self._owed_to_short + (_SHORT_SHARE * took if kind == "long" else -took))
+
+    def rest(self) -> None:
+        """Whatever took the memory may be gone by the next request."""
+        self.chunk = self._planned_chunk
 
     def abort(self, sequence: Sequence) -> bool:
         """Returns whether a job holds the sequence, and will see to its removal."""
@@ -92,8 +98,8 @@ class Prefilling:
         can_shrink = tokens > PAGE_TOKENS
         if can_shrink:
             self.chunk = max(tokens // 2 // PAGE_TOKENS, 1) * PAGE_TOKENS
-            log.warning("Out of GPU memory. Prefill goes on in chunks of %d tokens, which is slower", self.chunk)
-        for (sequence, _, _), snapshots in zip(job.pieces, job.snapshots, strict=True):
+            log.warning("Out of GPU memory. Until it is idle, prefill takes slower chunks of %d tokens", self.chunk)
+        for (sequence, _, _), snapshots in zip(reversed(job.pieces), reversed(job.snapshots), strict=True):
             self._discard(snapshots)
             if sequence not in self._outbox.replies:
                 continue
@@ -137,8 +143,9 @@ class Prefilling:
         finite = torch.stack([hidden.sum(dtype=torch.float32) for hidden in outputs]).isfinite().tolist()
         for piece, snapshots, hidden, is_finite in zip(job.pieces, job.snapshots, outputs, finite, strict=True):
             sequence = piece.sequence
+            is_finite = is_finite and self._score(piece, hidden)
             if is_finite:
-                self._keep(piece, snapshots, hidden)
+                self._keep(piece, snapshots)
             else:
                 self._discard(snapshots)
             if sequence in job.aborted:
@@ -152,16 +159,22 @@ class Prefilling:
         if last_rows:
             self._draw_first_tokens(last_rows)
 
-    def _keep(self, piece: Piece, snapshots: Snapshots, hidden: Tensor) -> None:
+    def _score(self, piece: Piece, hidden: Tensor) -> bool:
+        """Add the prompt's log-probabilities to the reply, if they are wanted. Returns whether they are finite."""
         sequence, start, end = piece
         request = sequence.request
+        if not request.prompt_logprobs or sequence.generated:
+            return True
+        scores = self._runner.prefiller.score(hidden, request.prompt[start + 1 : end + 1], request.logprobs or 0)
+        self._outbox.replies[sequence].prompt_logprobs += scores
+        return all(math.isfinite(score.chosen) for score in scores)
+
+    def _keep(self, piece: Piece, snapshots: Snapshots) -> None:
+        sequence, start, end = piece
         self._scheduler.advance(sequence, end - start)
         for order, kind in sorted(snapshots.items()):
             self._scheduler.cache.publish_snapshot(sequence.keys, order.position // PAGE_TOKENS, order.slot, kind)
         snapshots.clear()
-        if request.prompt_logprobs and not sequence.generated:
-            scores = self._runner.prefiller.score(hidden, request.prompt[start + 1 : end + 1], request.logprobs or 0)
-            self._outbox.replies[sequence].prompt_logprobs += scores
 
     def _discard(self, snapshots: Snapshots) -> None:
         for order in snapshots:
