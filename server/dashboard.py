@@ -59,12 +59,13 @@ addEventListener("submit", (event) => {
 });
 refresh();
 """
-_ALERT = "position: fixed; top: 12px; right: 12px; padding: 8px; border-radius: 8px; background: #b3261e; color: #fff"
+_ALERT = "position: fixed; top: 12px; right: 12px; padding: 8px 14px; background: #b3261e; color: #fff"
 _NOTICE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,"><title>ktlite</title>
 <style>:root {{ color-scheme: light dark; font: 16px system-ui, sans-serif; }}
-main {{ max-width: 28em; margin: 25vh auto; padding: 1em; }} input, button {{ padding: 0.4em 0.7em; font: inherit; }}</style>
+main {{ max-width: 28em; margin: 25vh auto; padding: 1em; }}
+input, button {{ padding: 0.4em 0.7em; font: inherit; }}</style>
 </head><body><main><h1>ktlite</h1>{}</main></body></html>"""
 _FORM = """<form><p><label for="key">This server asks for its API key. Only this tab will keep it.</label></p>
 <input id="key" type="password" required autofocus> <button>Show the dashboard</button></form>"""

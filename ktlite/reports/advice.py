@@ -42,7 +42,7 @@ def _slots(report: Report, decoding: Decoding) -> Iterator[str]:
         )
     elif faster:
         yield (
-            f"The card is as full as is useful. With {size(faster[0].more_bytes)} more, --gpu-experts "
+            f"Nothing that fits this card would gain much. With {size(faster[0].more_bytes)} more, --gpu-experts "
             f"{faster[0].gpu_experts} should give about {faster[0].tokens_per_second:.0f} tokens/s, against "
             f"{speed:.0f} now. A shorter --max-model-len or a lower --max-num-seqs frees some memory."
         )

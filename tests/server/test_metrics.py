@@ -24,6 +24,11 @@ def test_engine_figures(http, backend):
     assert found["ktlite_tool_call_repairs_total", "tag"] == 2
 
 
+def test_speculations_gain_may_be_negative(http, backend):
+    backend.statistics = Stats(saved_seconds=-0.5)
+    assert samples(http)["ktlite_speculation_saved_seconds",] == -0.5
+
+
 def test_each_server_counts_its_own_replies(serve, http):
     fresh = serve()
     for client in (fresh, fresh, http):

@@ -1,0 +1,54 @@
+"""Against real runs of the engine, on a checkpoint whose routing has V4's skew and reuse."""
+
+import numpy as np
+import pytest
+
+from ktlite.bench.synthetic import write_checkpoint
+from ktlite.profile.files import read_profile
+from ktlite.profile.format import ProfileError
+from ktlite.profile.keeper import Keeper
+from ktlite.reports.analysis import analyse
+from tests.ktlite.engine.harness import DEVICES, running
+
+TOKENS = 140
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("synthetic"), layers=2, experts=64, pattern="repeating")
+
+
+def run(folder, path, streams=1, **settings):
+    """Returns the report, and the hit rate by the engine's own counters."""
+    with running(folder, profile=str(path), **settings) as harness:
+        keeper = Keeper(harness.engine.survey())
+        for stream in range(streams):
+            harness.add(range(100 + 900 * stream, 108 + 900 * stream), 1 + TOKENS)
+        harness.run()
+        keeper.add(harness.engine.take_steps())
+        keeper.close()
+        status = harness.engine.status()
+    return analyse(read_profile(path)), status.expert_hits / status.expert_uses
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("streams", [1, 3])
+def test_the_predicted_hit_rate_is_within_three_points(folder, tmp_path, streams, device):
+    runs = {size: run(folder, tmp_path / f"{size}", streams, gpu_experts=size, device=device) for size in (8, 16)}
+    assert runs[16][1] > runs[8][1] + 0.1
+    for size, other in ((8, 16), (16, 8)):
+        report, hit_rate = runs[size]
+        assert (report.decoding.tokens, report.decoding.hit_rate) == (streams * TOKENS, pytest.approx(hit_rate))
+        predicted = {each.gpu_experts: each.hit_rate for each in report.decoding.predictions}
+        assert predicted[other] == pytest.approx(runs[other][1], abs=0.03)
+
+
+def test_the_next_start_places_experts_from_the_profile(folder, v4_folder, tmp_path):
+    path, settings = tmp_path / "profile", {"gpu_experts": 8, "placement": "static"}
+    first, blind = run(folder, path, **settings)
+    second, informed = run(folder, path, **settings)
+    best = np.sort(first.usage.counts, axis=None)[-16:].sum() / np.sum(first.usage.counts)
+    assert informed == pytest.approx(best) and informed > 2 * blind
+    assert second.usage.counts == (2 * np.array(first.usage.counts)).tolist()
+    with pytest.raises(ProfileError, match="another model"), running(v4_folder, profile=str(path)):
+        pass
