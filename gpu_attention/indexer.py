@@ -25,7 +25,7 @@ class _Tile(NamedTuple):
 _DECODE_TILE = _Tile(64, 1, 4, 1)
 _PREFILL_TILE = _Tile(128, 64, 4, 3)
 _FLOAT32_TILE = _Tile(32, 16, 8, 1)
-_DECODE_PROGRAMS = 1024
+_DECODE_PROGRAMS = 512
 _DECODE_HEADS, _PREFILL_HEADS = 1, 8  # for each warp that turns queries
 _TWIN_KEYS = 1024
 

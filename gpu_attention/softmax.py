@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.card import await_inputs
 from gpu_attention.rotary import rotated, tail_frequencies
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -40,7 +40,7 @@ def join_splits(
     block = min(_JOINED_VALUES // split_block, triton.next_power_of_2(width))
     _join_kernel[(heads, count, triton.cdiv(width, block))](
         means, log_masses, sinks, frequencies, positions, out, splits, heads, width,
-        0 if frequencies is None else 2 * len(frequencies), block, split_block, num_warps=2, launch_pdl=starts_early(),
+        0 if frequencies is None else 2 * len(frequencies), block, split_block, num_warps=2,
     )  # fmt: skip
     return out
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.cache_rows import load_vectors, paged_rows, tail_of
-from gpu_attention.card import HOPPER, await_inputs, capability, starts_early
+from gpu_attention.card import HOPPER, await_inputs, capability
 from gpu_attention.norm import rms
 from gpu_attention.operands import computed_once
 from gpu_attention.rings import recall, recalled_rows
@@ -96,6 +96,7 @@ def sparse_attention(
         out, log_masses = split_scratch(queries, heads, splits)
     else:
         splits, out, log_masses = 1, queries.new_empty(queries.shape), None
+    # Neither this kernel nor the join starts early: that makes a batch of eight tokens a quarter slower.
     _attend_kernel[(count, head_blocks, splits)](
         queries, queries.stride(0), queries.stride(1), memory.fresh, memory.fresh.stride(0), memory.ring,
         memory.ring.stride(0), memory.ring.stride(1), entries, page_stride, row_stride, selected, sinks, eps,
@@ -103,7 +104,7 @@ def sparse_attention(
         log_masses, WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
         RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=chosen, HEADS=heads, WIDTH=width, ROTARY=rotary,
         TAIL_BYTES=tail_of(memory.fresh, width, rotary).itemsize,
-        HEAD_BLOCK=head_block, KEYS=tile.keys, num_warps=tile.warps, num_stages=1, launch_pdl=starts_early(),
+        HEAD_BLOCK=head_block, KEYS=tile.keys, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
     return out if log_masses is None else join_splits(out, log_masses, sinks, frequencies, tokens.positions)
 
