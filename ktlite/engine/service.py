@@ -34,11 +34,13 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
         # A failure is reported before the engine is closed, which takes long, and for ever on a hung GPU.
         try:
             engine = resources.enter_context(open_engine(config, folder, sockets))
+            _send(replies, engine.survey())
             gc.collect()
             gc.freeze()  # a full collection of torch's objects would stall decode for 100 ms
             resources.callback(gc.unfreeze)  # or Triton's bindings complain of leaks at exit
             _send(replies, engine.limits)
             _serve(engine, requests, replies)
+            _send_steps(engine, replies)
         except KtliteError as error:
             _send(replies, Failed(str(error)))
         except PoolError as error:
@@ -66,7 +68,15 @@ def _serve(engine: Engine, requests: zmq.Socket, replies: zmq.Socket) -> None:
         # The watchdog takes these as proof that the loop turns.
         if time.monotonic() - reported > _STATUS_INTERVAL_S:
             reported = time.monotonic()
+            _send_steps(engine, replies)
             _send(replies, engine.status())
+        elif not engine.has_work:
+            _send_steps(engine, replies)
+
+
+def _send_steps(engine: Engine, replies: zmq.Socket) -> None:
+    if steps := engine.take_steps():
+        _send(replies, steps)
 
 
 def _send(pipe: zmq.Socket, message: FromEngine) -> None:

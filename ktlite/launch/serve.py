@@ -20,6 +20,7 @@ from ktlite.launch.sockets import socket_folder
 from ktlite.launch.watching import SHUTDOWN_S, watch
 from ktlite.messages import Addresses
 from ktlite.models import family_of
+from ktlite.reports.page import LiveReports
 from server import ServerSettings, create_app
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,8 @@ async def _serve(
         closing(EngineClient(folder, name, Addresses.inside(sockets))) as client,
         closing(start(config, folder, sockets)) as scheduler,
     ):
-        await _Supervisor(client, scheduler, HttpServer(create_app(client, settings)), listener).run()
+        app = create_app(client, settings, LiveReports(client.profile))
+        await _Supervisor(client, scheduler, HttpServer(app), listener).run()
 
 
 class _Supervisor:
