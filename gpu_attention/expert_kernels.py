@@ -55,20 +55,23 @@ def plan_mix(
     ROOM: tl.constexpr,
     MOST: tl.constexpr,
 ) -> None:
-    """Each pair joins a block of its slot, and the block has the number of its first pair. Other blocks are empty."""
-    pair = tl.program_id(0)
-    slot, others = tl.load(places + pair), tl.arange(0, MOST)
-    same = tl.load(places + others, others < count, -1) == slot
-    ranks = tl.cumsum(same.to(tl.int32)) - 1
+    """Sorts the pairs by slot. A block has the number of its first pair in that order, and other blocks are empty.
+
+    A slot's blocks then run side by side, so all but the first find its weights in the L2 cache.
+    """
+    pair, others = tl.program_id(0), tl.arange(0, MOST)
+    slot, slots = tl.load(places + pair), tl.load(places + others, others < count, 0)
+    same = (slots == slot) & (others < count)
     rank = tl.sum((same & (others < pair)).to(tl.int32))
-    members = same & (ranks // ROOM == rank // ROOM)
-    tl.store(blocks + 3 * pair, slot)
-    tl.store(blocks + 3 * pair + 1, pair * ROOM)
-    tl.store(blocks + 3 * pair + 2, tl.where((slot >= 0) & (rank % ROOM == 0), tl.sum(members.to(tl.int32)), 0))
+    position, member = tl.sum(((slots < slot) & (others < count)).to(tl.int32)) + rank, rank % ROOM
+    size = tl.minimum(tl.sum(same.to(tl.int32)) - rank, ROOM)
+    tl.store(pairs + position, pair)
+    tl.store(blocks + 3 * position, slot)
+    tl.store(blocks + 3 * position + 1, position)
+    tl.store(blocks + 3 * position + 2, tl.where((slot >= 0) & (member == 0), size, 0))
     if slot >= 0:
-        row = tl.min(tl.where(members, others, MOST)) * ROOM + rank % ROOM
-        tl.store(pairs + row, pair)
-        _copy_inputs(x + pair // K * D, inputs, tl.full((1, 1), row, tl.int32), True, D)
+        row = tl.full((1, 1), (position - member) * ROOM + member, tl.int32)
+        _copy_inputs(x + pair // K * D, inputs, row, True, D)
 
 
 @triton.jit

@@ -101,9 +101,9 @@ class TokenTile(NamedTuple):
     warps: int
 
 
-_MIX_TILES = {8: PairTile(8, 64, 256, 4, 4), 16: PairTile(16, 64, 256, 4, 3)}
+_MIX_TILE = PairTile(8, 64, 256, 4, 3)
 # A block goes to the first tile that holds its pairs.
-_GROUPED_TILES = PairTile(32, 128, 256, 8, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
+_GROUPED_TILES = _MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
 _GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 1), TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
@@ -116,8 +116,8 @@ def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, 
     if len(x) == 1:
         _mix_one_token(x, places, weights, slots, out)
         return
-    tile, count = _MIX_TILES[8 if len(x) <= 8 else 16], places.numel()
-    blocks, pairs = places.new_empty(count, 3), places.new_empty(count, tile.pairs)
+    tile, count = _MIX_TILE, places.numel()
+    blocks, pairs = places.new_empty(count, 3), places.new_empty(count)
     inputs = x.new_empty(count, tile.pairs, padded(slots.hidden))
     kernels.plan_mix[count,](
         x, places, blocks, pairs, inputs, count, slots.hidden, places.shape[1], tile.pairs,

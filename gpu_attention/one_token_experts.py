@@ -125,7 +125,7 @@ def token_down(
     """All the experts' activations form one long input, so that their sum needs no launch of its own."""
     first, rows = tl.program_id(0) * ROWS, tl.arange(0, ROWS)
     earlier = tl.load(out + first + rows)
-    chosen = ()
+    chosen: tl.tuple = ()
     for choice in tl.static_range(K):
         chosen += (tl.load(places + choice),)
     sums = tl.zeros((ROWS, BLOCKS), tl.float32)

@@ -13,8 +13,8 @@ import triton.language as tl
 
 HEADROOM = tl.constexpr(2.0**64)
 
-# An mma instruction wants each lane to hold every fourth pair of a row, and a lane reads 16 bytes at a time. So FP4
-# operands come out shuffled within each run of 128 channels, and their inputs are stored in the same order.
+# In an mma instruction each of four lanes has eight of every 32 columns. Here a lane fills its columns from one block
+# of 32 channels, so FP4 operands come out shuffled within each run of 128, and inputs are stored in the same order.
 FP4_RUN = tl.constexpr(128)
 
 _TAKE_SIGNS = tl.constexpr("lop3.b32 $0, 0x88008800, $1, $2, 0xCA;")
@@ -108,19 +108,19 @@ def fp4_operand(words: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> 
     # Each half of a word has four codes. Two at a time get their signs seven bits above their magnitudes.
     lower, upper = _take_signs(words << 8, words << 2, DTYPE), _take_signs(words, words >> 6, DTYPE)
     operand = tl.join(_fp4_pairs(lower, factors, DTYPE), _fp4_pairs(upper, factors, DTYPE))
-    # From [row, run, lane, word, half, second, upper] to [row, run, upper, second, word, lane, half].
-    return operand.permute(0, 1, 6, 5, 3, 2, 4).reshape(ROWS, RUNS * FP4_RUN)
+    # From [row, run, lane, word, half, second, upper] to [row, run, upper, second, lane, word, half].
+    return operand.permute(0, 1, 6, 5, 2, 3, 4).reshape(ROWS, RUNS * FP4_RUN)
 
 
 @triton.jit
 def fp4_channel(column: tl.tensor) -> tl.tensor:
     """The channel that stands in a column of `fp4_operand`."""
-    half, lane, word, code = column & 1, (column >> 1) & 3, (column >> 3) & 3, (column >> 5) & 3
+    half, word, lane, code = column & 1, (column >> 1) & 3, (column >> 3) & 3, (column >> 5) & 3
     return column // FP4_RUN * FP4_RUN + lane * 32 + word * 8 + half * 4 + code
 
 
 @triton.jit
 def in_fp4_order(values: tl.tensor) -> tl.tensor:
-    # From [row, run, lane, word, half, code] to [row, run, code, word, lane, half].
+    # From [row, run, lane, word, half, code] to [row, run, code, lane, word, half].
     runs = values.reshape(values.shape[0], values.shape[1] // FP4_RUN, 4, 4, 2, 4)
-    return runs.permute(0, 1, 5, 3, 2, 4).reshape(values.shape)
+    return runs.permute(0, 1, 5, 2, 3, 4).reshape(values.shape)

@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,7 +24,10 @@ from tests.gpu_attention.products import (
 BF16 = torch.bfloat16
 FLASH_SLOT_BYTES = 13_369_344
 INT8_TOLERANCE = 0.03  # for one bfloat16 token
-SMALL_SHAPES = pytest.mark.parametrize(("hidden", "widths"), [(256, (256,)), (96, (96, 32))], ids=["whole", "sliced"])
+SMALL_SHAPES = pytest.mark.parametrize(
+    ("hidden", "widths"),
+    [pytest.param(160, (96, 32), id="sliced"), pytest.param(256, (256,), id="whole", marks=pytest.mark.gpu)],
+)
 
 
 def random_slots(count, hidden, widths):
@@ -91,7 +95,7 @@ def test_long_runs_are_cut_into_blocks():
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize(
     "places",
-    [[[2, -1, 2]], [[-1, -1, -1]], [[0, 2, -1], [2, -1, -1], [-1, -1, -1], [2, 0, 2]], [[1, 1, -1]] * 9],
+    [[[2, -1, 2]], [[-1, -1, -1]], [[0, 2, -1], [2, -1, -1], [-1, -1, -1], [2, 0, 2]], [[1, 1, 1]] * 3],
     ids=["one token", "nothing", "shared slots", "more pairs than a block"],
 )
 def test_mix_experts_meets_its_twin(dtype, places, hidden, widths):
@@ -102,7 +106,7 @@ def test_mix_experts_meets_its_twin(dtype, places, hidden, widths):
 def test_a_nan_in_a_single_token_comes_out(dtype):
     x, weights = random_tokens(2, 3, 96, dtype)
     out, places = torch.zeros(1, 96, device=DEVICE), torch.zeros(1, 3, dtype=torch.int32, device=DEVICE)
-    experts.mix_experts(x[1:], places, weights[1:], random_slots(1, 96, (96, 32)), out)
+    experts.mix_experts(x[1:], places, weights[1:], random_slots(1, 96, (32,)), out)
     assert out.isnan().all()
 
 
@@ -110,7 +114,7 @@ def test_a_nan_in_a_single_token_comes_out(dtype):
 @pytest.mark.parametrize("dtype", PRECISIONS)
 def test_grouped_experts_meets_its_twin(dtype, hidden, widths, monkeypatch):
     monkeypatch.setattr(experts, "_BLOCKS_AT_ONCE", 2)
-    check_grouped([BLOCK_PAIRS + 32, 33], random_slots(4, hidden, widths), dtype)
+    check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, hidden, widths), dtype)
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
@@ -136,7 +140,7 @@ def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype):
     for count in 1, 7, 16:
         places = torch.randint(len(memory) - 8, len(memory), (count, 6))
         check_mix(places.masked_fill(torch.rand(count, 6) < 0.2, -1), slots, dtype)
-    check_grouped([1, 20, 0, 33, 801], slots, dtype)
+    check_grouped([1, 8, 9, 32, 0, 33, 801], slots, dtype)
 
 
 def flash_slots(widths=(2048,)):
@@ -157,13 +161,19 @@ def test_unusable_operands_are_refused(count, widths, cause):
         launch_mix(count, flash_slots(widths))
 
 
+def launch_grouped(slots, dtype=BF16):
+    x, out, weights = meta(99, 4096, dtype=dtype), meta(594, 4096, dtype=dtype), meta(99, 6, dtype=torch.float32)
+    experts.grouped_experts(x, meta(594, dtype=torch.int32), meta(9, 3, dtype=torch.int32), weights, slots, out)
+
+
 def launch_every_tile():
-    for count in 1, 8, 16:
-        launch_mix(count, flash_slots())
-    for dtype, widths in (BF16, (2048,)), (BF16, (704, 672, 672)), (torch.float32, (2048,)):
-        x, out, weights = meta(99, 4096, dtype=dtype), meta(594, 4096, dtype=dtype), meta(99, 6, dtype=torch.float32)
-        pairs, blocks = meta(594, dtype=torch.int32), meta(9, 3, dtype=torch.int32)
-        experts.grouped_experts(x, pairs, blocks, weights, flash_slots(widths), out)
+    launch_mix(1, flash_slots())
+    launch_mix(16, flash_slots())
+    launch_grouped(flash_slots())
+    launch_grouped(flash_slots(), torch.float32)
+    # Ragged slices get one tile, which is largest for the most pairs.
+    with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
+        launch_grouped(flash_slots((704, 672, 672)))
     experts.sum_pairs(meta(594, 4096), meta(99, 6, dtype=torch.int32), meta(99, 4096, dtype=torch.float32))
 
 
