@@ -86,7 +86,7 @@ def survey(
         fetches=experts.fetches.tolist() if rates else [0],
     )
     profile = Profile(shape=earlier.shape, setup=setup, usage=earlier.usage)
-    return Survey(encode(profile), earlier.path and str(earlier.path))
+    return Survey(encode(profile), str(earlier.path) if earlier.path else None)
 
 
 def _worth_predicting(now: int, most: int, per_layer: int) -> set[int]:

@@ -19,8 +19,8 @@ def what_if(window: Window, setup: Setup, usage: np.ndarray, draft_share: float)
     """`usage` is what was known before the window. A draft head's experts hold `draft_share` of the slots."""
     tokens, layers, top_k = window.experts.shape
     width = round(tokens / window.steps)  # a replay's steps are all alike
-    trace = window.experts[: tokens - tokens % width].reshape(-1, width, layers, top_k)
-    trace = trace.swapaxes(1, 2).reshape(-1, layers, width * top_k)
+    steps = window.experts[: tokens - tokens % width].reshape(-1, width, layers, top_k)
+    trace = steps.swapaxes(1, 2).reshape(-1, layers, width * top_k)
     distinct = window.distinct_misses / window.misses if window.misses else 1
 
     def replayed(gpu_experts: int, dynamic: bool) -> Replayed:

@@ -26,8 +26,8 @@ def _slots(report: Report, decoding: Decoding) -> Iterator[str]:
     setup, speed = report.setup, decoding.tokens_per_second
     if not setup.gpu:
         yield (
-            "This run had no GPU, so hot and cold experts took the same cores, and --gpu-experts hardly changes "
-            "its speed. The hit rates show what a card would get on this work."
+            "This run had no GPU, so the CPU computed the hot experts too, and no change of speed is predicted. "
+            "The hit rates show what a card would get."
         )
         return
     options = [each for each in decoding.predictions if each.dynamic == setup.dynamic]
