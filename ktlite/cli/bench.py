@@ -1,10 +1,11 @@
 import json
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
+from ktlite.config import load_config
 from ktlite.errors import KtliteError
 from ktlite.logs import start_logging
 
@@ -76,7 +77,7 @@ def server(out: Path | None, **flags: Any) -> None:
 @command.command()
 @click.argument("runs", type=Path, nargs=-1, required=True)
 @click.option("--out", type=click.File("w", "utf-8"), default="bench.svg", show_default=True, metavar="FILE")
-def plot(runs: tuple[Path, ...], out: Any) -> None:
+def plot(runs: tuple[Path, ...], out: TextIO) -> None:
     """Draw RUNS, the folders of earlier sweeps, over each other as SVG."""
     from ktlite.bench.plot import draw
     from ktlite.bench.results import load
@@ -90,7 +91,7 @@ def plot(runs: tuple[Path, ...], out: Any) -> None:
 @command.command()
 @click.argument("folder", type=Path)
 @click.option("--width", type=click.Choice(["flash", "pro", "tiny"]), default="flash", show_default=True)
-@click.option("--layers", type=int, metavar="N", help="Default: all. A layer takes 3.6 GB in flash and 13.8 GB in pro.")
+@click.option("--layers", type=int, metavar="N", help="Default: all. A layer takes 3.6 GB in flash and 13.9 GB in pro.")
 @click.option("--experts", type=int, metavar="N", help="In each layer. Default: as many as the real model has.")
 @click.option(
     "--pattern",
@@ -106,3 +107,20 @@ def checkpoint(folder: Path, **choices: Any) -> None:
     from ktlite.bench.synthetic import write_checkpoint
 
     write_checkpoint(folder, **choices)
+
+
+@command.command(context_settings={"show_default": True})
+@click.option("--tokens", type=_counts, default="1,8,2048", metavar="N,N", help="Sizes of batch. Over 16 is a prefill.")
+@click.option("--context", type=_counts, default="32768", metavar="N,N", help="Lengths that attention reads.")
+@click.option("--only", default="", metavar="TEXT", help="Time the cases with this in their name, such as pool.")
+@click.option("--config", "file", type=Path, metavar="FILE", help="Lay the pools out as this TOML file says.")
+@click.option("--device", metavar="TEXT", help="cpu, cuda or cuda:N.")
+@click.option("--cpu-threads", metavar="N", help="As for `ktlite serve`.")
+@click.option("--cpu-tier", metavar="TEXT", help="As for `ktlite serve`.")
+def kernels(tokens: list[int], context: list[int], only: str, file: Path | None, **flags: str | None) -> None:
+    """Give each kernel's GB/s beside this machine's limit."""
+    config = load_config(file, **{name: value for name, value in flags.items() if value is not None})
+    from ktlite.bench.kernels.run import time_kernels
+
+    for line in time_kernels(config, tokens, context, only):
+        click.echo(line)

@@ -1,0 +1,48 @@
+"""The CPU's pools on experts that are cold in cache, beside a plain read of the same memory by the same cores."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cpu_experts.bandwidth import read_bandwidth
+from ktlite.bench.kernels.cases import row
+from ktlite.config import Config
+from ktlite.engine.machine import Machine
+from ktlite.experts.host import HostExperts
+from ktlite.layers.family import ExpertShape
+from ktlite.tuning.trials import Trials, _ring, _send
+
+_DECODE_TOKENS = 16  # up to here a batch goes by the doorbell, and beyond by ZeroMQ
+_SECONDS = 0.3  # for each case
+
+
+def time_pools(config: Config, machine: Machine, shape: ExpertShape, counts: Sequence[int]) -> Iterator[str]:
+    trials = Trials(shape, machine)
+    with trials._open(config) as host:
+        specs, mailbox = trials.cores(config).pools, host.mailbox
+        mailbox.x[:], mailbox.weights[:] = np.random.default_rng(0).standard_normal(mailbox.x.shape), 1
+        limit, threads = read_bandwidth(host.store, specs), " + ".join(str(len(spec.cpus)) for spec in specs)
+        yield f"CPU pools ({host.tier}, threads: {threads}). The limit is a plain read: {limit / 1e9:.1f} GB/s"
+        batches = sorted({min(count, len(mailbox.x)) for count in counts})
+        for tokens, each in [(1, 1), *((count, shape.top_k) for count in batches)]:
+            seconds, touched = _time_batches(host, tokens, each)
+            yield row(f"pool, {tokens} tokens, {touched:.0f} experts", seconds, touched * shape.expert_bytes, limit)
+
+
+def _time_batches(host: HostExperts, tokens: int, each: int) -> tuple[float, float]:
+    """The median seconds of a batch, and the mean number of experts that it reads."""
+    mailbox, rng, count = host.mailbox, np.random.default_rng(0), host.store.count
+    mailbox.tokens[0], mailbox.experts[:] = tokens, -1
+    if doorbell := tokens <= _DECODE_TOKENS:
+        host.pools.open_burst()
+    seconds: list[float] = []
+    order, touched, end = rng.permutation(count), [], time.monotonic() + _SECONDS
+    while len(seconds) < 3 or time.monotonic() < end:
+        # In turn, since a random choice would often find its expert still in the L3 cache.
+        experts = order.take(np.arange(tokens * each) + len(seconds) * tokens * each, mode="wrap")
+        mailbox.experts[:tokens, :each] = experts.reshape(tokens, each)
+        seconds.append(max(_ring(mailbox) if doorbell else _send(host)))
+        touched.append(len(np.unique(experts)))
+    host.pools.close_burst()
+    return float(np.median(seconds)), float(np.mean(touched))
