@@ -13,13 +13,14 @@ from ktlite.experts.host import HostExperts
 from ktlite.experts.split import Rates
 
 _ROUNDS = 5
-_FEW_TOKENS, _MANY_TOKENS = 4, 32
+_SHORT_TOKENS, _LONG_TOKENS, _MANY_TOKENS = 2, 16, 48
 
 
 def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
     """Each round takes other experts, since the last ones are still in the CPU's cache."""
     experts = itertools.cycle(np.flatnonzero(host.homes >= 0).tolist())
-    distinct = _FEW_TOKENS * host.shape.top_k
+    top_k = host.shape.top_k
+    distinct = _LONG_TOKENS * top_k
     host.mailbox.x[:_MANY_TOKENS] = np.random.default_rng(0).standard_normal((_MANY_TOKENS, host.shape.hidden))
     host.mailbox.weights[:_MANY_TOKENS] = 1
 
@@ -31,17 +32,24 @@ def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
         host.pools.wait()
         return time.perf_counter() - started
 
-    trip = median(pool_seconds(1, 1) for _ in range(_ROUNDS))  # ZeroMQ's share, which the doorbell does not pay
-    read = max(median(pool_seconds(_FEW_TOKENS, distinct) for _ in range(_ROUNDS)) - trip, 1e-6) / (distinct - 1)
-    pair = median(pool_seconds(_MANY_TOKENS, host.shape.top_k) for _ in range(3)) / (_MANY_TOKENS * host.shape.top_k)
-    upload = median(_elapsed(_start_uploads(host, experts, staging, distinct)) for _ in range(_ROUNDS)) / distinct
+    # Differences leave out ZeroMQ's trip and the pools' waking, which the doorbell does not pay.
+    short, long = (
+        median(pool_seconds(size, size * top_k) for _ in range(_ROUNDS)) for size in (_SHORT_TOKENS, _LONG_TOKENS)
+    )
+    read = max((long - short) / (distinct - _SHORT_TOKENS * top_k), long / distinct / 2)
+    trip = long - distinct * read
+    busy = median(pool_seconds(_MANY_TOKENS, top_k) for _ in range(3))
+    pair = max(busy - trip, busy / 2) / (_MANY_TOKENS * top_k)
+    upload = median(_elapsed(_start_uploads(host, experts, staging, len(staging))) for _ in range(_ROUNDS)) / len(
+        staging
+    )
 
     slowdowns = []
     for _ in range(_ROUNDS):
         # As many uploads as would last as long as the pools' work.
-        count = min(max(round(distinct * read / upload), 1), 4 * distinct)
+        count = min(max(round(distinct * read / upload), 1), 2 * distinct)
         marks = _start_uploads(host, experts, staging, count)
-        pool = (pool_seconds(_FEW_TOKENS, distinct) - trip) / (distinct - 1) / read
+        pool = pool_seconds(_LONG_TOKENS, distinct) / long
         slowdowns.append((pool + _elapsed(marks) / count / upload) / 2)
     return Rates(upload, read, pair, float(np.clip(median(slowdowns), 1, 2)))
 

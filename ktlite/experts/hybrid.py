@@ -1,6 +1,7 @@
 """The experts as the runner sees them: a way to compute them for each kind of batch, and promotion between steps."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,9 @@ from ktlite.experts.prefill import PrefillExperts, UploadRing
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates, fetch_shares, plan_layer
 from ktlite.layers.transfer import Uploader
+
+# In prefill the host waits for the pools, but not for uploads: behind those it can queue the next layer's kernels.
+_LAUNCH_S = 2e-3
 
 
 class HybridExperts:
@@ -41,7 +45,9 @@ class HybridExperts:
         self._ring = UploadRing(host, slots)
         # With nowhere to upload to, the mailbox has room for a whole chunk.
         pool_pairs = host.mailbox.capacity * (1 if slots.staging else shape.top_k)
-        self._planner = partial(plan_layer, rates=rates, forced_share=pcie_share, pool_capacity=pool_pairs)
+        self._planner = partial(
+            plan_layer, rates=replace(rates, lead=_LAUNCH_S), forced_share=pcie_share, pool_capacity=pool_pairs
+        )
 
     def for_prefill(self, ages: np.ndarray) -> PrefillExperts:
         """`ages` counts, for each token, the tokens between it and its prompt's end."""

@@ -14,6 +14,7 @@ class Rates:
     pool_read: float  # the pools, on an expert that one token chose
     pool_pair: float  # the pools, for each token of an expert that many chose
     contention: float = 1.0  # how many times slower both get while they share the host's memory
+    lead: float = 0.0  # how much sooner than the uploads the pools should end
 
     def together(self, upload: np.ndarray, pool: np.ndarray) -> np.ndarray:
         """When both are done, from the times that each would take alone."""
@@ -55,5 +56,5 @@ def _upload_count(falling_counts: np.ndarray, rates: Rates, forced_share: float 
         return round(forced_share * len(falling_counts))
     # A second token hides partly behind the read, so a root of squares fits better than a sum or a maximum.
     each = np.hypot(rates.pool_read, (falling_counts - 1) * rates.pool_pair)
-    left_to_pools = np.append(np.cumsum(each[::-1])[::-1], 0)
+    left_to_pools = np.append(np.cumsum(each[::-1])[::-1] + rates.lead, 0)
     return int(rates.together(np.arange(len(left_to_pools)) * rates.upload, left_to_pools).argmin())
