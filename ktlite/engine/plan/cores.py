@@ -15,6 +15,7 @@ from ktlite.layers.family import ExpertShape
 
 NODE_FILL = 0.95  # the most of a node's memory that experts may take
 
+_GPU_TILE = 128
 _RESERVED_CORES = 2  # the scheduler spins while it waits for the GPU, and the server streams
 
 
@@ -51,7 +52,7 @@ def choose_cores(config: Config, machine: Machine, shape: ExpertShape) -> Cores:
         else:
             pools = pools[: shape.inter // BLOCK]
             shares = _automatic_shares(pools, topology, shape)
-        widths = split_width(shape.inter, shares)
+        widths = _widths(shape.inter, shares, coarse=machine.gpu is not None)
     except ValueError as error:
         raise ConfigError(f"Cannot lay out the expert pools: {error}.") from error
     return Cores(pools, widths, _spare(pools, topology, near), tuple(_notices(config, pools, topology)))
@@ -61,6 +62,14 @@ def format_cpu_list(cpus: Iterable[int]) -> str:
     """Linux's notation, such as "0-15,32-47"."""
     runs = [[cpu for _, cpu in run] for _, run in groupby(enumerate(sorted(cpus)), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _widths(inter: int, shares: Sequence[float], coarse: bool) -> tuple[int, ...]:
+    """The GPU's products are much faster on slices of whole tiles, which is worth a little imbalance among pools."""
+    blocks = _GPU_TILE // BLOCK
+    if coarse and inter % _GPU_TILE == 0 and inter >= 2 * _GPU_TILE * len(shares):
+        return tuple(blocks * width for width in split_width(inter // blocks, shares))
+    return split_width(inter, shares)
 
 
 def _automatic_shares(pools: Sequence[PoolSpec], topology: Topology, shape: ExpertShape) -> list[float]:
