@@ -260,6 +260,8 @@ def transformers_logits(folder, ids):
     options = {}
     if "quantization_config" in json.loads((folder / "config.json").read_text()):
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)  # where there is a GPU too
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, **options
+    ).float()  # some versions expand to BF16
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0]
