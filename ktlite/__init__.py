@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ktlite.llm.local import LLM
     from ktlite.llm.replies import Piece, Reply
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "KtliteError", "Piece", "Reply"]
 
 _HOMES = {"LLM": "llm.local", "KtliteError": "errors", "Piece": "llm.replies", "Reply": "llm.replies"}

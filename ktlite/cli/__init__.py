@@ -5,6 +5,7 @@ from importlib import import_module
 
 import click
 
+from ktlite import __version__
 from ktlite.errors import KtliteError
 
 _COMMANDS = ("serve", "chat", "plan", "tune", "report", "bench", "doctor")
@@ -19,7 +20,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands)
-@click.version_option(package_name="ktlite")
+@click.version_option(__version__)
 def ktlite() -> None:
     """Serve large mixture-of-experts models on one workstation."""
 

@@ -1,9 +1,9 @@
 import logging
 import sys
-from importlib.metadata import version
 
 import click
 
+from ktlite import __version__
 from ktlite.config import load_config
 from ktlite.logs import start_logging
 
@@ -18,7 +18,7 @@ def command(device: str) -> None:
     device = load_config(device=device).device
     start_logging("doctor")
     logging.getLogger().setLevel(logging.WARNING)
-    click.echo(f"ktlite {version('ktlite')}")
+    click.echo(f"ktlite {__version__}")
     from ktlite.tuning.doctor import examine
 
     failed = False

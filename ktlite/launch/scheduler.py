@@ -32,6 +32,7 @@ class _Setup(msgspec.Struct):
     sockets: str
     parent: int
     pulse: int
+    log_level: int
 
 
 class SchedulerProcess:
@@ -39,7 +40,9 @@ class SchedulerProcess:
         self._watchdog = Watchdog()
         self._pulses, pulse = os.pipe()
         os.set_blocking(self._pulses, False)
-        setup = msgspec.json.encode(_Setup(config, str(folder), str(sockets), os.getpid(), pulse))
+        setup = msgspec.json.encode(
+            _Setup(config, str(folder), str(sockets), os.getpid(), pulse, log.getEffectiveLevel())
+        )
         # Ctrl-C reaches the whole group, but the server ends the rest in order. The child inherits the mask.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
@@ -78,7 +81,8 @@ class SchedulerProcess:
         deadline = time.monotonic() + _REAP_S
         while any(map(_is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.01)
-        self._process.poll()
+        with suppress(psutil.TimeoutExpired):
+            self._process.wait(1)
         os.close(self._pulses)
 
     def _latest_pulse(self) -> Pulse | None:
@@ -125,6 +129,7 @@ def _main(setup: _Setup) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     start_logging("scheduler")
+    logging.getLogger().setLevel(setup.log_level)
     start_pulse(setup.pulse)
     _run(setup.config, Path(setup.folder), Path(setup.sockets))
 
