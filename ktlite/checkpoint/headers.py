@@ -6,10 +6,8 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from ktlite.checkpoint.files import INDEX, damaged, names_in, opened, read_index, read_json, weight_files
+from ktlite.checkpoint.files import INDEX, damaged, names_in, opened, read_index, weight_files
 from ktlite.errors import CheckpointError
-
-__all__ = ["ELEMENT_BYTES", "INDEX", "Stored", "find_tensors", "read_json"]
 
 ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "I32": 4, "I64": 8}
 

@@ -45,7 +45,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     architecture, device = describe_model(checkpoint, config), choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
-    earlier = Earlier.read(config, checkpoint, architecture)
+    earlier = Earlier.read(config, architecture)
     _announce(architecture, config, machine, plan)
 
     with ExitStack() as resources, torch.no_grad():

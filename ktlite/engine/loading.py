@@ -18,7 +18,7 @@ from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
-from ktlite.experts.without_gpu import with_local_experts
+from ktlite.experts.without_gpu import with_cpu_kernels
 from ktlite.layers.family import Architecture, Numerics
 from ktlite.layers.state import State
 from ktlite.layers.transfer import Uploader
@@ -87,7 +87,7 @@ def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
     if on_gpu:
         return Kernels.triton()
     local = LocalExperts(slots.weights.memory.numpy(), host.store.layout, host.tier, host.pools.threads)
-    return with_local_experts(Kernels.twins(), local)
+    return with_cpu_kernels(Kernels.twins(), local)
 
 
 def _rates(host: HostExperts, slots: Slots) -> Rates:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cpu_experts.bandwidth import read_bandwidth
-from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.config import Config
 from ktlite.engine.machine import GB, Machine
 from ktlite.engine.plan import Plan
@@ -37,13 +36,13 @@ class Earlier:
     usage: Usage
 
     @classmethod
-    def read(cls, config: Config, checkpoint: Checkpoint, architecture: Architecture) -> "Earlier":
+    def read(cls, config: Config, architecture: Architecture) -> "Earlier":
         experts = architecture.experts
         layers = experts.layers - experts.draft_layers
         shape = Shape(
             family=architecture.name,
             layers=layers,
-            table_layers=min(checkpoint.config.get("num_hash_layers", 0), layers),
+            table_layers=experts.table_layers,
             experts=experts.per_layer,
             top_k=experts.top_k,
             expert_bytes=experts.expert_bytes,

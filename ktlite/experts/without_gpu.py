@@ -31,7 +31,7 @@ _MOST_TOKENS = 128  # beyond these, expanding a matrix for torch's product pays
 _BITS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}
 
 
-def with_local_experts(kernels: Kernels, local: LocalExperts) -> Kernels:
+def with_cpu_kernels(kernels: Kernels, local: LocalExperts) -> Kernels:
     dense = _Dense(local.crew)
     return replace(
         kernels,

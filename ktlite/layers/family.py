@@ -33,6 +33,7 @@ class ExpertShape:
     hidden: int
     inter: int
     limit: float  # SwiGLU's clamp, or infinity
+    table_layers: int = 0  # the first of the layers, which route by a table on the token id
     draft_layers: int = 0  # the last of the layers, which belong to a draft head
 
     @property

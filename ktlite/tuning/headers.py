@@ -9,7 +9,7 @@ import huggingface_hub as hub
 import msgspec
 
 from ktlite.checkpoint.checkpoint import Checkpoint
-from ktlite.checkpoint.headers import INDEX
+from ktlite.checkpoint.files import INDEX
 from ktlite.checkpoint.locate import locate
 from ktlite.config import Config
 from ktlite.engine.assembly import describe_model

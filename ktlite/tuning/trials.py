@@ -48,7 +48,7 @@ class Trials:
         """One token that misses half of its experts, sent as the engine would send it."""
         misses, doorbell = max(self._shape.top_k // 2, 1), self._machine.gpu is not None
         order, laps = np.random.default_rng(0).permutation(self._shape.count), list[list[float]]()
-        with self._open(config) as host:
+        with self.open_pools(config) as host:
             mailbox, end = host.mailbox, time.monotonic() + seconds
             mailbox.tokens[0], mailbox.experts[0], mailbox.weights[0] = 1, -1, 1
             mailbox.x[0] = np.random.default_rng(0).standard_normal(self._shape.hidden)
@@ -59,19 +59,19 @@ class Trials:
                 mailbox.experts[0, :misses] = order.take(
                     range(len(laps) * misses, (len(laps) + 1) * misses), mode="wrap"
                 )
-                laps.append(_ring(mailbox) if doorbell else _send(host))
+                laps.append(time_doorbell(mailbox) if doorbell else time_zeromq(host))
             host.pools.close_burst()
         lap = float(np.median(np.max(laps, 1)))
         return Timing(misses * self._shape.expert_bytes / lap, tuple(np.median(laps, 0).tolist()))
 
     def time_link(self, config: Config) -> Rates:
-        with self._open(config) as host:
+        with self.open_pools(config) as host:
             host.pin()
             staging = torch.empty(_STAGING_SLOTS, self._shape.expert_bytes, dtype=torch.uint8, device="cuda")
             return measure_rates(host, staging)
 
     @contextmanager
-    def _open(self, config: Config) -> Iterator[HostExperts]:
+    def open_pools(self, config: Config) -> Iterator[HostExperts]:
         cores, tier = self.cores(config), choose_tier(config, self._machine)
         with ExitStack() as resources:
             sockets = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="ktlite-")))
@@ -91,7 +91,7 @@ def random_expert(hidden: int, inter: int, rng: np.random.Generator) -> list[tup
     ]
 
 
-def _ring(mailbox: Mailbox) -> list[float]:
+def time_doorbell(mailbox: Mailbox) -> list[float]:
     waiting = {pool: line.data for pool, line in enumerate(mailbox.done)}  # quicker to read than an array
     seconds, ticket, started = [0.0] * len(waiting), int(mailbox.request[0]) + 1, time.perf_counter()
     mailbox.request[0] = ticket
@@ -105,7 +105,7 @@ def _ring(mailbox: Mailbox) -> list[float]:
     return seconds
 
 
-def _send(host: HostExperts) -> list[float]:
+def time_zeromq(host: HostExperts) -> list[float]:
     started = time.perf_counter()
     host.pools.submit(1)
     host.pools.wait()

@@ -1,6 +1,6 @@
 import torch
 
-from benchmarks.attention import Layer
+from ktlite.bench.kernels.attention import Layer
 from tests.gpu_attention.compilation import assert_fits_blackwell, compile_launches
 
 

@@ -11,7 +11,7 @@ from ktlite.config import Config
 from ktlite.engine.machine import Machine
 from ktlite.experts.host import HostExperts
 from ktlite.layers.family import ExpertShape
-from ktlite.tuning.trials import Trials, _ring, _send
+from ktlite.tuning.trials import Trials, time_doorbell, time_zeromq
 
 _DECODE_TOKENS = 16  # up to here a batch goes by the doorbell, and beyond by ZeroMQ
 _SECONDS = 0.3  # for each case
@@ -19,7 +19,7 @@ _SECONDS = 0.3  # for each case
 
 def time_pools(config: Config, machine: Machine, shape: ExpertShape, counts: Sequence[int]) -> Iterator[str]:
     trials = Trials(shape, machine)
-    with trials._open(config) as host:
+    with trials.open_pools(config) as host:
         specs, mailbox = trials.cores(config).pools, host.mailbox
         mailbox.x[:], mailbox.weights[:] = np.random.default_rng(0).standard_normal(mailbox.x.shape), 1
         limit, threads = read_bandwidth(host.store, specs), " + ".join(str(len(spec.cpus)) for spec in specs)
@@ -42,7 +42,7 @@ def _time_batches(host: HostExperts, tokens: int, each: int) -> tuple[float, flo
         # In turn, since a random choice would often find its expert still in the L3 cache.
         experts = order.take(np.arange(tokens * each) + len(seconds) * tokens * each, mode="wrap")
         mailbox.experts[:tokens, :each] = experts.reshape(tokens, each)
-        seconds.append(max(_ring(mailbox) if doorbell else _send(host)))
+        seconds.append(max(time_doorbell(mailbox) if doorbell else time_zeromq(host)))
         touched.append(len(np.unique(experts)))
     host.pools.close_burst()
     return float(np.median(seconds)), float(np.mean(touched))

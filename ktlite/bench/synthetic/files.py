@@ -13,7 +13,8 @@ import msgspec
 from ktlite.bench.synthetic.description import MARK, Pattern, Width, documents, model_config, with_draft_blocks
 from ktlite.bench.synthetic.weights import Weights, stored_type
 from ktlite.checkpoint.checkpoint import Expected
-from ktlite.checkpoint.headers import ELEMENT_BYTES, INDEX, read_json
+from ktlite.checkpoint.files import INDEX, read_json
+from ktlite.checkpoint.headers import ELEMENT_BYTES
 from ktlite.checkpoint.progress import progress
 from ktlite.errors import ConfigError
 from ktlite.models.deepseek_v4.config import Config, DraftKind

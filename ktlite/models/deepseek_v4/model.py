@@ -34,6 +34,7 @@ class DeepSeekV4:
             hidden=config.hidden_size,
             inter=config.moe_intermediate_size,
             limit=config.swiglu_limit,
+            table_layers=min(config.num_hash_layers, config.num_hidden_layers),
             draft_layers=len(config.draft_layers) if draft else 0,
         )
 

@@ -13,7 +13,7 @@ from gpu_attention.kernels import Kernels
 from gpu_attention.linear import Matrix
 from gpu_attention.router import Router, Routing
 from gpu_attention.tokens import PADDING_LANE
-from ktlite.experts.without_gpu import with_local_experts
+from ktlite.experts.without_gpu import with_cpu_kernels
 from tests.gpu_attention import batches
 from tests.gpu_attention.batches import BF16, F32, assert_near, assert_only_nan, normal
 
@@ -23,7 +23,7 @@ FP8, TWINS = torch.float8_e4m3fn, Kernels.twins()
 @pytest.fixture(scope="module")
 def kernels():
     layout = ExpertLayout(32, (32,), 1.0)
-    return with_local_experts(
+    return with_cpu_kernels(
         TWINS, LocalExperts(np.zeros((0, layout.expert_bytes), np.uint8), layout, Tier.PORTABLE, threads=3)
     )
 
