@@ -17,6 +17,7 @@ SCALE, BIAS, VALUES = 0, 4, 8  # offsets in a packed block
 # Weights are doubled to make them whole. x86's byte products want one side unsigned, so the integer tiers add this
 # to each doubled weight, and the bias takes it away again.
 WEIGHT_OFFSET = 12
+ORDER = [start + i for start in range(0, BLOCK, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
 
 _FLOATS = ir.VectorType(F32, BLOCK)
 _ROUNDER = 1.5 * 2**23  # adding it leaves a small float's nearest integer in the low bits
@@ -68,8 +69,7 @@ def _pack_block(e: Emitter, tier: Tier, values: Value, packed: Value) -> None:
     codes = e.trunc(rounded, ir.VectorType(I8, BLOCK))
     total = e.intrinsic(f"vector.reduce.add.v{BLOCK}i32", I32, e.sext(codes, rounded.type))
     e.write(e.at(packed, BIAS), e.mul(total, I32(-WEIGHT_OFFSET)))
-    order = [start + i for start in range(0, BLOCK, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
-    e.write(e.at(packed, VALUES), e.pick(codes, codes, order))
+    e.write(e.at(packed, VALUES), e.pick(codes, codes, ORDER))
 
 
 def _clamp(e: Emitter, values: Value, low: float, high: float) -> Value:

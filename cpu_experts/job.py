@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpu_experts import activations
+from cpu_experts import activations, amx
 from cpu_experts.intrinsics import address_of, await_value, call, fetch_add, load
 from cpu_experts.layout import BLOCK, ExpertLayout
 from cpu_experts.native import inner
@@ -27,10 +27,12 @@ _NEXT_PACK, _PACKED, _NEXT_EXPAND, _NEXT_CONTRACT = np.arange(4) * WORD_PITCH
 _EXPANDED = 4 * WORD_PITCH  # and on: the finished blocks of each group
 _LEAST_CLAIM_BYTES = 8192  # of one expert; shorter runs read slowly
 _IDLE_PREFETCH_BYTES = 128 << 10
+_NEVER = 1 << 62  # as the size from which a group goes to AMX's tiles
 
-_CONSTANTS = "base pitch count hidden width threads pack expand activate contract x_pitch h_pitch block_bytes"
-_PLAN = "tokens active groups x"
-_FACTS = np.dtype([(name, np.int64) for name in f"{_CONSTANTS} {_PLAN}".split()])
+_ROUTINES, _TILE_ROUTINES = "pack expand activate contract", "gather_x expand_tiles gather_h contract_tiles"
+_CONSTANTS = "base pitch count hidden width threads x_pitch h_pitch block_bytes has_tiles"
+_PLAN = "tokens active groups crowd x"
+_FACTS = np.dtype([(name, np.int64) for name in f"{_ROUTINES} {_TILE_ROUTINES} {_CONSTANTS} {_PLAN}".split()])
 
 
 class Job(NamedTuple):
@@ -49,6 +51,7 @@ class Job(NamedTuple):
     x: np.ndarray  # a packed row for each token
     h: np.ndarray  # a packed row for each sorted choice
     sums: np.ndarray  # [threads, gate or up, choices of one group, 32]
+    panels: np.ndarray  # [threads, bytes] for AMX
 
 
 def create_job(
@@ -62,7 +65,8 @@ def create_job(
     facts[["base", "pitch", "count"]] = slices.ctypes.data, slices.strides[0], len(slices)
     facts[["hidden", "width", "threads"]] = hidden, width, threads
     facts[["x_pitch", "h_pitch", "block_bytes"]] = x_pitch, h_pitch, activations.block_bytes(tier)
-    for name in ("pack", "expand", "activate", "contract"):
+    tiles = facts["has_tiles"] = tier is Tier.AMX
+    for name in _ROUTINES.split() + _TILE_ROUTINES.split() * tiles:
         facts[name] = routines.get_function_address(name)
     return Job(
         facts=facts,
@@ -78,6 +82,7 @@ def create_job(
         x=aligned_zeros(tokens * x_pitch, np.uint8),
         h=aligned_zeros(choices * h_pitch, np.uint8),
         sums=aligned_zeros(threads * 2 * choices * BLOCK, np.float32).reshape(threads, 2, choices, BLOCK),
+        panels=aligned_zeros(threads * tiles * amx.panel_bytes(max(hidden, width)), np.uint8).reshape(threads, -1),
     )
 
 
@@ -108,6 +113,7 @@ def plan(job: Job, x: np.ndarray, experts: np.ndarray, weights: np.ndarray) -> b
         job.progress[word] = 0
     for group in range(facts.groups):
         job.progress[_EXPANDED + group] = 0
+    facts.crowd = amx.CROWD if facts.has_tiles and _is_crowded(job) else _NEVER
     return True
 
 
@@ -136,11 +142,21 @@ def _sort_choices(job: Job, weights: np.ndarray, lowest: int, highest: int) -> i
 
 
 @inner
+def _is_crowded(job: Job) -> bool:
+    """Whether most choices are in large groups. A few such groups do not repay the coarser sharing that tiles need."""
+    balance = 0
+    for group in range(job.facts[0].groups):
+        count = job.starts[group + 1] - job.starts[group]
+        balance += count if count >= amx.CROWD else -count
+    return balance > 0
+
+
+@inner
 def work(job: Job, thread: int, out: np.ndarray) -> None:
     """Returns when nothing is left to claim. The job is done when every thread that entered has returned."""
     _pack(job)
     _expand(job, thread)
-    _contract(job, out)
+    _contract(job, thread, out)
 
 
 @inner
@@ -197,6 +213,11 @@ def _expand(job: Job, thread: int) -> None:
         gate, up = _locate(job, group, _GATE, block * BLOCK), _locate(job, group, _UP, block * BLOCK)
         inputs = address_of(job.x, 0), address_of(job.tokens, first)
         await_value(job.progress, _PACKED, facts.active, gate[0], BLOCK * facts.hidden // 2)
+        if count >= facts.crowd:
+            run = min(end - unit, blocks - block)
+            _expand_on_tiles(job, thread, group, block, run)
+            unit, end = (unit + run, end) if unit + run < end else _claim(job, _NEXT_EXPAND, total, 1)
+            continue
         _multiply(facts.expand, BLOCK, (*gate, *up), inputs, (gates, identity), count)
         # The next unit is claimed before this one ends, so that its first rows can be prefetched.
         unit, end = (unit + 1, end) if unit + 1 < end else _claim(job, _NEXT_EXPAND, total, 1)
@@ -208,10 +229,38 @@ def _expand(job: Job, thread: int) -> None:
 
 
 @inner
-def _contract(job: Job, out: np.ndarray) -> None:
+def _expand_on_tiles(job: Job, thread: int, group: int, start: int, blocks: int) -> None:
+    facts, panel, identity = job.facts[0], address_of(job.panels[thread], 0), address_of(job.identity, 0)
+    gates, ups = address_of(job.sums[thread, _GATE], 0), address_of(job.sums[thread, _UP], 0)
+    for first in range(job.starts[group], job.starts[group + 1], amx.PANEL_TOKENS):
+        count = min(job.starts[group + 1] - first, amx.PANEL_TOKENS)
+        call(facts.gather_x, (address_of(job.x, 0), address_of(job.tokens, first), count, panel))
+        for block in range(start, start + blocks):
+            gate, up = _locate(job, group, _GATE, block * BLOCK), _locate(job, group, _UP, block * BLOCK)
+            following = _locate(job, group, _GATE, (block + 1) * BLOCK)
+            call(facts.expand_tiles, (*gate, *up, BLOCK, panel, gates, identity, count))
+            call(facts.expand_tiles, (*up, *following, BLOCK, panel, ups, identity, count))
+            packed = address_of(job.h, first * facts.h_pitch + block * facts.block_bytes)
+            call(facts.activate, (gates, ups, address_of(job.weights, first), packed, count))
+    fetch_add(job.progress, _EXPANDED + group, blocks)
+
+
+@inner
+def _contract_on_tiles(job: Job, thread: int, group: int, rows: int, matrices: tuple, outputs: int) -> None:
+    facts, panel = job.facts[0], address_of(job.panels[thread], 0)
+    for first in range(job.starts[group], job.starts[group + 1], amx.PANEL_TOKENS):
+        count = min(job.starts[group + 1] - first, amx.PANEL_TOKENS)
+        call(facts.gather_h, (address_of(job.h, 0), address_of(job.identity, first), count, panel))
+        call(facts.contract_tiles, (*matrices, rows, panel, outputs, address_of(job.tokens, first), count))
+
+
+@inner
+def _contract(job: Job, thread: int, out: np.ndarray) -> None:
     facts = job.facts[0]
     total, unit_bytes = facts.hidden // ROW_UNIT, ROW_UNIT * facts.width // 2
     least = max(1, min(_LEAST_CLAIM_BYTES // unit_bytes, total // facts.threads))
+    if facts.crowd != _NEVER:  # every claim gathers every panel, so each thread makes only one
+        least = -(-total // facts.threads)
     start, end = _claim(job, _NEXT_CONTRACT, total, least)
     while start < end:
         row, rows = start * ROW_UNIT, (end - start) * ROW_UNIT
@@ -229,6 +278,9 @@ def _contract(job: Job, out: np.ndarray) -> None:
             else:
                 start, end = _claim(job, _NEXT_CONTRACT, total, least)
                 following = _locate(job, 0, _DOWN, start * ROW_UNIT) if start < end else down
-            inputs = address_of(job.h, 0), address_of(job.identity, first)
-            outputs = address_of(out, row), address_of(job.tokens, first)
-            _multiply(facts.contract, rows, (*down, *following), inputs, outputs, count)
+            if count >= facts.crowd:
+                _contract_on_tiles(job, thread, group, rows, (*down, *following), address_of(out, row))
+            else:
+                inputs = address_of(job.h, 0), address_of(job.identity, first)
+                outputs = address_of(out, row), address_of(job.tokens, first)
+                _multiply(facts.contract, rows, (*down, *following), inputs, outputs, count)

@@ -18,6 +18,7 @@ SYSCALLS = _X86_NUMBERS if IS_X86 else _GENERIC_NUMBERS
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MPOL_BIND = 2
 _PR_SET_PDEATHSIG = 1
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 14, 23, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -72,6 +73,15 @@ def nodes_of(addresses: np.ndarray) -> np.ndarray:
     nodes = np.empty(len(addresses), np.int32)
     _call("syscall", SYSCALLS["move_pages"], 0, len(addresses), addresses.ctypes.data, 0, nodes.ctypes.data, 0)
     return nodes
+
+
+def permit_amx() -> bool:
+    """Ask that this process's threads may use AMX's tiles. Without permission, the first use is a SIGILL."""
+    try:
+        _call("syscall", _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA)
+    except OSError:
+        return False
+    return True
 
 
 def die_with_parent(parent: int) -> None:

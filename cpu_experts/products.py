@@ -22,7 +22,7 @@ MAX_TOKENS = 32  # and at most this many tokens, whose sums and current blocks t
 
 _PREFETCH_BYTES = 4096  # the least distance that hides the memory's latency
 _PREFETCH_STREAMS = 4
-_DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
+DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
 class _Portable:
@@ -58,7 +58,7 @@ class _Avx2:
     def decode(self, e: Emitter, words: list[Value]) -> list[Value]:
         """Four vectors of eight codes to a lane become eight vectors of four unsigned bytes to a lane."""
         kind = ir.VectorType(I8, 4 * self.lanes)
-        table = ir.Constant(kind, [value + WEIGHT_OFFSET for value in _DOUBLED] * (self.lanes // 4))
+        table = ir.Constant(kind, [value + WEIGHT_OFFSET for value in DOUBLED] * (self.lanes // 4))
         return [e.intrinsic(self.shuffle, kind, table, nibbles) for word in words for nibbles in _nibbles(e, word)]
 
     def dot(self, e: Emitter, weights: list[Value], packed: Value) -> Value:
@@ -83,7 +83,12 @@ class _Avx512(_Avx2):
         return total
 
 
-_ARITHMETIC: dict[Tier, _Portable | _Avx2] = {Tier.PORTABLE: _Portable(), Tier.AVX2: _Avx2(), Tier.AVX512: _Avx512()}
+_ARITHMETIC: dict[Tier, _Portable | _Avx2] = {
+    Tier.PORTABLE: _Portable(),
+    Tier.AVX2: _Avx2(),
+    Tier.AVX512: _Avx512(),
+    Tier.AMX: _Avx512(),
+}
 
 
 def _nibbles(e: Emitter, words: Value) -> list[Value]:
@@ -92,10 +97,14 @@ def _nibbles(e: Emitter, words: Value) -> list[Value]:
 
 
 def _read_columns(e: Emitter, start: Value, pitch: int, lanes: int) -> list[Value]:
-    """Four 32-bit words from each of `lanes` rows, as four vectors whose lane r is from row r."""
-    vectors = []
+    return read_columns(e, [e.at(start, row, pitch) for row in range(lanes)])
+
+
+def read_columns(e: Emitter, rows: list[Value]) -> list[Value]:
+    """Four 32-bit words from each address, as four vectors whose lane r is from row r."""
+    vectors, lanes = [], len(rows)
     for first in range(4):
-        parts = [e.read(e.at(start, row, pitch), ir.VectorType(I32, 4)) for row in range(first, lanes, 4)]
+        parts = [e.read(row, ir.VectorType(I32, 4)) for row in rows[first::4]]
         while len(parts) > 1:
             parts = [e.pick(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
         vectors += parts

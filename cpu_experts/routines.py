@@ -9,6 +9,7 @@ from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from cpu_experts.activations import define_activate, define_pack
+from cpu_experts.amx import TileProduct, define_gather
 from cpu_experts.layout import BLOCK
 from cpu_experts.products import Product
 from cpu_experts.tiers import Tier, require_tier
@@ -20,6 +21,11 @@ def build_module(tier: Tier, hidden: int, width: int, limit: float) -> binding.M
     Product("expand", tier, hidden, output_pitch=BLOCK, adds=False).define(module)
     define_activate(module, tier, width, limit)
     Product("contract", tier, width, output_pitch=hidden, adds=True).define(module)
+    if tier is Tier.AMX:
+        define_gather(module, "gather_x", hidden)
+        TileProduct("expand_tiles", hidden, output_pitch=BLOCK, adds=False).define(module)
+        define_gather(module, "gather_h", width)
+        TileProduct("contract_tiles", width, output_pitch=hidden, adds=True).define(module)
     parsed = binding.parse_assembly(str(module))
     parsed.verify()
     return parsed

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -16,7 +16,7 @@ Number: TypeAlias = Value | int
 
 class Emitter(ir.IRBuilder):
     @classmethod
-    def define(cls, module: ir.Module, name: str, arguments: int) -> "Emitter":
+    def define(cls, module: ir.Module, name: str, arguments: int) -> Self:
         """Start a function of int64 arguments that returns nothing."""
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * arguments), name)
         return cls(function.append_basic_block())

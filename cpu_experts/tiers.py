@@ -4,17 +4,22 @@ from enum import StrEnum
 
 from llvmlite import binding
 
+from cpu_experts.linux import permit_amx
+
 
 class Tier(StrEnum):
-    """The fastest first. The integer tiers round activations to 8 bits and agree with each other bit for bit."""
+    """The fastest first. All but the last round activations to 8 bits, and avx512 and avx2 agree bit for bit."""
 
     AVX512 = "avx512"
+    AMX = "amx"  # avx512, except that experts with many tokens round on to BF16, so a result depends on its batch
     AVX2 = "avx2"
     PORTABLE = "portable"  # float32 throughout
 
 
+_AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512vnni")
 _NEEDS = {
-    Tier.AVX512: ("avx512f", "avx512bw", "avx512vl", "avx512vnni"),
+    Tier.AMX: (*_AVX512, "amx-tile", "amx-bf16"),
+    Tier.AVX512: _AVX512,
     Tier.AVX2: ("avx2", "fma"),
     Tier.PORTABLE: (),
 }
@@ -22,7 +27,8 @@ _NEEDS = {
 
 def supported_tiers() -> tuple[Tier, ...]:
     features = binding.get_host_cpu_features()
-    return tuple(tier for tier in Tier if all(features.get(name) for name in _NEEDS[tier]))
+    present = (tier for tier in Tier if all(features.get(name) for name in _NEEDS[tier]))
+    return tuple(tier for tier in present if tier is not Tier.AMX or permit_amx())
 
 
 def best_tier() -> Tier:

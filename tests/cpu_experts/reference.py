@@ -6,7 +6,7 @@ from cpu_experts.store import ExpertStore
 from cpu_experts.tiers import Tier
 
 VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-TOLERANCE = {Tier.PORTABLE: 2e-6, Tier.AVX2: 0.03, Tier.AVX512: 0.03}
+TOLERANCE = {Tier.PORTABLE: 2e-6, Tier.AVX2: 0.03, Tier.AVX512: 0.03, Tier.AMX: 0.03}
 
 
 def dequantize(codes, scales):

@@ -23,7 +23,12 @@ print(machine.emit_assembly(build_module(Tier(sys.argv[1]), 4096, 96, 10.0)))
 @pytest.mark.skipif(not IS_X86, reason="needs LLVM's x86 target")
 @pytest.mark.parametrize(
     ("tier", "cpu", "instruction"),
-    [("avx512", "cascadelake", "vpdpbusd"), ("avx2", "haswell", "vpmaddubsw"), ("portable", "x86-64", "mulps")],
+    [
+        ("amx", "sapphirerapids", "tdpbf16ps"),
+        ("avx512", "cascadelake", "vpdpbusd"),
+        ("avx2", "haswell", "vpmaddubsw"),
+        ("portable", "x86-64", "mulps"),
+    ],
 )
 def test_each_tier_compiles_for_its_oldest_cpu(tier, cpu, instruction):
     command = [sys.executable, "-c", CROSS_COMPILE, tier, cpu]
