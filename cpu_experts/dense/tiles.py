@@ -20,7 +20,7 @@ from cpu_experts.tiers import Tier, best_tier
 
 STEP = 16  # a row's length is a multiple of this
 
-_LANES = 16 if best_tier() is Tier.AVX512 else 8
+_LANES = 16 if best_tier() in (Tier.AMX, Tier.AVX512) else 8
 _MOST_INPUTS = 6  # twelve sums then fill AVX2's registers
 
 

@@ -66,7 +66,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     dispatch: Annotated[Literal["auto", "doorbell", "zmq"], _help("How decode reaches the pools.")] = "auto"
     pcie_share: Annotated[Share | Auto, _help("Share of missed experts sent to the GPU, not to the pools.")] = "auto"
     cpu_threads: Annotated[Count | None, _help("Threads of all pools together. By default most cores.")] = None
-    cpu_tier: Annotated[Literal["auto", "avx512", "avx2", "portable"], _help("The pools' kernels.")] = "auto"
+    cpu_tier: Annotated[Literal["auto", "amx", "avx512", "avx2", "portable"], _help("The pools' kernels.")] = "auto"
     huge_pages: Annotated[bool, _help("Keep the experts in huge pages, where the system gives them.")] = True
     debug_numerics: Annotated[bool, _help("Name the first operation that gives NaN. Slow.")] = False
     in_process: Annotated[bool, _help("Run all parts as threads of one process, for a debugger.")] = False

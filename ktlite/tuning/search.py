@@ -111,7 +111,7 @@ def _layouts(best: Trial, cores: Cores, machine: Machine) -> Candidates:
 
 
 def _kernels_and_pages(best: Trial, cores: Cores, machine: Machine) -> Candidates:
-    if choose_tier(best.config, machine) == "avx512":  # some CPUs slow their clock for it
+    if choose_tier(best.config, machine) in ("amx", "avx512"):  # some CPUs slow their clock for it
         yield "avx2 kernels", replace(best.config, cpu_tier="avx2")
     if best.config.huge_pages:
         yield "small pages", replace(best.config, huge_pages=False)
