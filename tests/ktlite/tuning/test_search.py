@@ -53,7 +53,7 @@ def test_out_of_time_it_keeps_the_plan_and_says_what_it_left():
 
 
 def test_a_layout_that_is_no_faster_leaves_the_default():
-    _, findings = best_cores(Modelled({0: 16, 1: 18}, filling=17))
+    _, findings = best_cores(Modelled({0: 17, 1: 17}, filling=16))
     assert findings.best is findings.trials[0] and len(findings.trials) > 5
 
 
