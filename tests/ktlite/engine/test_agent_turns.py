@@ -1,0 +1,36 @@
+"""Agents' tool loops through the HTTP server, with a real engine made to sample the scripted replies."""
+
+import itertools
+
+import pytest
+
+from ktlite.text.tokenizer import Tokenizer
+from tests.ktlite.client import test_agent_turns as agents
+from tests.ktlite.client.scripted_engine import scripted_server
+from tests.ktlite.engine.small_models import Model
+from tests.ktlite.text.checkpoints import small_granite, spelt_out, vocab_size
+
+
+@pytest.mark.parametrize("agent", [agents.chat_agent, agents.messages_agent, agents.responses_agent])
+def test_a_turn_prefills_at_most_its_new_tokens_and_256_more(tmp_path, agent):
+    """On Granite, which is quickest. V4's snapshots have the same proof in `test_prefix_reuse`, without HTTP."""
+    tokenizer, turns, prefilled = Tokenizer(small_granite(tmp_path)), itertools.count(), []
+    model = Model.write("granite", "cpu", tmp_path / "weights", vocab_size=vocab_size(tmp_path), num_hidden_layers=1)
+
+    with model.running(max_model_len=8192, gpu_experts=10) as harness:
+
+        def sample(request):
+            turn = next(turns)
+            tokens = spelt_out(tokenizer, agents.granite_reply(turn, agents.paths_of(turn)))
+            name = harness.add(request.prompt, forced=tokens, cache_marks=request.cache_marks)
+            harness.run()
+            prefilled.append(len(request.prompt) - harness.cached(name))
+            return tokens
+
+        with scripted_server(tmp_path, sample, vocab_size(tmp_path)) as (url, engine):
+            list(itertools.islice(agent(url), agents.TURNS))
+
+    assert len(prefilled) == agents.TURNS
+    for (before, request), computed in zip(itertools.pairwise(engine.requests), prefilled[1:], strict=True):
+        new = len(request.prompt) - len(before.prompt) - len(engine.replies[before.id])
+        assert 0 < new <= computed <= new + 256
