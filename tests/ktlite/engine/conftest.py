@@ -27,7 +27,7 @@ def quickest_model(tmp_path_factory):
     return Model.write("granite", "cpu", tmp_path_factory.mktemp("quickest"), tie_word_embeddings=False)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def steady_clock(monkeypatch):
     """Each look at the clock takes 20 ms, so that prefill and decode take the same turns on any machine."""
     clock = SimpleNamespace(monotonic=itertools.count(0, 0.02).__next__)

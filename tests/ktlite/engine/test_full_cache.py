@@ -9,8 +9,6 @@ from ktlite.messages import Sampling
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.small_models import assert_logits, cold_logits, endings
 
-pytestmark = pytest.mark.usefixtures("steady_clock")
-
 
 def assert_nothing_leaked(harness):
     engine = harness.engine

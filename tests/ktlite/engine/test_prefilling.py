@@ -8,8 +8,6 @@ import pytest
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.small_models import Model, assert_logits, cold_logits, computed, endings, resume
 
-pytestmark = pytest.mark.usefixtures("steady_clock")
-
 LAYERS = 12
 
 
