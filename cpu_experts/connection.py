@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 
+import psutil
 import zmq
 
 from cpu_experts.protocol import Command, Failed, Ping, Setup, Stop, decode_answer, encode
@@ -65,9 +66,9 @@ class Connection:
             return f"died ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
         if not settled and time.monotonic() > self._due:
             return "is stuck"
-        if self._started and not self._has_pulse(ping_every_s, patience_ms):
-            return f"has not answered for {_FROZEN_AFTER_S} s"
-        return None
+        if not self._started:  # it has no pulse to go by while it compiles
+            return "was frozen as it started" if psutil.Process(self.pid).status() == psutil.STATUS_STOPPED else None
+        return None if self._has_pulse(ping_every_s, patience_ms) else f"has not answered for {_FROZEN_AFTER_S} s"
 
     def close(self) -> None:
         if isinstance(self._pool, Thread):

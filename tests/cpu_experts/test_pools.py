@@ -193,6 +193,13 @@ def test_check_notices_an_idle_pool_that_froze(rig):
     rig.compute(3)
 
 
+def test_a_pool_that_freezes_as_it_starts_is_replaced(bank, caplog):
+    with running(bank, best_tier()) as rig:
+        os.kill(rig.pools.pids[0], signal.SIGSTOP)
+        rig.compute(3)
+    assert "was frozen as it started" in caplog.text
+
+
 def test_a_revived_pool_answers_the_doorbell_left_ringing(rig):
     rig.pools.open_burst()
     victim = psutil.Process(rig.pools.pids[1])
