@@ -11,21 +11,27 @@ import numpy as np
 from cpu_experts.intrinsics import address_of, fetch_add, prefetch
 from cpu_experts.native import entry
 from cpu_experts.simd import CACHE_LINE
-from cpu_experts.store import ExpertStore
 from cpu_experts.topology import PoolSpec
 
 _CHUNK = 1 << 20  # threads claim this many bytes at a time
-_MOST_BYTES = 4 << 30  # of each region
+_BYTES_A_THREAD = 256 << 20  # so many that it hardly matters that the threads start one after another
 # Streams that a thread reads side by side, and how far ahead it prefetches each. CPUs differ in which is best.
 _PATTERNS = ((1, 2048), (1, 8192), (2, 4096), (4, 2048), (8, 1024))
 
 
-def read_bandwidth(store: ExpertStore, specs: Sequence[PoolSpec]) -> float:
-    """Bytes per second, by the best of several patterns. The store should be filled, and far larger than the caches."""
-    ends = (*store.region_starts[1:], len(store.memory))
-    regions = [store.memory[start:end][:_MOST_BYTES] for start, end in zip(store.region_starts, ends, strict=True)]
-    _read(regions[0][:0], np.zeros(1, np.int32), 1, 0)  # compiles
-    return max(_measure(regions, specs, *pattern) for pattern in _PATTERNS for _ in range(2))
+def read_bandwidth(regions: Sequence[np.ndarray], specs: Sequence[PoolSpec]) -> float:
+    """Bytes per second while each pool reads its region, by the best of several patterns.
+
+    The regions should be filled, and far larger than the caches. Less than a MiB in all gives 0.
+    """
+    samples = [
+        region[: min(len(region) // _CHUNK * _CHUNK, _BYTES_A_THREAD * len(spec.cpus))]
+        for region, spec in zip(regions, specs, strict=True)
+    ]
+    if not any(map(len, samples)):
+        return 0
+    _read(samples[0][:0], np.zeros(1, np.int32), 1, 0)  # compiles
+    return max(_measure(samples, specs, *pattern) for pattern in _PATTERNS for _ in range(2))
 
 
 def _measure(regions: list[np.ndarray], specs: Sequence[PoolSpec], streams: int, distance: int) -> float:
@@ -34,8 +40,10 @@ def _measure(regions: list[np.ndarray], specs: Sequence[PoolSpec], streams: int,
     together = Barrier(len(readers))
 
     def run(part: int, cpu: int) -> tuple[float, float]:
-        together.wait()
-        os.sched_setaffinity(0, {cpu})
+        try:
+            os.sched_setaffinity(0, {cpu})
+        finally:
+            together.wait()
         start = time.perf_counter()
         _read(regions[part], cursors[part], streams, distance)
         return start, time.perf_counter()

@@ -43,11 +43,15 @@ class ExpertStore:
         if huge_pages:
             linux.advise(self.memory, linux.MADV_HUGEPAGE)
 
+    def region(self, part: int) -> np.ndarray:
+        """One slice of every expert."""
+        return self.memory[self.region_starts[part] :][: self.count * self.layout.slice_bytes[part]]
+
     def slice(self, expert: int, part: int) -> np.ndarray:
         if not 0 <= expert < self.count:
             raise IndexError(f"the store holds {self.count} experts, so there is no expert {expert}")
         size = self.layout.slice_bytes[part]
-        return self.memory[self.region_starts[part] + expert * size :][:size]
+        return self.region(part)[expert * size :][:size]
 
     def write(self, expert: int, gate: Matrix, up: Matrix, down: Matrix) -> None:
         """Cut whole matrices into slices. Many threads may write different experts at once."""

@@ -5,13 +5,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import numpy as np
 
 from cpu_experts.bandwidth import read_bandwidth
 from ktlite.config import Config
-from ktlite.engine.machine import GB, Machine
+from ktlite.engine.machine import Machine
 from ktlite.engine.plan import Plan
 from ktlite.engine.plan.device import DeviceSizes
 from ktlite.experts.host import HostExperts
@@ -24,7 +23,6 @@ from ktlite.runner.runner import Runner
 log = logging.getLogger(__name__)
 
 _ROUNDS = 9
-_SAMPLE_BYTES = GB  # of each pool's memory: beyond the CPU's caches, and quickly read
 
 
 @dataclass(frozen=True)
@@ -93,19 +91,10 @@ def _worth_predicting(now: int, most: int, per_layer: int) -> set[int]:
     return {0, now // 2, now, min(2 * now, per_layer), most, 3 * per_layer // 4, *shares}
 
 
-class _Region(NamedTuple):
-    """One pool's part of the store, as a store of its own."""
-
-    memory: np.ndarray
-    region_starts: tuple[int, ...] = (0,)
-
-
 def _pool(host: HostExperts, plan: Plan, part: int) -> Pool:
-    spec, (start, slice_bytes) = plan.cores.pools[part], host.regions[part]
-    size = min(slice_bytes * host.store.count, _SAMPLE_BYTES) >> 20 << 20  # it is read a MiB at a time
-    region = _Region(host.store.memory[start : start + size])
-    limit = read_bandwidth(region, [spec]) if size else None  # type: ignore[arg-type]
-    return Pool(node=spec.node, threads=len(spec.cpus), slice_bytes=slice_bytes, limit=limit)
+    spec, store = plan.cores.pools[part], host.store
+    limit = read_bandwidth([store.region(part)], [spec]) or None
+    return Pool(node=spec.node, threads=len(spec.cpus), slice_bytes=store.layout.slice_bytes[part], limit=limit)
 
 
 def _pool_seconds(host: HostExperts) -> float | None:

@@ -3,8 +3,6 @@ import os
 import numpy as np
 
 from cpu_experts import bandwidth
-from cpu_experts.layout import ExpertLayout
-from cpu_experts.store import ExpertStore
 from cpu_experts.topology import PoolSpec
 
 
@@ -16,6 +14,6 @@ def test_every_pattern_reads_each_cache_line_once():
 
 def test_measuring_leaves_the_caller_unpinned():
     cpus = os.sched_getaffinity(0)
-    store = ExpertStore(ExpertLayout(256, (64, 32), 10.0), 4, [None, None])
-    assert bandwidth.read_bandwidth(store, [PoolSpec(None, (min(cpus),)), PoolSpec(None, tuple(cpus))]) > 0
+    regions = [np.ones(size, np.uint8) for size in (2_500_000, 100)]
+    assert bandwidth.read_bandwidth(regions, [PoolSpec(None, (min(cpus),)), PoolSpec(None, tuple(cpus))]) > 0
     assert os.sched_getaffinity(0) == cpus

@@ -22,7 +22,8 @@ def time_pools(config: Config, machine: Machine, shape: ExpertShape, counts: Seq
     with trials.open_pools(config) as host:
         specs, mailbox = trials.cores(config).pools, host.mailbox
         mailbox.x[:], mailbox.weights[:] = np.random.default_rng(0).standard_normal(mailbox.x.shape), 1
-        limit, threads = read_bandwidth(host.store, specs), " + ".join(str(len(spec.cpus)) for spec in specs)
+        limit = read_bandwidth([host.store.region(part) for part in range(len(specs))], specs)
+        threads = " + ".join(str(len(spec.cpus)) for spec in specs)
         yield f"CPU pools ({host.tier}, threads: {threads}). The limit is a plain read: {limit / 1e9:.1f} GB/s"
         batches = sorted({min(count, len(mailbox.x)) for count in counts})
         for tokens, each in [(1, 1), *((count, shape.top_k) for count in batches)]:
