@@ -1,6 +1,7 @@
 """Names for prefixes."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
@@ -25,6 +26,10 @@ class PrefixKeys:
         for end in range(PAGE_TOKENS, len(fresh) + 1, PAGE_TOKENS):
             digest = sha256(digest + fresh[end - PAGE_TOKENS : end].tobytes()).digest()
             self._digests.append(digest)
+
+    def shared_with(self, other: "PrefixKeys") -> int:
+        """How many pages the two sequences begin with alike."""
+        return bisect_left(range(min(len(self), len(other))), True, key=lambda page: self[page] != other[page])
 
     def __getitem__(self, page: int) -> bytes:
         return self._digests[page]

@@ -1,6 +1,7 @@
 """From logits to tokens. It keeps no history: whatever a draw depends on comes with it from the host."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -73,10 +74,12 @@ class Sampler:
 
     def capture(self) -> None:
         for size in self._sizes:
-            variants = [(adjusted, *kind) for adjusted in (False, True) for kind in ((0, 0), (1, 0), (1, 1))]
-            for work, arguments in [(self._report, ()), *((self._draw, variant) for variant in variants)]:
-                work(size, *arguments)  # type: ignore[operator]
-                self._graphs.capture(work, size, *arguments)  # type: ignore[arg-type]
+            self._report(size)
+            self._graphs.capture(self._report, size)
+            for adjusted, random, truncated in product((False, True), repeat=3):
+                if random or not truncated:
+                    self._draw(size, adjusted, random, truncated)
+                    self._graphs.capture(self._draw, size, adjusted, random, truncated)
 
     def _send_adjustments(self, draws: Sequence[Draw]) -> bool:
         kinds = [

@@ -1,6 +1,5 @@
 """Admission, and the pages and lanes of running sequences."""
 
-import bisect
 import collections.abc
 import logging
 from collections import deque
@@ -146,8 +145,7 @@ class Scheduler:
         for other in self.running:
             if other.decoding or not other.request.use_cache:
                 continue
-            common = range(min(sequence.reusable_pages, len(other.keys)))
-            shared = bisect.bisect_left(common, True, key=lambda page, of=other: sequence.keys[page] != of.keys[page])  # type: ignore[misc]
+            shared = min(sequence.keys.shared_with(other.keys), sequence.reusable_pages)
             gain = (shared - max(cached_pages, other.computed // PAGE_TOKENS)) * PAGE_TOKENS
             if 2 * gain >= max(other.remaining, len(sequence.tokens) - cached_pages * PAGE_TOKENS):
                 other.marks.add(shared * PAGE_TOKENS)
