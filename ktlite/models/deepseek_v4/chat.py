@@ -1,17 +1,17 @@
 """DeepSeek-V4's chat format. The checkpoint has no template, so the turns are written here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 from ktlite.models.deepseek_v4 import dsml, dsml_reader
 from ktlite.models.deepseek_v4.chat_head import write_head
-from ktlite.text.chat_format import ChatFormat, Piece, Rendered, Sampled, Schemas, shown_text
+from ktlite.text.chat_format import ChatFormat, Piece, Rendered, Sampled, Schemas, in_call_order, shown_text
 from ktlite.text.lark import Lark
 from ktlite.text.reply import ReplySyntax
 from ktlite.text.tokenizer import Tokenizer
-from server.backend import Conversation, Effort, Message, ToolCall
+from server.backend import Conversation, Effort, Message
 
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
@@ -63,12 +63,11 @@ class V4Chat:
     def _turns(
         self, conversation: Conversation, first: int, thinking: bool, sampled: Mapping[int, Sampled]
     ) -> Iterator[Piece]:
-        messages = conversation.messages
+        messages = in_call_order(conversation.messages)
         last_user = max((index for index, message in enumerate(messages) if _is_users(message)), default=-1)
-        latest_calls: Sequence[ToolCall] = ()
         for from_user, run in groupby(range(first, len(messages)), lambda index: _is_users(messages[index])):
             if from_user:
-                yield from (self._ids[_USER], _user_turn([messages[index] for index in run], latest_calls))
+                yield from (self._ids[_USER], "\n\n".join(_user_part(messages[index]) for index in run))
                 continue
             for index in run:
                 message = messages[index]
@@ -77,7 +76,6 @@ class V4Chat:
                     continue
                 keeps_reasoning = thinking and (bool(conversation.tools) or index > last_user)
                 yield from self._assistant_turn(message, keeps_reasoning, sampled.get(index))
-                latest_calls = message.tool_calls or latest_calls
 
     def _assistant_turn(self, message: Message, keeps_reasoning: bool, sampled: Sampled | None) -> Iterator[Piece]:
         yield from self._open_reply(keeps_reasoning)
@@ -99,11 +97,5 @@ def _is_users(message: Message) -> bool:
     return message.role in ("user", "tool")
 
 
-def _user_turn(messages: list[Message], calls: Sequence[ToolCall]) -> str:
-    """A result carries no id, so its place among the results says which call it answers."""
-    order = {call.id: place for place, call in enumerate(calls)}
-    results = iter(sorted((m for m in messages if m.role == "tool"), key=lambda m: order.get(m.tool_call_id, 0)))
-    return "\n\n".join(
-        f"<tool_result>{shown_text(next(results))}</tool_result>" if message.role == "tool" else shown_text(message)
-        for message in messages
-    )
+def _user_part(message: Message) -> str:
+    return f"<tool_result>{shown_text(message)}</tool_result>" if message.role == "tool" else shown_text(message)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ktlite.models.granite import calls
-from ktlite.text.chat_format import ChatFormat, Rendered, Sampled, Schemas, describe_tool, shown_text
+from ktlite.text.chat_format import ChatFormat, Rendered, Sampled, Schemas, describe_tool, in_call_order, shown_text
 from ktlite.text.json_text import to_json
 from ktlite.text.lark import Lark
 from ktlite.text.reply import ReplySyntax
@@ -36,7 +36,7 @@ class GraniteChat:
         slots = Slots(self._template)
         messages = [
             {"role": self._roles.get(message.role, message.role), "content": _content(message, sampled.get(at), slots)}
-            for at, message in enumerate(conversation.messages)
+            for at, message in enumerate(in_call_order(conversation.messages))
         ]
         head_end, prompt_end = slots.hold(""), slots.hold("")
         if first_turn := next((message for message in messages if message["role"] != "system"), None):

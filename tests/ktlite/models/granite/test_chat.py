@@ -36,6 +36,13 @@ def test_prompts_are_those_of_transformers(tmp_path, real):
         assert front.prepare(conversation).generate.prompt == expected
 
 
+def test_results_take_the_order_of_their_calls(tmp_path):
+    calling = Message(role="assistant", tool_calls=tuple(ToolCall(id=id, name="grep", arguments="") for id in "ab"))
+    first, second = (Message(role="tool", content=f"Result {id}", tool_call_id=id) for id in "ab")
+    text = FrontEnd(small_granite(tmp_path)).prompt_text(chat(user("Go"), calling, second, SYSTEM, first))
+    assert text.index("Result a") < text.index(SYSTEM.content) < text.index("Result b")
+
+
 def test_the_cache_mark_is_where_the_turns_begin(tmp_path):
     front = FrontEnd(small_granite(tmp_path))
     generate = front.prepare(chat(SYSTEM, user("Hi"), tools=TOOLS)).generate
