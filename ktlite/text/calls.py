@@ -25,6 +25,7 @@ class Markup:
     preceding: str  # the reply's text before it
     tools: Mapping[str, Tool]
     cut_off: bool  # by the token limit
+    in_reasoning: bool  # which the model never ended
 
     def admit(self, call: Call) -> bool:
         """Whether a client may run the call, which is unwrapped first if need be.

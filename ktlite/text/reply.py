@@ -61,7 +61,7 @@ class ReplyParser:
         opened = bool(self._markup)
         rest = self._take_held()
         if opened:
-            rest = self._read(Markup(rest, "".join(self._released), self._tools, cut_off))
+            rest = self._read(Markup(rest, "".join(self._released), self._tools, cut_off, self.in_reasoning))
         return (self._spell(rest), "") if self.in_reasoning else ("", self._spell(rest))
 
     def _read(self, markup: Markup) -> str:

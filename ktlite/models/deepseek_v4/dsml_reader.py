@@ -73,6 +73,8 @@ def _runs(elements: list[_Element]) -> Iterator[tuple[list[_Element], bool]]:
 
 def _is_quoted(run: list[_Element], markup: Markup, fenced: bool, ends_reply: bool) -> bool:
     """Real calls end a reply. Prose may follow only a wrapped block that starts a line outside any code fence."""
+    if markup.in_reasoning and not ends_reply:
+        return True  # a call that the model only considered
     if fenced:
         return not ends_reply or markup.cut_off or (run[-1].kind == "invoke" and run[-1].call is None)
     before = markup.text[run[0].start - 1] if run[0].start else markup.preceding[-1:]

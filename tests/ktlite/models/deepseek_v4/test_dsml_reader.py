@@ -147,6 +147,12 @@ def test_a_call_in_the_reasoning_counts_only_if_it_ends_the_reply(front):
         assert (reply.reasoning, reply.calls) == ("Hm." + call + rest.removesuffix("</think>No."), [])
 
 
+def test_a_call_that_the_reasoning_went_on_from_is_not_promoted_with_the_last(front):
+    thought = "I could:" + block("grep") + "\nNo, rather:"
+    reply = read(front, thought + OPEN + GOOD + CLOSE, thinking=True)
+    assert (reply.reasoning, reply.calls) == (thought, [CALL])
+
+
 def test_markup_is_text_without_tools_or_without_its_token(front):
     call = OPEN + GOOD + CLOSE
     assert read(front, call, tools=()).text == call
