@@ -16,6 +16,8 @@ Body = TypeVar("Body")
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
+HIGH_HALF, LOW_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (HIGH_HALF, LOW_HALF, LOW_HALF, HIGH_HALF))
 FIELD_AT_FAULT = re.compile(r"(?:missing required field `(?P<name>\w+)`)?(?: - at (?:`key` in )?`\$\.(?P<path>.+)`)?$")
 
 
@@ -35,11 +37,25 @@ async def read_body(request: Request, body_type: type[Body]) -> Body:
 def decode(raw: bytes, body_type: type[Body]) -> Body:
     _check_structure(raw)
     try:
-        return msgspec.json.decode(raw, type=body_type)
+        return _parse(raw, body_type)
     except msgspec.ValidationError as error:
         raise InvalidRequest(str(error).replace("`$.", "`"), _field_at_fault(str(error))) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+
+
+def _parse(raw: bytes, body_type: type[Body]) -> Body:
+    """JavaScript clients leave half a character behind when they truncate a text, and resend it on every later turn."""
+    try:
+        return msgspec.json.decode(raw, type=body_type)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        # With escaped backslashes respelt, every backslash that is left begins an escape.
+        mended, count = LONE_SURROGATE.subn(rb"\\ufffd", raw.replace(b"\\\\", b"\\u005c"))
+        if not count:
+            raise
+    return msgspec.json.decode(mended, type=body_type)
 
 
 async def _read_bytes(request: Request) -> bytes:

@@ -15,7 +15,7 @@ MALFORMED = {
     "cut short": b'{"model": "a',
     "not an object": b"[]",
     "not UTF-8": b'{"model": "\xff"}',
-    "lone surrogate": rb'{"model": "\ud83d"}',
+    "short escape": rb'{"model": "\ud83d\ud8"}',
     "NaN": b'{"temperature": NaN}',
     "infinite": b'{"temperature": 1e999}',
     "long integer": b'{"seed": ' + b"9" * 5000 + b"}",
@@ -30,6 +30,13 @@ def test_malformed_bodies(http, path, case):
     body = MALFORMED[case].replace(b"{", json.dumps(BODIES[path])[:-1].encode() + b",", 1)
     response = http.post(path, content=body, headers=JSON)
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(st.sampled_from(["\ud83d", "\ude42", "🙂", "\\", "ud83d", '"']), max_size=6).map("".join))
+def test_half_a_surrogate_pair_becomes_a_replacement_character(text):
+    expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert decode(json.dumps([text]).encode(), list[str]) == [expected]
 
 
 @pytest.mark.parametrize("headers", [{}, {"content-type": "text/plain"}])
