@@ -10,7 +10,6 @@ from server.dialects.reply import Json, logprobs_entry
 
 @dataclass
 class ChatChoice:
-    started: bool = False
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     calls: list[tuple[CallStart, list[str]]] = field(default_factory=list)
@@ -25,6 +24,7 @@ class ChatReply(ChoicesReply):
     def __init__(self, body: ChatBody, model: str) -> None:
         super().__init__(body.job(), body, model)
         self._choices = [ChatChoice() for _ in range(self.job.choices)]
+        self._started = False
 
     def on_delta(self, choice: int, delta: Delta) -> None:
         state, change, logprobs = self._choices[choice], {}, None
@@ -37,7 +37,7 @@ class ChatReply(ChoicesReply):
         if delta.logprobs is not None:
             state.logprobs.append(logprobs_entry(delta.logprobs))
             logprobs = {"content": state.logprobs[-1:]}
-        self.send_choice(choice, {"delta": self._with_role(choice, change), "logprobs": logprobs}, delta)
+        self.send_choice(choice, {"delta": self._with_role(change), "logprobs": logprobs}, delta)
 
     def on_call(self, choice: int, call: CallStart) -> None:
         self._choices[choice].calls.append((call, []))
@@ -48,7 +48,7 @@ class ChatReply(ChoicesReply):
         self._send_call(choice, {"function": {"arguments": text}})
 
     def on_finish(self, choice: int, finish: Finish) -> None:
-        self.send_choice(choice, {"delta": self._with_role(choice, {}), "finish_reason": finish.reason})
+        self.send_choice(choice, {"delta": self._with_role({}), "finish_reason": finish.reason})
 
     def whole_choice(self, index: int) -> Json:
         state = self._choices[index]
@@ -62,14 +62,22 @@ class ChatReply(ChoicesReply):
 
     def _send_call(self, choice: int, fields: Json) -> None:
         call = {"index": len(self._choices[choice].calls) - 1, **fields}
-        self.send_choice(choice, {"delta": self._with_role(choice, {"tool_calls": [call]})})
+        self.send_choice(choice, {"delta": self._with_role({"tool_calls": [call]})})
 
-    def _with_role(self, choice: int, change: Json) -> Json:
-        state = self._choices[choice]
-        if state.started:
+    def _with_role(self, change: Json) -> Json:
+        """A lone choice's role rides on its first token. Several are opened just before the first token of any.
+
+        OpenAI's SDK needs choices to appear in order, and counts the logprobs in a later choice's first chunk twice.
+        """
+        if self._started:
             return change
-        state.started = True
-        return {"role": "assistant", "content": "", **change}
+        self._started = True
+        opening = {"role": "assistant", "content": ""}
+        if self.job.choices == 1:
+            return opening | change
+        for index in range(self.job.choices):
+            self.send_choice(index, {"delta": opening})
+        return change
 
 
 def _call_fields(call: CallStart, arguments: str) -> Json:

@@ -56,6 +56,12 @@ def test_choices_share_one_prompt_and_get_distinct_seeds(chat, backend):
     assert len(set(backend.seeds.values())) == 3 and backend.seeds[f"{reply.id}-0"] == 5
 
 
+def test_each_of_several_choices_has_its_role_and_logprobs_once(chat, backend):
+    backend.script = [Delta(token=1, text="a", logprobs=scored(b"a", -0.5)), *finish()]
+    choices = chat(n=3, logprobs=True).choices
+    assert [(choice.message.role, len(choice.logprobs.content)) for choice in choices] == [("assistant", 1)] * 3
+
+
 def test_logprobs_keep_partial_characters_and_stay_finite(chat, backend):
     backend.script = [
         Delta(token=1, logprobs=scored(b"\xc3", -0.5, (b"\xc3", -0.5), (b"a", float("-inf")))),
