@@ -13,6 +13,7 @@ from msgspec import Struct, field
 MAX_TOP_LOGPROBS = 20
 
 Effort = Literal["low", "high", "max"]
+TokenKind = Literal["text", "reasoning", "silent"]  # a silent token, such as the stop token, is part of no text
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -141,6 +142,7 @@ class Delta(Struct, frozen=True, kw_only=True):
     """
 
     token: int | None = None
+    kind: TokenKind = "text"  # of the token, whenever its text is released; the end of the reasoning is reasoning
     reasoning: str = ""
     text: str = ""
     logprobs: Logprobs | None = None  # if asked for, with every token

@@ -23,6 +23,7 @@ from server.backend import (
     Logprobs,
     Message,
     RawPrompt,
+    TokenKind,
     ToolCall,
     Usage,
 )
@@ -63,14 +64,20 @@ class Assembler:
         self._cached_tokens = max(self._cached_tokens, output.cached_tokens)
         for index, token in enumerate(output.tokens):
             is_stop = output.finish == "stop" and index == len(output.tokens) - 1
+            kind = self._kind(token, is_stop)
             reasoning, text = self._read(token, is_stop)
             logprobs = self._logprobs(token, output.logprobs[index]) if output.logprobs else None
-            yield Delta(token=token, reasoning=reasoning, text=text, logprobs=logprobs)
+            yield Delta(token=token, kind=kind, reasoning=reasoning, text=text, logprobs=logprobs)
             if self._stops.found:
                 yield self._finish("stop", self._stops.found)
                 return
         if output.finish:
             yield from self._end(cut_off=output.finish == "length")
+
+    def _kind(self, token: int, is_stop: bool) -> TokenKind:
+        if is_stop or self._detokenizer.is_silent(token):
+            return "silent"
+        return "reasoning" if self._parser and self._parser.in_reasoning else "text"
 
     def _read(self, token: int, is_stop: bool) -> tuple[str, str]:
         self._tokens.append(token)

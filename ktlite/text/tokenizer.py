@@ -81,13 +81,19 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
+    def is_silent(self, token: int) -> bool:
+        return not self._bytes(token)
+
     def push(self, token: int) -> str:
-        if self._tokenizer is None or token in self._tokenizer.special:
-            return ""
-        return self._utf8.decode(self._tokenizer.token_bytes(token))
+        return self._utf8.decode(self._bytes(token))
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
+
+    def _bytes(self, token: int) -> bytes:
+        if self._tokenizer is None or token in self._tokenizer.special:
+            return b""
+        return self._tokenizer.token_bytes(token)
 
 
 def well_formed(text: str) -> str:

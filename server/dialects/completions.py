@@ -1,5 +1,6 @@
 """OpenAI's Completions API."""
 
+import codecs
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -11,7 +12,6 @@ from server.generation import Job
 from server.limits import MAX_CHOICES
 
 DEFAULT_MAX_TOKENS = 16
-CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class CompletionBody(ChoiceOptions, kw_only=True):
@@ -51,14 +51,16 @@ class CompletionChoice:
     text: list[str] = field(default_factory=list)
     logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)  # each with its offset in characters
     offset: int = 0
+    utf8: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
     texts_sent: int = 0
     logprobs_sent: int = 0
 
-    def add(self, text: str, logprobs: tuple[Logprobs, ...]) -> None:
+    def add(self, text: str, logprobs: tuple[Logprobs, ...], silent: bool = False) -> None:
+        """Offsets follow the tokens' bytes, because text may be held back. A character's tokens share its offset."""
         self.text.append(text)
         for entry in logprobs:
             self.logprobs.append((self.offset, entry))
-            self.offset += len(entry.chosen.piece.translate(None, CONTINUATION_BYTES))
+            self.offset += 0 if silent else len(self.utf8.decode(entry.chosen.piece))
 
     def take_unsent(self) -> Json:
         fields = _choice_fields(self.text[self.texts_sent :], self.logprobs[self.logprobs_sent :])
@@ -79,7 +81,7 @@ class CompletionReply(ChoicesReply):
 
     def on_delta(self, choice: int, delta: Delta) -> None:
         state = self._choices[choice]
-        state.add(delta.text, () if delta.logprobs is None else (delta.logprobs,))
+        state.add(delta.text, () if delta.logprobs is None else (delta.logprobs,), delta.kind == "silent")
         self.send_choice(choice, state.take_unsent(), delta)
 
     def on_finish(self, choice: int, finish: Finish) -> None:

@@ -71,10 +71,9 @@ class ResponsesReply(Reply):
 
     def on_delta(self, choice: int, delta: Delta) -> None:
         if delta.reasoning:
-            self._held_logprobs = []
             self._text_item("rs_", "reasoning_text").pieces.append(delta.reasoning)
             self._part_event("response.reasoning_text.delta", delta=delta.reasoning)
-        if delta.logprobs is not None and (delta.text or not delta.reasoning):
+        if delta.logprobs is not None and delta.kind == "text":
             self._held_logprobs.append(logprobs_entry(delta.logprobs))
         if delta.text:
             item = self._text_item("msg_", "output_text")

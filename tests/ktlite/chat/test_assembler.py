@@ -22,6 +22,11 @@ def test_each_token_gives_one_delta_and_reasoning_is_counted(front):
     assert (reply.finish.usage.completion_tokens, reply.finish.usage.reasoning_tokens) == (7, 4)
 
 
+def test_a_tokens_kind_does_not_depend_on_the_text_that_it_releases(front):
+    reply = front.reply(chat(), [*spelt_out(front.tokenizer, "a</think>E"), 0], stop=("END",))
+    assert [event.kind for event in reply.events[:5]] == ["reasoning", "reasoning", "text", "silent", "silent"]
+
+
 def test_a_raw_prompts_reply_is_not_parsed(front):
     assert front.reply(RawPrompt("Hi"), f"a</think>{CALL}").text == f"a</think>{CALL}"
 

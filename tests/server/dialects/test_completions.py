@@ -46,6 +46,14 @@ def test_echo_with_logprobs(http, backend):
     assert (backend.requests[-1].echo, backend.requests[-1].logprobs) == (True, 1)
 
 
+def test_offsets_point_into_the_text(http, backend):
+    tokens = [(b"<end>", "silent"), (b"\xc3", "text"), (b"\xa9", "text"), (b"\x80", "text"), (b"a", "text")]
+    deltas = [Delta(token=5, kind=kind, logprobs=scored(piece, -1.0)) for piece, kind in tokens]
+    backend.script = [*deltas, Delta(text="é\ufffda"), *finish("length")]
+    (choice,) = http.post(PATH, json={"prompt": "Hi", "logprobs": 0}).json()["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 0, 1, choice["text"].index("a")]
+
+
 def test_a_streamed_echo_waits_for_the_first_token(http, backend):
     backend.script = ECHOED
     (first,) = frames(http, PATH, echo=True, logprobs=1)[0]["choices"]

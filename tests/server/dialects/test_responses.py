@@ -85,6 +85,19 @@ def test_logprobs_cover_the_tokens_of_a_split_character(create, backend):
     assert backend.requests[-1].logprobs == 0
 
 
+def test_logprobs_are_those_of_the_answers_tokens_alone(create, backend):
+    backend.script = [
+        Delta(token=1, kind="reasoning", reasoning="Hm", logprobs=scored(b"Hm", -1.0)),
+        Delta(token=2, kind="reasoning", logprobs=scored(b"</think>", -1.0)),
+        Delta(token=3, text="Yes", logprobs=scored(b"Yes\n", -1.0)),
+        Delta(token=4, kind="silent", logprobs=scored(b"<end>", -1.0)),
+        Delta(text="\n"),
+        *finish(),
+    ]
+    (part,) = create(top_logprobs=1).output[1].content
+    assert [entry.token for entry in part.logprobs] == [part.text]
+
+
 def test_order_of_events(http, backend):
     backend.script = TWO_CALLS
     events = frames(http, PATH, tools=[FUNCTION])
