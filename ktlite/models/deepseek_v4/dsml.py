@@ -24,7 +24,8 @@ SPELLING = "｜DSML｜"
 CALLS_LEAD = "\n\n<"
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema", "$id"}
+_DOCUMENT_KEYWORDS = {"$defs", "definitions", "$schema", "$id"}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
 
 def write_calls(calls: Sequence[ToolCall], dsml: int) -> Iterator[Piece]:
@@ -60,16 +61,17 @@ class CallGrammar:
         closing = one_of([literal("</"), literal("\n</")])
         return self._lark.rule(literal(_invoke_tag(name)), parameters, closing, self._dsml, literal("invoke>\n"))
 
-    def _parameters(self, schema: Mapping[str, Any]) -> str:
+    def _parameters(self, root: Mapping[str, Any]) -> str:
         """In the schema's order."""
-        if unknown := schema.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS:
+        schema = _definition(root)
+        if unknown := _limits(schema).keys() - _OBJECT_KEYWORDS - _DOCUMENT_KEYWORDS:
             raise ValueError(f"`{min(unknown)}` is supported inside a parameter, but not at the top of the schema")
         required = required_names(schema)
         known = dict.fromkeys([*properties(schema), *required], True) | properties(schema)
         if not known and "properties" not in schema and schema.get("additionalProperties", True) is True:
             return self._any_parameters()
         return " ".join(
-            self._parameter(self._value(name, inner, schema)) + ("" if name in required else "?")
+            self._parameter(self._value(name, inner, root)) + ("" if name in required else "?")
             for name, inner in known.items()
             if inner is not False
         )
@@ -87,7 +89,9 @@ class CallGrammar:
         schema = {} if schema is True else schema
         if not isinstance(schema, dict):
             raise ValueError(f"the schema of `{name}` is not an object")
-        limits = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+        if '"' in name or "\n" in name:
+            raise ValueError(f"a parameter's tag cannot hold the name {name!r}")
+        limits = _limits(schema)
         if limits == {"type": "string"}:
             return f"{literal(_parameter_tag(name, True))} {self._lark.any_text('</')}"
         choices = limits.get("enum")
@@ -95,6 +99,20 @@ class CallGrammar:
             return f"{literal(_parameter_tag(name, True))} {one_of(literal(f'{text}</') for text in limits['enum'])}"
         # Strings with other limits are written as JSON too, which is where llguidance can enforce them.
         return f"{literal(_parameter_tag(name, False))} {self._lark.json(_detached(limits, root))} {literal('</')}"
+
+
+def _limits(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in schema.items() if key not in _ANNOTATIONS and not key.startswith("x-")}
+
+
+def _definition(root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What the schema refers to, if it is only a reference, as Pydantic writes for a recursive model."""
+    if _limits(root).keys() - _DOCUMENT_KEYWORDS != {"$ref"}:
+        return root
+    match str(root["$ref"]).split("/"):
+        case ["#", section, name] if isinstance(root.get(section), dict) and isinstance(root[section].get(name), dict):
+            return root[section][name]
+    return root
 
 
 def _are_strings(choices: Any) -> bool:

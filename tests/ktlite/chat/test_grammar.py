@@ -125,6 +125,20 @@ def test_calls_may_be_required_single_or_an_alternative_to_json(front):
     assert [front.permits(either, reply) for reply in replies] == [True, True, True, False]
 
 
+def test_a_tools_schema_may_be_a_reference_and_carry_extensions(front):
+    node = schema(["size"], size={"type": "integer"}, next={"$ref": "#/$defs/node"}) | {"x-order": 1}
+    tool = Tool(name="chain", strict=True, parameters={"$defs": {"node": node}, "$ref": "#/$defs/node"})
+    conversation = chat(tools=(tool,), tool_choice="required", thinking=False)
+    tried = [{"size": 1, "next": {"size": 2}}, {"size": 1, "next": {}}, {}]
+    assert [front.permits(conversation, written(front, ("chain", each))) for each in tried] == [True, False, False]
+
+
+def test_v4_promises_no_call_that_it_could_not_read_back(tmp_path):
+    tool = Tool(name="odd", strict=True, parameters=schema(['a"b']))
+    with pytest.raises(InvalidRequest, match="cannot hold the name"):
+        FrontEnd(small_v4(tmp_path)).prepare(chat(tools=(tool,)))
+
+
 def test_granites_tag_opens_a_call_just_as_its_token_does(tmp_path):
     front = Sampler(small_granite(tmp_path))
     strict = chat(tools=(replace(READ, strict=True),))
