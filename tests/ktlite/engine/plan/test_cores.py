@@ -49,6 +49,18 @@ def test_a_small_node_gets_the_slice_that_it_can_hold():
     assert layout(machine(24, node_ram=[48, 144])).widths == (512, 1536)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "shares", "widths"),
+    [
+        (24, [14, 16], (896, 1152)),
+        (None, [14, 16], (960, 1088)),
+        (24, [1] * 9, (256,) + (224,) * 8),  # whole tiles would give some pools twice the others' work
+    ],
+)
+def test_slices_are_whole_tiles_for_a_gpu_if_each_pool_can_have_two(gpu, shares, widths):
+    assert layout(machine(gpu), pools=[{"share": share} for share in shares]).widths == widths
+
+
 def test_a_quota_limits_the_threads_or_is_warned_of():
     assert len(layout(machine(24, cpu_limit=6)).pools[0].cpus) == 4
     assert "allows 6 cores" in layout(machine(24, cpu_limit=6), cpu_threads=12).notices[0]

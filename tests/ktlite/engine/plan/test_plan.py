@@ -69,6 +69,15 @@ def test_gpu_experts_are_slots_for_each_layer(model, asked, hot, staging):
     assert (device.hot_slots, device.staging_slots, device.chunk) == (hot, staging, 32768)
 
 
+@pytest.mark.parametrize(
+    ("hardware", "hot"),
+    [(machine(None, 26), 256), (machine(None, 25), 0), (machine(None, 256, nodes=2), 0)],
+    ids=["small model", "over an eighth of the RAM", "two pools"],
+)
+def test_without_a_gpu_all_experts_are_hot_or_none(model, hardware, hot):
+    assert plan_of(model("flash", 1), hardware).device.gpu_experts == hot
+
+
 def test_a_million_tokens_on_a_small_budget(model):
     device = plan_of(model("flash", 12), machine(9), gpu_experts=10, max_model_len=1000200).device
     assert (device.hot_slots, device.max_model_len) == (120, 1000200) and device.chunk >= 2048
