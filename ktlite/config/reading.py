@@ -27,6 +27,8 @@ def _read(file: Path) -> dict[str, Any]:
         text = _decode(file.expanduser().read_bytes())
     except OSError as error:
         raise ConfigError(f"Cannot read the config {file}: {error.strerror}.") from error
+    except RuntimeError as error:
+        raise ConfigError(f'Cannot read the config {file}: your home folder is "~/", with a slash.') from error
     except UnicodeError as error:
         raise ConfigError(f"Cannot read the config {file}: it is not text in UTF-8. Save it as UTF-8.") from error
     try:

@@ -12,6 +12,7 @@ Count = Annotated[int, Meta(ge=1)]
 Tokens = Annotated[int, Meta(ge=1, extra={"unit": "tokens"})]
 Share = Annotated[float, Meta(ge=0, le=1, extra={"unit": "share"})]
 Gigabytes = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GB"})]  # of 2³⁰ bytes, as RAM and cards are sold
+_PATH = Meta(extra={"unit": "path"})
 
 
 def _help(text: str) -> Meta:
@@ -33,14 +34,14 @@ class Promotion(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version: Count = CONFIG_VERSION
-    model: str = DEFAULT_MODEL
+    model: Annotated[str, _PATH] = DEFAULT_MODEL
 
     host: Annotated[str, _help("Address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _help("Port to listen on; 0 takes a free one.")] = 8000
     served_model_name: Annotated[str | None, _help("The name in /v1/models. By default MODEL.")] = None
-    api_key_file: Annotated[str | None, _help("File with the key that clients must send. Or set KTLITE_API_KEY.")] = (
-        None
-    )
+    api_key_file: Annotated[
+        str | None, _PATH, _help("File with the key that clients must send. Or set KTLITE_API_KEY.")
+    ] = None
     allow_no_api_key: Annotated[bool, _help("Listen beyond loopback although no key is set.")] = False
     allowed_host: Annotated[tuple[str, ...], _help("A further name that clients may reach the server by.")] = ()
     allowed_origin: Annotated[tuple[str, ...], _help("A web origin whose pages may call the server.")] = ()
@@ -57,12 +58,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     prefix_cache: Annotated[bool, _help("Reuse the state of earlier prompts.")] = True
     cache_ram: Annotated[Gigabytes | Auto, _help("RAM for cached prompts that leave the GPU.")] = "auto"
-    cache_dir: Annotated[str | None, _help("Folder in which cached prompts survive a restart.")] = None
+    cache_dir: Annotated[str | None, _PATH, _help("Folder in which cached prompts survive a restart.")] = None
     cache_dir_size: Annotated[Gigabytes, _help("The most that --cache-dir may hold.")] = 32
 
     speculate: Annotated[Literal["auto", "off", "dspark", "mtp", "lookup"], _help("Where drafts come from.")] = "auto"
     placement: Annotated[Literal["dynamic", "static"], _help("Whether hot experts follow the routing.")] = "dynamic"
-    profile: Annotated[str | None, _help("File that keeps routing and timing, for reports and the next start.")] = None
+    profile: Annotated[
+        str | None, _PATH, _help("File that keeps routing and timing, for reports and the next start.")
+    ] = None
     dispatch: Annotated[Literal["auto", "doorbell", "zmq"], _help("How decode reaches the pools.")] = "auto"
     pcie_share: Annotated[Share | Auto, _help("Share of missed experts sent to the GPU, not to the pools.")] = "auto"
     cpu_threads: Annotated[Count | None, _help("Threads of all pools together. By default most cores.")] = None

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -37,6 +38,8 @@ def is_numeric(kind: inspect.Type) -> bool:
 def read_value(value: Any, kind: inspect.Type) -> Any:
     """The value in the field's own type where it can be read as one, and otherwise as it came. May raise ValueError."""
     if unit_of(kind) == "cores" and value is not None:
+        if isinstance(value, int):  # it might be a count, or one core's number
+            raise ValueError(value)
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         text = re.sub(r"\s*[-–]\s*", "-", text)
         if not parse_cpu_list(text):
@@ -46,6 +49,8 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         raise ValueError(value)
     if not isinstance(value, str):
         return value
+    if unit_of(kind) == "path" and os.path.expanduser(value).startswith("~"):  # noqa: PTH111 (Path's would raise)
+        raise ValueError(value)
     if _members(kind, inspect.VarTupleType):
         return [value]
     word = value.strip().lower()
@@ -63,7 +68,9 @@ def advice(value: Any, kind: inspect.Type) -> str:
     options = [_describe_number(each, unit_of(kind)) for each in _members(kind, inspect.IntType | inspect.FloatType)]
     options += [f'"{word}"' for word in words_of(kind)]
     if unit_of(kind) == "cores":
-        options.append('a list of cores such as "0-15,32-47"')
+        options.append('a list of cores such as "0-15,32-47", or `threads` for a count')
+    elif unit_of(kind) == "path":
+        options.append('a path such as "/data/name" or "~/name"')
     elif _members(kind, inspect.BoolType):
         options.append("true or false")
     elif _members(kind, inspect.VarTupleType):

@@ -8,6 +8,6 @@ from ktlite.profile.format import Profile, decode
 def load_profile(source: str) -> Profile:
     """From a file, or from a server's URL or that of its dashboard."""
     if "://" not in source:
-        return read_profile(Path(source).expanduser())
+        return read_profile(Path(source))
     server = Remote(source.rstrip("/").removesuffix("/dashboard").removesuffix("/profile"))
     return decode(server.get("/profile"), f"{server.url}/profile")

@@ -60,7 +60,7 @@ def test_flags_win(read):
         ("huge_pages", "no", False),
         ("allowed_host", "box.lan", ("box.lan",)),
         ("served_model_name", "007", "007"),
-        ("pools", {"cores": 3}, (Pool(cores="3"),)),
+        ("pools", {"cores": "3"}, (Pool(cores="3"),)),
         ("pools", [{"cores": [0, "4 - 7"], "share": "50%"}], (Pool(cores="0,4-7", share=0.5),)),
     ],
 )
@@ -87,6 +87,8 @@ def test_values_as_people_type_them(key, typed, meant):
         ("[promotion]\nmargin = inf", "margin cannot be inf"),
         ('device = "gpu"', "Use auto, cpu or cuda[:N]."),
         ('[[pools]]\ncores = "7-0"', "a list of cores such as"),
+        ("[[pools]]\ncores = 16", "`threads` for a count"),
+        *((f'{key} = "~models/v4"', 'or "~/name"') for key in ("model", "api_key_file", "cache_dir", "profile")),
         ("gpu_memory = 24GB\n", "The line is: gpu_memory = 24GB (Words and sizes need straight quotes"),
         ("version = 2", "Upgrade ktlite"),
     ],
@@ -99,6 +101,8 @@ def test_a_mistake_is_named_with_its_remedy(read, text, message):
 def test_a_missing_file(tmp_path):
     with pytest.raises(ConfigError, match="No such file"):
         load_config(tmp_path / "absent.toml")
+    with pytest.raises(ConfigError, match="with a slash"):
+        load_config(Path("~configs/my.toml"))
 
 
 def test_the_manual_names_every_setting():
