@@ -11,7 +11,7 @@ from ktlite.errors import CheckpointError
 
 ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "I32": 4, "I64": 8}
 
-_LONGEST_HEADER = 100_000_000  # the format's own limit
+LONGEST_HEADER = 100_000_000  # the format's own limit
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -48,7 +48,7 @@ def find_tensors(folder: Path) -> dict[str, Stored]:
 def _read_header(file: Path) -> dict[str, Stored]:
     with opened(file) as stream:
         length, size = int.from_bytes(stream.read(8), "little"), file.stat().st_size
-        if length > _LONGEST_HEADER:
+        if length > LONGEST_HEADER:
             raise damaged(file, "has a broken header, or is no safetensors file")
         if 8 + length > size:
             raise damaged(file, f"is cut short: its {size} bytes end inside the header")
@@ -63,6 +63,8 @@ def _read_header(file: Path) -> dict[str, Stored]:
         tensors[name], end = Stored(file, entry.dtype, entry.shape, 8 + length + first, last - first), last
     if 8 + length + end > size:
         raise damaged(file, f"is cut short: it has {size} of its {8 + length + end} bytes")
+    if 8 + length + end < size:  # as when a download was resumed from the wrong place, which shifts the rest
+        raise damaged(file, f"is too long: it has {size} bytes, and its header accounts for {8 + length + end}")
     return tensors
 
 

@@ -2,42 +2,94 @@
 
 import glob
 import logging
+import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, get_hf_file_metadata, get_session, hf_hub_url, snapshot_download
+from huggingface_hub.utils import build_hf_headers
 
-from ktlite.checkpoint.files import CONFIG, read_index, refuse_other_formats, weight_files
-from ktlite.checkpoint.headers import find_tensors
+from ktlite.checkpoint.files import CONFIG, INDEX, names_in, read_index, refuse_other_formats, weight_files
+from ktlite.checkpoint.headers import LONGEST_HEADER, find_tensors
 from ktlite.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
 _SETTINGS = (".json", ".jinja")
 _TIMEOUT_S = 20
+_CONNECTIONS = 8
+
+Check = Callable[[Path], Path]  # gets the folder once it has its config, and may refuse it
 
 
-def fetch(model: str, check: Callable[[Path], Path]) -> Path:
+def fetch(model: str, check: Check, before_weights: Callable[[], None]) -> Path:
     """A whole copy in the cache is used as it is: it needs no network, and a new revision never arrives unasked."""
     if folder := _cached(model):
         log.info("Using %s from %s", model, folder)
         return check(folder)
     log.info("Fetching %s from Hugging Face", model)
+    folder, weights = _fetch_settings(model, check, _SETTINGS)
+    if lacking := [name for name in weights if not (folder / name).exists()]:
+        _require_room(model, folder, lacking)
+        before_weights()
+    return _download(model, weights)
+
+
+@contextmanager
+def fetch_headers(model: str, check: Check) -> Iterator[Path]:
+    """The whole copy in the cache, or one that lasts for the block and whose weights are holes."""
+    if folder := _cached(model):
+        yield check(folder)
+        return
+    folder, weights = _fetch_settings(model, check, (CONFIG, INDEX))
+    with tempfile.TemporaryDirectory(prefix="ktlite-") as hollow:
+        for name in {CONFIG, INDEX}.intersection(names_in(folder)):
+            Path(hollow, name).symlink_to(folder / name)
+        with _explained(model), ThreadPoolExecutor(_CONNECTIONS) as connections:
+            list(connections.map(lambda name: _write_header(model, name, Path(hollow, name)), weights))
+        try:
+            yield Path(hollow)
+        except CheckpointError as error:  # the user knows the files by the repository's name
+            raise CheckpointError(str(error).replace(hollow, model)) from error
+
+
+def _fetch_settings(model: str, check: Check, endings: tuple[str, ...]) -> tuple[Path, list[str]]:
+    """The folder that they went to, and the names of the weight files that they call for."""
     with _explained(model):
         names = [file.rfilename for file in HfApi().model_info(model, timeout=_TIMEOUT_S).siblings or []]
     if CONFIG not in names:
         refuse_other_formats(Path(model), names)
         raise CheckpointError(f"{model} has no {CONFIG}. Use the publisher's own repository.")
     top_level = [name for name in names if "/" not in name]
-    folder = check(_download(model, [name for name in top_level if name.endswith(_SETTINGS)]))
+    folder = check(_download(model, [name for name in top_level if name.endswith(endings)]))
     weights = weight_files(Path(model), top_level, read_index(folder))
     refuse_other_formats(Path(model), weights)
     if absent := [name for name in weights if name not in names]:
         raise CheckpointError(f"{model} lacks its file {absent[0]}. Use the publisher's own repository.")
-    _require_room(model, folder, [name for name in weights if not (folder / name).exists()])
-    return _download(model, weights)
+    return folder, weights
+
+
+def _write_header(model: str, name: str, file: Path) -> None:
+    """The client's own reader of headers would hold a whole file in memory, if a mirror ignored its range."""
+    start, headers = bytearray(), build_hf_headers() | {"Range": f"bytes=0-{8 + LONGEST_HEADER - 1}"}
+    with get_session().stream("GET", hf_hub_url(model, name), headers=headers, timeout=_TIMEOUT_S) as response:
+        response.raise_for_status()
+        for piece in response.iter_bytes(1 << 16):
+            start += piece
+            if not len(start) - 8 < int.from_bytes(start[:8], "little") <= LONGEST_HEADER:
+                break
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(start)
+    os.truncate(file, _size(model, name))
+
+
+def _size(model: str, name: str) -> int:
+    """Not every mirror's listing has sizes."""
+    return get_hf_file_metadata(hf_hub_url(model, name), timeout=_TIMEOUT_S).size or 0
 
 
 def _cached(model: str) -> Path | None:
@@ -54,8 +106,8 @@ def _download(model: str, names: list[str]) -> Path:
 
 
 def _require_room(model: str, folder: Path, names: list[str]) -> None:
-    with _explained(model):  # not every mirror's listing has sizes
-        needed = sum(get_hf_file_metadata(hf_hub_url(model, name), timeout=_TIMEOUT_S).size or 0 for name in names)
+    with _explained(model):
+        needed = sum(_size(model, name) for name in names)
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise CheckpointError(

@@ -8,18 +8,17 @@ import time
 from contextlib import closing, nullcontext
 from pathlib import Path
 
-from ktlite.checkpoint.headers import find_tensors
-from ktlite.checkpoint.locate import locate
+from ktlite.checkpoint.locate import local_folder
 from ktlite.client import EngineClient
 from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.launch.http import HttpServer, answering_downloading
 from ktlite.launch.listener import listen, url_of
+from ktlite.launch.preflight import obtain_model
 from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
 from ktlite.launch.sockets import socket_folder
 from ktlite.launch.watching import SHUTDOWN_S, watch
 from ktlite.messages import Addresses
-from ktlite.models import family_of
 from ktlite.reports.page import LiveReports
 from server import ServerSettings, create_app
 
@@ -33,9 +32,8 @@ def serve(config: Config) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would wait for the downloads under way
     listener, settings = listen(config)
     with listener:
-        with nullcontext() if Path(config.model).exists() else answering_downloading(listener):
-            folder = locate(config.model, family_of)
-        find_tensors(folder)  # the scheduler would refuse damaged files too, but only after importing torch
+        with nullcontext() if local_folder(config.model) else answering_downloading(listener):
+            folder = obtain_model(config)
         with socket_folder() as sockets:
             asyncio.run(_serve(config, folder, sockets, listener, settings))
 

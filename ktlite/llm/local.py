@@ -7,13 +7,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
-from ktlite.checkpoint.locate import locate
 from ktlite.config import load_config
 from ktlite.errors import ConfigError
+from ktlite.launch.preflight import obtain_model
 from ktlite.llm.background import Background
 from ktlite.llm.options import ChatOptions, Messages, Options, Prompt, chat_job, completion_job
 from ktlite.llm.replies import Piece, Reply
-from ktlite.models import family_of
 from server.backend import CallArguments, CallStart, Delta, Event, Finish, Prepared
 from server.generation import Job
 
@@ -47,7 +46,7 @@ class LLM:
             settings["model"] = model
         plain = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in settings.items()}
         resolved = load_config(None if config is None else Path(config), **plain)
-        self._engine = Background(resolved, locate(resolved.model, family_of))
+        self._engine = Background(resolved, obtain_model(resolved))
         self._close = weakref.finalize(self, self._engine.close)
 
     def __enter__(self) -> Self:

@@ -30,13 +30,25 @@ def health_before_ready(server):
     return response.status_code, response.json()["status"]
 
 
-@pytest.mark.parametrize("end", [press_ctrl_c, terminate])
-def test_during_a_download(tiny_model, tmp_path, end):
+def environment_for(hub, cache):
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": cache, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": "0"}
+    return settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def fetches_weights(hub, server):
+    return any(name.endswith(".safetensors") for name in hub.downloads)
+
+
+def plans_first(hub, server):
+    return len(server.family()) == 3  # with the shell that sweeps up
+
+
+@pytest.mark.parametrize(("has_begun", "end"), [(fetches_weights, press_ctrl_c), (plans_first, terminate)])
+def test_during_a_download(tiny_model, tmp_path, has_begun, end):
     with serving_hub(tiny_model) as hub:
         hub.weights_flow.clear()
-        settings = {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": "0"}
-        with serving(MODEL, **settings, HF_HUB_DISABLE_IMPLICIT_TOKEN="1", HF_HUB_DISABLE_TELEMETRY="1") as server:
-            wait_until(lambda: any(name.endswith(".safetensors") for name in hub.downloads))
+        with serving(MODEL, **environment_for(hub, tmp_path)) as server:
+            wait_until(lambda: has_begun(hub, server), 120)
             assert health_before_ready(server) == (503, "loading")
             with server.leaving_nothing():
                 end(server)
@@ -85,8 +97,8 @@ def test_sigkill_of_the_parent(tiny_flags):
             server.process.kill()
 
 
-def refusal(*flags):
-    with serving(*flags) as server:
+def refusal(*flags, **environment):
+    with serving(*flags, **environment) as server:
         assert server.process.wait(120) == 1
         assert "Traceback" not in server.log and not list(server.temporary.glob("ktlite*"))
         return server.log
@@ -106,3 +118,16 @@ def test_a_bad_checkpoint_is_one_message_whichever_process_finds_it(tiny_model, 
     os.truncate(shard := folder / "model-00002-of-00004.safetensors", 99999)
     (line,) = refusal(folder).splitlines()
     assert line.startswith(f"Error: {shard} is cut short")
+
+
+def test_a_base_model_is_refused_before_its_download(tiny_model, tmp_path):
+    with serving_hub(tiny_model) as hub:
+        hub.files = {name: data.replace(b'"dtype":"I8"', b'"dtype":"F8"') for name, data in hub.files.items()}
+        line = refusal(MODEL, **environment_for(hub, tmp_path)).splitlines()[-1]
+        assert line.startswith(f"Error: {MODEL}/model-00002-of-00004.safetensors stores") and "base models" in line
+        assert not fetches_weights(hub, None)
+
+
+def test_a_folder_that_cannot_be_looked_at():
+    (line,) = refusal("long" * 99).splitlines()
+    assert line.startswith("Error: Cannot read longlong")

@@ -56,7 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _file(self, name, data):
         self._head(200, {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": COMMIT}, len(data))
-        if self.command == "GET":
+        if self.command == "GET" and "Range" in self.headers:  # a header is wanted, and like some mirrors it sends all
+            self.wfile.write(data)
+        elif self.command == "GET":
             self.server.downloads.append(name)
             if name.endswith(".safetensors"):
                 self.server.weights_flow.wait()

@@ -54,6 +54,11 @@ def make_pipe(file):
     os.mkfifo(file)
 
 
+def resume_from_the_start(file):
+    data = file.read_bytes()
+    file.write_bytes(data[: len(data) // 2] + data)
+
+
 def header(**fields):
     return lambda file: edit_header(file, lambda entries: entries[SINK].update(fields))
 
@@ -76,6 +81,7 @@ DAMAGE = {
     "truncated header": (SHARD, lambda file: os.truncate(file, 100), "cut short", "Download"),
     "empty shard": (SHARD, lambda file: os.truncate(file, 0), "cut short", "Download"),
     "preallocated shard": (SHARD, lambda file: file.write_bytes(bytes(9999)), "broken header", "Download"),
+    "badly resumed shard": (SHARD, resume_from_the_start, "is too long", "Download"),
     "error page": (SHARD, lambda file: file.write_text("<!DOCTYPE html>"), "no safetensors file", "Download"),
     "pointer for a shard": (SHARD, lambda file: file.write_text(POINTER), "Git LFS pointer", "git lfs pull"),
     "pointer for the index": (INDEX, lambda file: file.write_text(POINTER), "Git LFS pointer", "git lfs pull"),

@@ -6,8 +6,10 @@ import pytest
 from huggingface_hub import constants
 
 from ktlite.checkpoint.locate import locate
+from ktlite.config import Config
 from ktlite.errors import CheckpointError
 from ktlite.models import family_of
+from ktlite.tuning.headers import describe_without_weights
 from tests.ktlite.checkpoint.stand_in_hub import MODEL, serving_hub
 
 SHARD = "model-00002-of-00004.safetensors"
@@ -71,6 +73,17 @@ def test_a_repository_without_usable_weights(hub, names, message):
     hub.files = {name: hub.files.get(name, b"x") for name in names}
     with pytest.raises(CheckpointError, match=message):
         locate(MODEL)
+    with pytest.raises(CheckpointError, match=message):
+        describe_without_weights(Config(model=MODEL))
+    assert not weights_fetched(hub)
+
+
+def test_headers_alone_describe_a_repository_and_name_its_faults(hub, v4_folder):
+    remote, local = (describe_without_weights(Config(model=model)) for model in (MODEL, str(v4_folder)))
+    assert remote.experts == local.experts
+    hub.files[SHARD] = hub.files[SHARD][:-1]
+    with pytest.raises(CheckpointError, match=f"^{MODEL}/{SHARD} is cut short"):
+        describe_without_weights(Config(model=MODEL))
     assert not weights_fetched(hub)
 
 

@@ -11,7 +11,7 @@ from ktlite.bench.synthetic.description import model_config
 from ktlite.checkpoint.headers import ELEMENT_BYTES, INDEX
 from ktlite.models.deepseek_v4.config import Config
 from ktlite.models.deepseek_v4.tensors import expected_tensors
-from ktlite.tuning.headers import write_hollow
+from tests.ktlite.checkpoint.editing import write_sparse
 
 
 def write_from_config(folder, width, layers=None, experts=None):
@@ -22,7 +22,7 @@ def write_from_config(folder, width, layers=None, experts=None):
         header[name] = {"dtype": dtype, "shape": expected.shape, "data_offsets": (start, end)}
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    write_hollow(folder / "model.safetensors", header)
+    write_sparse(folder / "model.safetensors", header)
     return folder
 
 
@@ -31,7 +31,7 @@ def write_from_manifest(folder, release):
     folder.mkdir(exist_ok=True)
     shutil.copy(release / "config.json", folder)
     for file, contents in manifest.items():
-        write_hollow(folder / file, {name: each for name, each in contents["tensors"].items() if name[0] != "_"})
+        write_sparse(folder / file, {name: each for name, each in contents["tensors"].items() if name[0] != "_"})
     weight_map = {name: file for file, contents in manifest.items() for name in contents["tensors"]}
     (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     return folder

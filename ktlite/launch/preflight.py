@@ -1,0 +1,40 @@
+"""Getting the model's files, and refusing what can be refused before the scheduler starts."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from ktlite.checkpoint.headers import find_tensors
+from ktlite.checkpoint.locate import locate
+from ktlite.checkpoint.unfinished import refuse_unfinished
+from ktlite.config import Config
+from ktlite.errors import KtliteError
+from ktlite.launch.sockets import socket_folder
+from ktlite.models import family_of
+
+
+def obtain_model(config: Config) -> Path:
+    folder = locate(config.model, family_of, before_weights=partial(_rehearse, config))
+    refuse_unfinished(find_tensors(folder))
+    return folder
+
+
+def _rehearse(config: Config) -> None:
+    """A download can take hours, so plan first. That needs torch, which this process does without."""
+    with socket_folder() as scratch:
+        result = subprocess.run(
+            [sys.executable, "-P", "-m", "ktlite.tuning.rehearsal", str(os.getpid())],
+            input=msgspec.json.encode(config),
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(scratch)},
+            start_new_session=True,  # Ctrl-C is for its parent, with which it dies
+            check=False,
+        )
+    if result.returncode:
+        raise KtliteError(
+            result.stdout.decode() or f"The plan for {config.model} ended with status {result.returncode}."
+        )
