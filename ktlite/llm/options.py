@@ -1,6 +1,7 @@
 """From `LLM`'s arguments to requests. They pass through the HTTP API's bodies, so both accept and refuse the same."""
 
 import difflib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -69,6 +70,7 @@ def _check_names(options: Mapping[str, Any], known: type) -> None:
 
 def _job(kind: type[ChatBody | CompletionBody], body: dict[str, Any]) -> Job:
     try:
-        return msgspec.convert(body, kind).job()
-    except (msgspec.ValidationError, InvalidRequest) as error:
+        json.dumps([body.get("tools"), body.get("response_format")])  # their schemas would pass with any Python object
+        return msgspec.convert(body, kind, str_keys=True).job()
+    except (TypeError, msgspec.ValidationError, InvalidRequest) as error:
         raise KtliteError(f"The request is not valid: {error}") from None

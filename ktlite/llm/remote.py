@@ -75,9 +75,9 @@ class Remote:
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
         self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._timeout_s = timeout_s
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {"Content-Type": b"application/json"}
         if key := os.environ.get("KTLITE_API_KEY", "").strip():
-            self._headers["Authorization"] = f"Bearer {key}"
+            self._headers["Authorization"] = b"Bearer " + os.fsencode(key)  # a text would go out as Latin-1
 
     def get(self, path: str) -> bytes:
         with self._exchange(path, None, _QUICK_S) as response:
@@ -114,7 +114,7 @@ class Remote:
                         reason = _explanation(response.read())
                         raise Refused(f"{self.url}{path} answered {response.status}: {reason.rstrip('.')}.{remedy}")
                     yield response
-        except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+        except (OSError, UnicodeError, http.client.HTTPException, msgspec.DecodeError) as error:
             raise KtliteError(f"No usable answer from {self.url}{path}: {error}") from None
 
 

@@ -1,5 +1,6 @@
 """A conversation in the terminal."""
 
+import io
 import re
 import sys
 import time
@@ -24,6 +25,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must 
 def converse(ask: Ask, system: str | None) -> None:
     """Input that is no terminal is one message, and only its answer goes to stdout."""
     opening = [{"role": "system", "content": system}] if system else []
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")  # a diff or a log may hold lines in another encoding
     if not sys.stdin.isatty():
         if not (text := sys.stdin.read().strip()):
             raise KtliteError("There is no message on standard input.")

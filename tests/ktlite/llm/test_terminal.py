@@ -106,6 +106,14 @@ def test_piped_input_gets_only_the_answer(url, backend):
     assert (request.prompt.thinking, request.sampling.temperature, request.max_tokens) == (False, 0, 9)
 
 
+def test_a_message_and_a_key_that_are_not_ascii(backend, monkeypatch):
+    monkeypatch.setenv("KTLITE_API_KEY", "clé €")
+    with serving(backend, ServerSettings(api_key="clé €")) as url:
+        assert CliRunner().invoke(command, [url], input=b"caf\xe9").stdout == "Paris ✓\n"
+        assert heard(backend) == ["caf\ufffd"]
+        assert "No usable answer" in str(CliRunner().invoke(command, [f"{url}/é"], input="Hi").exception)
+
+
 def test_a_url_takes_no_settings_of_the_engine(url):
     result = CliRunner().invoke(command, [url, "--gpu-experts", "4"])
     assert result.exit_code == 2 and "--gpu-experts is for loading" in result.stderr
