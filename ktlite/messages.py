@@ -65,6 +65,7 @@ class Output(Struct, kw_only=True, omit_defaults=True):
     cached_tokens: int = 0
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
+    refused: bool = False  # the error lies in the request, so sending it again cannot help
 
 
 class Outputs(Struct, tag=True):

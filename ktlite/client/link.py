@@ -26,7 +26,7 @@ from ktlite.messages import (
     ToEngine,
 )
 from ktlite.profile.keeper import Keeper
-from server.backend import BackendError, Unavailable
+from server.backend import BackendError, InvalidRequest, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +157,7 @@ class Link:
         if inbox is None:
             return
         if output.finish == "error":
-            inbox.put(BackendError(output.error))
+            inbox.put((InvalidRequest if output.refused else BackendError)(output.error))
         elif inbox.unread > MAX_UNREAD:
             logger.warning("%s is dropped: its client has stopped reading", output.id)
             self._abort(output.id)

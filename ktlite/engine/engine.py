@@ -59,7 +59,7 @@ class Engine:
             self._check(request)
             constraint = self._grammars.start(request.grammar, request.stop_tokens) if request.grammar else None
         except ValueError as error:
-            self._outbox.refuse(request.id, str(error))
+            self._outbox.report_error(request.id, str(error), refused=True)
             return
         sequence = Sequence.of(request)
         self._outbox.replies[sequence] = Reply(request, self.limits.vocab_size, constraint)

@@ -31,7 +31,7 @@ class Outbox:
             if sequence.decoding:
                 return self.replies[sequence].draws(sequence.lane, most)
         except ValueError as error:
-            self.fail(sequence, str(error))
+            self.fail(sequence, str(error), refused=True)
         return [UNREAD]
 
     def commit(self, sequence: Sequence, sample: Sample) -> None:
@@ -47,7 +47,7 @@ class Outbox:
         try:
             finish = self.replies[sequence].accept(sample.token)
         except ValueError as error:
-            self.fail(sequence, str(error))
+            self.fail(sequence, str(error), refused=True)
             return
         output = self._output(sequence)
         output.tokens, output.logprobs = [sample.token], [sample.logprob] if sample.logprob else []
@@ -60,17 +60,17 @@ class Outbox:
         self._output(sequence).finish = "length"
         self.drop(sequence)
 
-    def fail(self, sequence: Sequence, message: str) -> None:
-        self.refuse(sequence.request.id, message)
+    def fail(self, sequence: Sequence, message: str, refused: bool = False) -> None:
+        self.report_error(sequence.request.id, message, refused)
         self.drop(sequence)
 
     def fail_not_finite(self, sequence: Sequence) -> None:
         self._scheduler.distrust(sequence)
         self.fail(sequence, f"The model produced NaN or infinity after token {sequence.computed} of this request.")
 
-    def refuse(self, request_id: str, message: str) -> None:
+    def report_error(self, request_id: str, message: str, refused: bool) -> None:
         log.error("%s: %s", request_id, message)
-        self._outputs.append(Output(id=request_id, finish="error", error=message))
+        self._outputs.append(Output(id=request_id, finish="error", error=message, refused=refused))
 
     def drop(self, sequence: Sequence) -> None:
         del self.replies[sequence]
