@@ -1,5 +1,6 @@
 """How a checkpoint wants to be sampled."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,8 @@ from ktlite.errors import CheckpointError
 from ktlite.messages import Sampling
 from ktlite.text.json_text import read_settings
 from server import backend
+
+logger = logging.getLogger(__name__)
 
 
 class Defaults(Struct, frozen=True):
@@ -27,12 +30,23 @@ class Defaults(Struct, frozen=True):
     @classmethod
     def read(cls, folder: Path, config: Mapping[str, Any]) -> "Defaults":
         path = folder / "generation_config.json"
-        layers = [{"eos_token_id": config.get("eos_token_id")}, read_settings(path)]
-        settings = {key: value for layer in layers for key, value in layer.items() if value is not None}
+        settings = {key: value for key, value in read_settings(path).items() if value is not None}
+        defaults = cls._checked(settings, path)
+        if "eos_token_id" not in settings and (ends := config.get("eos_token_id")) is not None:
+            defaults = cls._checked(settings | {"eos_token_id": ends}, folder / "config.json")
+        vocabulary = config.get("vocab_size")
+        if isinstance(vocabulary, int) and (
+            stray := [end for end in defaults.stop_tokens if not 0 <= end < vocabulary]
+        ):
+            logger.warning("The eos_token_id %d is outside the vocabulary, so it will end no reply", stray[0])
+        return defaults
+
+    @classmethod
+    def _checked(cls, settings: Mapping[str, Any], source: Path) -> "Defaults":
         try:
             return msgspec.convert(settings, cls)
         except msgspec.ValidationError as error:
-            raise CheckpointError(f"{path} has a bad setting ({error}). Correct it, or download it again.") from None
+            raise CheckpointError(f"{source} has a bad setting ({error}). Correct it, or download it again.") from None
 
     @property
     def stop_tokens(self) -> list[int]:

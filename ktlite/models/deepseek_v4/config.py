@@ -41,7 +41,7 @@ class Config(Struct, frozen=True, kw_only=True):
     sliding_window: Annotated[int, Meta(gt=0, le=128)]
     compress_ratios: tuple[Literal[0, 4, 128], ...]  # one for each layer, then one for each draft block
     rope_theta: Positive
-    compress_rope_theta: Positive
+    compress_rope_theta: Annotated[float, Meta(gt=1)]  # YaRN takes logarithms to this base
     rope_scaling: Yarn | None = None
 
     index_n_heads: Size

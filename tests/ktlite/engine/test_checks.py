@@ -38,6 +38,15 @@ def test_a_wrong_kernel_stops_the_start(v4_folder, monkeypatch, device, name, wr
         pass
 
 
+def test_weights_that_overflow_are_not_blamed_on_a_kernel(v4_folder, monkeypatch):
+    def overflowing(kernel):
+        return lambda bell, out: (kernel(bell, out), out.mul_(torch.inf if len(out) == 1 else 1))
+
+    tamper(monkeypatch, "collect_answers", overflowing)
+    with pytest.raises(KtliteError, match="NaN or infinity on its first token"), running(v4_folder):
+        pass
+
+
 def test_debug_numerics_names_the_layer_and_operation(v4_folder, caplog):
     with running(v4_folder, debug_numerics=True) as harness:
         harness.engine.runner.prefiller._model._layers[1].attention._sinks[2] = torch.nan
