@@ -11,7 +11,6 @@ from pathlib import Path
 from ktlite.cache import entry_file
 from ktlite.cache.entry_file import HEADER, TAG_BYTES, BadEntryError, Label
 from ktlite.cache.folder_policy import StoredFile, surplus
-from ktlite.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +32,6 @@ class Folder:
     """
 
     def __init__(self, path: Path, limit_bytes: int, identity: bytes) -> None:
-        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where it has no permission)
-            raise ConfigError(f"The cache folder {path} is a file. Name a folder, or a path that does not exist yet.")
         self._path = path / SUBFOLDER
         self._limit_bytes = limit_bytes
         self._identity = identity

@@ -11,6 +11,7 @@ import torch
 
 from ktlite.cache import PrefixCache, Tiers
 from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint.unfinished import check_finished
 from ktlite.config import Config
 from ktlite.engine.engine import Engine
 from ktlite.engine.loading import load_runner
@@ -45,6 +46,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     architecture, device = describe_model(checkpoint, config), choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
+    check_finished(checkpoint.tensors)
     earlier = Earlier.read(config, architecture)
     _announce(architecture, config, machine, plan)
 

@@ -10,16 +10,17 @@ import msgspec
 
 from ktlite.checkpoint.headers import find_tensors
 from ktlite.checkpoint.locate import locate
-from ktlite.checkpoint.unfinished import refuse_unfinished
 from ktlite.config import Config
-from ktlite.errors import KtliteError
+from ktlite.errors import ConfigError, KtliteError
 from ktlite.launch.sockets import socket_folder
 from ktlite.models import family_of
 
 
 def obtain_model(config: Config) -> Path:
+    if config.cache_dir and os.path.isfile(cache := Path(config.cache_dir).expanduser()):  # noqa: PTH113 (never raises)
+        raise ConfigError(f"The cache folder {cache} is a file. Name a folder, or a path that does not exist yet.")
     folder = locate(config.model, family_of, before_weights=partial(_rehearse, config))
-    refuse_unfinished(find_tensors(folder))
+    find_tensors(folder)  # a broken file need not wait for torch to be imported
     return folder
 
 

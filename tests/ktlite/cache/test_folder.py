@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from ktlite.cache import SnapshotKind, folder
-from ktlite.errors import ConfigError
 from tests.ktlite.cache.rig import PAGE_BYTES, Rig, keys_of
 
 KEYS = keys_of((1, 8))
@@ -166,9 +165,3 @@ def test_a_disk_that_hangs_bounds_the_queue_and_is_given_up(boot, monkeypatch, c
     answer.set()
     assert "has not answered" in caplog.text
     assert rig.serve(KEYS) == 8
-
-
-def test_a_file_is_refused_as_the_folder(boot, tmp_path):
-    (tmp_path / "cache").touch()
-    with pytest.raises(ConfigError, match="is a file"):
-        boot()

@@ -1,27 +1,13 @@
-import os
-import shutil
-
 import pytest
 
 from ktlite.config import Config
-from ktlite.errors import CheckpointError
+from ktlite.errors import ConfigError
 from ktlite.launch.preflight import obtain_model
 
 
-def leave_unfilled(file):
-    size = file.stat().st_size
-    os.truncate(file, size // 2)
-    os.truncate(file, size)
-
-
-def mark_as_aria2_does(file):
-    file.with_name(f"{file.name}.aria2").touch()
-
-
-@pytest.mark.parametrize("interrupt", [leave_unfilled, mark_as_aria2_does])
-def test_an_unfinished_download_of_the_full_length_is_refused(v4_folder, tmp_path, interrupt):
-    folder = shutil.copytree(v4_folder, tmp_path / "model")
-    assert obtain_model(Config(model=str(folder))) == folder
-    interrupt(folder / "model-00003-of-00004.safetensors")
-    with pytest.raises(CheckpointError, match=r"00003-of-00004\.safetensors is not fully downloaded"):
-        obtain_model(Config(model=str(folder)))
+def test_a_file_is_refused_as_the_cache_folder(v4_folder, tmp_path):
+    config = Config(model=str(v4_folder), cache_dir=str(tmp_path / "cache"))
+    assert obtain_model(config) == v4_folder
+    (tmp_path / "cache").touch()
+    with pytest.raises(ConfigError, match="cache is a file"):
+        obtain_model(config)
