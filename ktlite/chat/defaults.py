@@ -34,10 +34,8 @@ class Defaults(Struct, frozen=True):
         defaults = cls._checked(settings, path)
         if "eos_token_id" not in settings and (ends := config.get("eos_token_id")) is not None:
             defaults = cls._checked(settings | {"eos_token_id": ends}, folder / "config.json")
-        vocabulary = config.get("vocab_size")
-        if isinstance(vocabulary, int) and (
-            stray := [end for end in defaults.stop_tokens if not 0 <= end < vocabulary]
-        ):
+        size = config.get("vocab_size")
+        if isinstance(size, int) and (stray := [end for end in defaults.stop_tokens if not 0 <= end < size]):
             logger.warning("The eos_token_id %d is outside the vocabulary, so it will end no reply", stray[0])
         return defaults
 
