@@ -1,17 +1,20 @@
 """The default model without a GPU, through HTTP, beside transformers on the same cores.
 
-    python -m benchmarks.default_model [speed] [lookup] [perplexity] [--serve "FLAGS OF KTLITE SERVE"]
+    python -m benchmarks.default_model [speed] [lookup] [perplexity] [--text FILE] [--serve "FLAGS OF SERVE"]
 
 speed: greedy tokens per second after the first token, and the time to the first token of a long prompt.
 lookup: a copy-and-edit prompt with speculation off and on.
-perplexity: of the quantised model and of BF16, on the prose of Python's own reference manual.
+perplexity: with and without quantising, on the prose of Python's reference manual, on its library's code, and on FILE.
 
 The engines run one after the other. Each time is the median of its runs, and no run finds its prompt cached.
 """
 
 import argparse
+import difflib
 import inspect
+import json.decoder
 import math
+import operator
 import shlex
 import statistics
 import textwrap
@@ -19,6 +22,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -34,6 +38,7 @@ RUNS, NEW_TOKENS, LONG_PROMPT, WINDOW = 3, 96, 1000, 512
 STORY = "Tell a long story about a lighthouse keeper."
 EDIT = "Repeat this code exactly, but rename the variable `margin` to `common`.\n\n```python\n{}```"
 TOPICS = ("objects", "execmodel", "exceptions", "naming", "sequence-types", "typesmapping", "formatstrings", "import")
+MODULES = (argparse, difflib, json.decoder, inspect)
 
 
 class Timing(NamedTuple):
@@ -68,13 +73,23 @@ def time_ktlite(complete: Callable[..., Any], prompt: list[int], new: int, least
     return Timing(times[0] - started, (usage.completion_tokens - 1) / (times[-1] - times[0]))
 
 
+def score_transformers(model: Any, prompt: list[int]) -> list[float]:
+    ids = torch.tensor(prompt)
+    return model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[:, 0].tolist()
+
+
+def score_ktlite(complete: Callable[..., Any], prompt: list[int]) -> list[float]:
+    reply = complete(prompt=prompt, max_tokens=1, echo=True, logprobs=0).choices[0]
+    return reply.logprobs.token_logprobs[1 : len(prompt)]
+
+
 def median(run: Callable[..., Timing], *arguments: Any) -> Timing:
     return Timing(*map(statistics.median, zip(*(run(*arguments) for _ in range(RUNS)), strict=True)))
 
 
 class Benchmark:
-    def __init__(self, flags: list[str]) -> None:
-        self._flags, self._tokenizer = flags, AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    def __init__(self, flags: list[str], text: Path | None) -> None:
+        self._flags, self._text, self._tokenizer = flags, text, AutoTokenizer.from_pretrained(DEFAULT_MODEL)
 
     def speed(self) -> None:
         with self._ktlite("off") as complete:
@@ -95,22 +110,27 @@ class Benchmark:
         print(f"lookup copies and edits {speeds[1] / speeds[0]:.2f} times as fast (target: 1.3)")
 
     def perplexity(self) -> None:
-        windows = [self._prose(topic)[:WINDOW] for topic in TOPICS]
+        texts = {
+            "prose": [self._prose(topic)[:WINDOW] for topic in TOPICS],
+            "code": [self._tokenizer.encode(inspect.getsource(module)[3000:9000])[:WINDOW] for module in MODULES],
+        }
+        if self._text:
+            ids = self._tokenizer.encode(self._text.read_text())[: len(TOPICS) * WINDOW]
+            texts[self._text.name] = [ids[first : first + WINDOW] for first in range(0, len(ids) - 1, WINDOW)]
         with self._ktlite("off") as complete:
-            replies = [complete(prompt=ids, max_tokens=1, echo=True, logprobs=0).choices[0] for ids in windows]
-        ours = [
-            score
-            for ids, reply in zip(windows, replies, strict=True)
-            for score in reply.logprobs.token_logprobs[1 : len(ids)]
-        ]
-        model, theirs = self._transformers("bfloat16"), []
-        for ids in map(torch.tensor, windows):
-            theirs += model(ids[None]).logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])[:, 0].tolist()
-        quantised, exact = (math.exp(-statistics.fmean(scores)) for scores in (ours, theirs))
-        print(
-            f"perplexity of {len(ours)} tokens: ktlite {quantised:.3f}, transformers in BF16 {exact:.3f}, "
-            f"{quantised / exact - 1:+.1%} (target: under 5%)"
-        )
+            ours = {
+                name: [each for ids in text for each in score_ktlite(complete, ids)] for name, text in texts.items()
+            }
+        model = self._transformers("float32")
+        for name, text in texts.items():
+            theirs = [each for ids in text for each in score_transformers(model, ids)]
+            quantised, exact = (math.exp(-statistics.fmean(scores)) for scores in (ours[name], theirs))
+            error = statistics.stdev(map(operator.sub, ours[name], theirs)) / math.sqrt(len(theirs))
+            print(
+                f"perplexity of {len(theirs)} tokens of {name}: ktlite {quantised:.3f}, transformers {exact:.3f}, "
+                f"{quantised / exact - 1:+.1%} ± {error:.1%} (target: under 5%)",
+                flush=True,
+            )
 
     def _report_speed(self, name: str, run: Callable[[list[int], int], Timing]) -> float:
         long_prompt = [token for topic in TOPICS for token in self._prose(topic)][:LONG_PROMPT]
@@ -145,10 +165,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="by default all")
     parser.add_argument("--serve", type=shlex.split, default=[], metavar="FLAGS")
+    parser.add_argument("--text", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"choose from {', '.join(parts)}, not {', '.join(unknown)}")
-    benchmark = Benchmark(arguments.serve)
+    benchmark = Benchmark(arguments.serve, arguments.text)
     with torch.no_grad():
         for part in arguments.parts or parts:
             getattr(benchmark, part)()

@@ -7,6 +7,7 @@ from cpu_experts.native import entry, inner
 
 _INFINITY = 0x7F800000  # as float32 bits; every NaN is above it
 _PIECE = 2048  # weights handled in each pass, so that the passes share the L1 cache
+_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).reshape(-1)  # of the sixteen codes
 _ROUNDER = np.float32(2**23)  # adding it rounds a small float to a whole number, ties to even
 
 
@@ -26,6 +27,19 @@ def quantize_mxfp4(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not _quantize(source, weights.itemsize, codes.reshape(-1), scales.reshape(-1), scratch):
         raise ValueError("the weights hold NaN or infinity")
     return codes, scales
+
+
+def shrinkage(weights: np.ndarray) -> float:
+    """The factor by which quantising scales a matrix's products: 1 if it loses nothing, and about 0.987 otherwise.
+
+    The lowest squared error is had by clipping the largest weights, which biases every product towards zero.
+    """
+    codes, scales = quantize_mxfp4(weights)
+    exact = weights if weights.dtype == np.float32 else (weights.astype(np.uint32) << 16).view(np.float32)
+    exact = exact.reshape(-1, BLOCK).astype(np.float64)
+    unscaled = _VALUES[np.stack([codes & 15, codes >> 4], -1)].reshape(-1, BLOCK)
+    overlap = (np.ldexp(unscaled, scales.reshape(-1, 1).astype(np.int32) - 127) * exact).sum()
+    return float(overlap / (exact * exact).sum()) if overlap else 1.0
 
 
 @entry

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cpu_experts.quantize import quantize_mxfp4
+from cpu_experts.quantize import quantize_mxfp4, shrinkage
 from tests.cpu_experts.reference import VALUES, dequantize
 
 
@@ -16,6 +16,14 @@ def test_representable_weights_are_kept_exactly():
     weights = (values * 2.0 ** rng.integers(-120, 120, (70, 3, 1))).reshape(70, 96).astype(np.float32)
     np.testing.assert_array_equal(dequantize(*quantize_mxfp4(weights)), weights)
     np.testing.assert_array_equal(dequantize(*quantize_mxfp4(bfloat16(weights))), weights)
+    assert shrinkage(weights) == shrinkage(bfloat16(weights)) == shrinkage(0 * weights) == 1
+
+
+def test_shrinkage_is_the_slope_of_quantised_products_over_exact_ones():
+    weights, inputs = np.random.default_rng(0).standard_normal((2, 512, 256), np.float32)
+    exact, quantised = ((matrix @ inputs.T).ravel() for matrix in (weights, dequantize(*quantize_mxfp4(weights))))
+    slope = np.polyfit(exact, quantised, 1)[0]
+    assert slope < 0.99 and shrinkage(weights) == pytest.approx(slope, abs=1e-3)
 
 
 def test_no_scale_gives_a_lower_error():

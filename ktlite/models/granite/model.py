@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cpu_experts.quantize import quantize_mxfp4
+from cpu_experts.quantize import quantize_mxfp4, shrinkage
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.checkpoint.checkpoint import Checkpoint, Expected
@@ -18,7 +18,7 @@ from ktlite.models.granite.network import Network
 class Granite:
     name = "Granite MoE"
     notices: tuple[str, ...] = (
-        "The experts are quantised to MXFP4 while loading, which costs the default model about 4% in perplexity.",
+        "The experts are quantised to MXFP4 while loading, which raises the default model's perplexity by 5 to 10%.",
     )
 
     def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
@@ -49,21 +49,32 @@ class Granite:
         return Footprint(self._dense_bytes, per_token, 0)
 
     def read_expert(self, layer: int, expert: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        name = f"model.layers.{layer}.block_sparse_moe"
-        codes, scales = self._quantize(f"{name}.input_linear.weight", expert)
-        gate_and_up = zip(np.split(codes, 2), np.split(scales, 2), strict=True)
-        return [*gate_and_up, self._quantize(f"{name}.output_linear.weight", expert)]
+        (codes, scales), down = (self._quantize(name, expert) for name in _expert_tensors(layer))
+        return [*zip(np.split(codes, 2), np.split(scales, 2), strict=True), down]
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
-        return Network(self._config, weights, kernels, state, numerics.activations)
+        gains = [self._gain(layer) for layer in range(self._config.num_hidden_layers)]
+        return Network(self._config, weights, kernels, state, numerics.activations, gains)
+
+    def _gain(self, layer: int) -> float:
+        """What makes up for the shrinking of gate, up and down. It varies so little that a sample of rows will do."""
+        gate_and_up, down = (shrinkage(self._floats(name, 0)[::4]) for name in _expert_tensors(layer))
+        return 1 / (gate_and_up**2 * down)
 
     def _quantize(self, name: str, expert: int) -> tuple[np.ndarray, np.ndarray]:
-        data, dtype = self._checkpoint.read(name, expert), self._checkpoint.tensors[name].dtype
-        values = data.view({"BF16": np.uint16, "F16": np.float16, "F32": np.float32}[dtype])
         try:
-            return quantize_mxfp4(values.astype(np.float32) if dtype == "F16" else values)
+            return quantize_mxfp4(self._floats(name, expert))
         except ValueError as error:
             raise not_finite(self._checkpoint, name) from error
+
+    def _floats(self, name: str, expert: int) -> np.ndarray:
+        data, dtype = self._checkpoint.read(name, expert), self._checkpoint.tensors[name].dtype
+        values = data.view({"BF16": np.uint16, "F16": np.float16, "F32": np.float32}[dtype])
+        return values.astype(np.float32) if dtype == "F16" else values
+
+
+def _expert_tensors(layer: int) -> list[str]:
+    return [f"model.layers.{layer}.block_sparse_moe.{part}_linear.weight" for part in ("input", "output")]
 
 
 def _expected_tensors(config: Config) -> dict[str, Expected]:

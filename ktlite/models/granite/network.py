@@ -1,6 +1,6 @@
 """Granite MoE's forward pass."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import partial
 
 import torch
@@ -30,7 +30,13 @@ class Network:
     draft_head = None
 
     def __init__(
-        self, config: Config, weights: WeightReader, kernels: Kernels, state: State, dtype: torch.dtype
+        self,
+        config: Config,
+        weights: WeightReader,
+        kernels: Kernels,
+        state: State,
+        dtype: torch.dtype,
+        expert_gains: Sequence[float],
     ) -> None:
         self._config, self._kernels = config, kernels
         self._embedding = weights.matrix("model.embed_tokens")
@@ -39,7 +45,7 @@ class Network:
         self._head = self._embedding if config.tie_word_embeddings else weights.matrix("lm_head")
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         self._frequencies = (1 / config.rope_base**exponents).to(self._head_norm.device)
-        self._router = Router("softmax")
+        self._routers = [Router("softmax", total=gain) for gain in expert_gains]
         self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=dtype)
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
@@ -50,7 +56,7 @@ class Network:
         for index, layer in enumerate(self._layers):
             residual, x = self._add_and_norm(residual, update, scale, layer.attention_norm)
             residual, x = self._add_and_norm(residual, self._attend(layer, x, batch), multiplier, layer.experts_norm)
-            batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._router, batch)
+            batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._routers[index], batch)
             update, scale = torch.zeros_like(residual), multiplier
             batch.experts.finish(update)
             yield
