@@ -29,6 +29,8 @@ soak: .venv/.installed-test
 	$(BIN)/python -m pip install torch==2.13.0 --editable .
 	touch $@
 
+# The tests' own packages may change no version, or the tests would not see what users get.
 .venv/.installed-test: .venv/.installed
-	$(BIN)/python -m pip install torch==2.13.0 --editable '.[test]'
+	$(BIN)/python -m pip freeze --exclude-editable > .venv/installed.txt
+	$(BIN)/python -m pip install --constraint .venv/installed.txt --editable '.[test]'
 	touch $@
