@@ -67,7 +67,7 @@ def load_runner(
     sizes = {"max_sequences": config.max_num_seqs, "tile_tokens": min(plan.chunk, TILE_TOKENS)}
     runner = Runner(model, state, experts, uploader, vocabulary=architecture.vocab_size, speculate=speculate, **sizes)
     if on_gpu:
-        log.info("Compiling kernels, or loading them from Triton's cache")
+        log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
         torch.cuda.empty_cache()
         runner.warm_up()
     check_kernels(runner, watch, numerics.activations)
