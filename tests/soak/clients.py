@@ -12,6 +12,7 @@ from tests.end_to_end.replies import ending_of, events_in, said_in
 from tests.soak.cases import malformed
 
 _PATIENCE_S = 300
+_NUDGE = 3e-5  # of the temperature; batching moves the logits by about 5e-6
 
 
 class Clients:
@@ -21,11 +22,22 @@ class Clients:
         self.counts, self.faults = Counter(), []
 
     async def learn_answers(self):
-        """From an idle server, one request at a time, with no cache."""
+        """From an idle server, one request at a time, with no cache.
+
+        A draw that falls on the border between two tokens is decided by float32's rounding, which varies with the
+        batch. Such a case has no one right answer. It shows by changing under a nudge, and is left out.
+        """
+        offered, self._cases = self._cases, []
         async with self._connect() as http:
-            for api, body in self._cases:
-                self._answers.append(await _ask(http, api, body | {"cache_prompt": False}))
-        assert len(set(self._answers)) > 0.7 * len(self._cases), "the answers are too alike to prove anything"
+            for case in offered:
+                quiet = case.body | {"cache_prompt": False}
+                temperatures = {quiet["temperature"] * (1 + nudge) for nudge in (-_NUDGE, _NUDGE)}
+                answers = {await _ask(http, case.api, quiet | {"temperature": each}) for each in temperatures}
+                if len(answers) == 1:
+                    self._cases.append(case)
+                    self._answers += answers
+        self.counts["cases left out for a tie"] = len(offered) - len(self._cases)
+        assert len(set(self._answers)) > 0.7 * len(offered), "the answers are too few or alike to prove anything"
 
     async def run(self, count, seconds):
         """Requests that are open when the time is up are seen to their end."""
