@@ -23,7 +23,10 @@ CHAT = [sys.executable, "-m", "ktlite", "chat"]
 class Terminal:
     def __init__(self, *arguments):
         self._ours, theirs = pty.openpty()
+        # Tests that were started in the background ignore Ctrl-C, and would pass that on.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
         self.process = subprocess.Popen([*CHAT, *arguments], stdin=theirs, stdout=theirs, stderr=theirs)
+        signal.signal(signal.SIGINT, inherited)
         os.close(theirs)
 
     def read(self, until="\n> "):
