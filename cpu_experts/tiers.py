@@ -10,8 +10,8 @@ from cpu_experts.linux import permit_amx
 class Tier(StrEnum):
     """In order of preference. All but the last round activations to 8 bits, and avx512 and avx2 agree bit for bit."""
 
-    AVX512 = "avx512"
     AMX = "amx"  # avx512, except that experts with many tokens round on to BF16, so a result depends on its batch
+    AVX512 = "avx512"
     AVX2 = "avx2"
     PORTABLE = "portable"  # float32 throughout
 
