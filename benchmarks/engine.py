@@ -9,6 +9,8 @@ Prompts count up through the vocabulary, which makes a replay checkpoint follow 
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ from ktlite.engine.assembly import open_engine
 from ktlite.engine.engine import Engine
 from ktlite.logs import start_logging
 from ktlite.messages import Generate, Sampling
+from ktlite.speculation.drafters import MOST_DRAFTS
+from ktlite.speculation.policy import Policy
 
 PROFILED_STEPS = 20
 
@@ -50,6 +54,8 @@ class Race:
                 f", {(after.expert_hits - before.expert_hits) / (after.expert_uses - before.expert_uses):.1%} hits"
                 f", {(after.promotions - before.promotions) / steps:.1f} promotions a token"
             )
+        if drafted := after.drafted_tokens - before.drafted_tokens:
+            report += f", {after.accepted_tokens - before.accepted_tokens} of {drafted} drafts accepted"
         if peak := torch.cuda.max_memory_allocated():
             report += f", scratch {(peak - resting) / 2**30:.2f} GB, peak {peak / 2**30:.2f} GB"
         return report
@@ -57,7 +63,7 @@ class Race:
     def kernels(self, prompt: int, new: int, streams: int) -> str:
         """Of a decode step, or of the whole prefill if the case decodes nothing."""
         engine, steps = self._engine, PROFILED_STEPS if new > 1 else 1
-        self._add(prompt, new if new == 1 else 4 * steps, streams)
+        self._add(prompt, new if new == 1 else (2 + 2 * (1 + MOST_DRAFTS)) * steps, streams)
         while new > 1 and not self._all_decoded(2 * steps):
             engine.step()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -79,6 +85,15 @@ class Race:
         ]
         return "\n".join([*lines, f"{microseconds.total() / steps:10.1f} us in all"])
 
+    @contextmanager
+    def without_drafts(self) -> Iterator[None]:
+        """The steps of `--speculate off`, on the same expert slots."""
+        speculation = self._engine.speculation
+        drafter, speculation.drafter = speculation.drafter, None
+        policy, speculation.policy = speculation.policy, Policy()
+        yield
+        speculation.drafter, speculation.policy = drafter, policy
+
     def _all_decoded(self, tokens: int) -> bool:
         running = self._engine.scheduler.running
         return bool(running) and all(sequence.generated >= tokens for sequence in running)
@@ -94,8 +109,9 @@ class Race:
 @click.option("--case", "cases", multiple=True, default=["64:512", "512:1", "64:128x8"])
 @click.option("--kernels", is_flag=True, help="Run each case once more under the profiler.")
 @click.option("--once", is_flag=True, help="Report each case's first run, for cases that take long.")
+@click.option("--plain-too", is_flag=True, help="Time each case again without drafts.")
 @config_flags
-def main(cases: list[str], kernels: bool, once: bool, config: Path | None, **flags: Any) -> None:
+def main(cases: list[str], kernels: bool, once: bool, plain_too: bool, config: Path | None, **flags: Any) -> None:
     settings = config_from(config, flags)
     start_logging("benchmark")
     with (
@@ -107,6 +123,9 @@ def main(cases: list[str], kernels: bool, once: bool, config: Path | None, **fla
             lengths, _, streams = case.partition("x")
             sizes[case] = (*map(int, lengths.split(":")), int(streams or 1))
             print(f"{case}: {[race.time(*sizes[case]) for _ in range(2 - once)][-1]}", flush=True)
+        with race.without_drafts():
+            for case in cases if plain_too else ():
+                print(f"{case}, plain: {[race.time(*sizes[case]) for _ in range(2 - once)][-1]}", flush=True)
         for case in cases if kernels else ():
             print(f"{case}:\n{race.kernels(*sizes[case])}", flush=True)
 

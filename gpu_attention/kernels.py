@@ -19,6 +19,7 @@ _MODULES = {
     "paged_attention": ("paged_attention",),
     "router": ("route",),
     "experts": ("mix_experts", "grouped_experts", "sum_pairs"),
+    "drafts": ("follow_draws", "chain_drafts", "draft_confidence"),
     "doorbell": ("post_misses", "collect_answers"),
     "transfer": ("fetch_experts", "copy_words"),
 }
@@ -43,6 +44,9 @@ class Kernels:
     mix_experts: Callable[..., None]
     grouped_experts: Callable[..., None]
     sum_pairs: Callable[..., None]
+    follow_draws: Callable[..., None]
+    chain_drafts: Callable[..., Tensor]
+    draft_confidence: Callable[..., Tensor]
     post_misses: Callable[..., Tensor]
     collect_answers: Callable[..., None]
     fetch_experts: Callable[..., None]

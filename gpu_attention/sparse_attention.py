@@ -41,6 +41,7 @@ class Memory:
     ring: Tensor  # [lanes, length, row]
     entries: Tensor | None = None  # [pages, PAGE_TOKENS / ratio, row]
     selected: Tensor | None = None  # as `select_entries` gives them; without it, every complete block's entry
+    sees_ahead: bool = False  # whether each token's window ends with its run's last token, and not with itself
 
 
 def sparse_attention_twin(
@@ -53,7 +54,8 @@ def sparse_attention_twin(
     for run in tokens.runs:
         positions, first = tokens.positions[run.span, None], max(run.start - memory.window + 1, 0)
         rows = recall(memory.ring, memory.fresh, run, first)
-        age = positions - torch.arange(first, run.end, device=device)
+        newest = torch.full_like(positions, run.end - 1) if memory.sees_ahead else positions
+        age = newest - torch.arange(first, run.end, device=device)
         allowed = (age >= 0) & (age < memory.window)
         if memory.entries is not None:
             ratio = PAGE_TOKENS // memory.entries.shape[1]
@@ -100,8 +102,9 @@ def sparse_attention(
     _attend_kernel[(count, head_blocks, splits)](
         queries, queries.stride(0), queries.stride(1), memory.fresh, memory.fresh.stride(0), memory.ring,
         memory.ring.stride(0), memory.ring.stride(1), entries, page_stride, row_stride, selected, sinks, eps,
-        frequencies, tokens.positions, tokens.starts, tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out,
-        log_masses, WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
+        frequencies, tokens.positions, tokens.starts, tokens.ends if memory.sees_ahead else None, tokens.lanes,
+        tokens.page_table, tokens.page_table.stride(0), out, log_masses,
+        WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
         RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=chosen, HEADS=heads, WIDTH=width, ROTARY=rotary,
         TAIL_BYTES=tail_of(memory.fresh, width, rotary).itemsize,
         HEAD_BLOCK=head_block, KEYS=tile.keys, num_warps=tile.warps, num_stages=1,
@@ -110,15 +113,17 @@ def sparse_attention(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["positions", "starts", "lanes", "page_table"]
+    do_not_specialize=["table_stride"],
+    do_not_specialize_on_alignment=["positions", "starts", "ends", "lanes", "page_table"],
 )
 def _attend_kernel(
     queries: tl.tensor, query_stride: int, head_stride: int, fresh: tl.tensor, fresh_stride: int, ring: tl.tensor,
     lane_stride: int, ring_stride: int, entries: tl.tensor, page_stride: int, row_stride: int, selected: tl.tensor,
-    sinks: tl.tensor, eps: float, frequencies: tl.tensor, positions: tl.tensor, starts: tl.tensor, lanes: tl.tensor,
-    page_table: tl.tensor, table_stride: int, out: tl.tensor, log_masses: tl.tensor, WINDOW: tl.constexpr,
-    LENGTH: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr, SELECTED: tl.constexpr, HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, ROTARY: tl.constexpr, TAIL_BYTES: tl.constexpr, HEAD_BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    sinks: tl.tensor, eps: float, frequencies: tl.tensor, positions: tl.tensor, starts: tl.tensor, ends: tl.tensor,
+    lanes: tl.tensor, page_table: tl.tensor, table_stride: int, out: tl.tensor, log_masses: tl.tensor,
+    WINDOW: tl.constexpr, LENGTH: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr, SELECTED: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, TAIL_BYTES: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some heads of one token, over every `splits`th tile of its keys. Each tile is fetched a step ahead."""
     await_inputs()
@@ -131,14 +136,16 @@ def _attend_kernel(
 
     fresh_run = fresh + (token - position + start) * fresh_stride
     window = (start, fresh_run, fresh_stride, ring + lane * lane_stride, ring_stride)
-    history, key_count = None, WINDOW
+    history, key_count, newest = None, WINDOW, position
+    if ends is not None:
+        newest = tl.load(ends + token) - 1
     if entries is not None:
         history = (entries, page_stride, row_stride, page_table + lane * table_stride)
         key_count += (position + 1) // RATIO
     if selected is not None:
         selected, key_count = selected + token * SELECTED, tl.minimum(key_count, WINDOW + SELECTED)
     places = split * KEYS + tl.arange(0, KEYS)
-    rows, wanted = _key_rows(places, key_count, position, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
+    rows, wanted = _key_rows(places, key_count, newest, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
     stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY, TAIL_BYTES)
     query = _normed_and_turned(query, eps, position, rates, WIDTH)
 
@@ -147,9 +154,9 @@ def _attend_kernel(
     for first in range(split * KEYS, key_count, splits * KEYS):
         places, vectors = first + tl.arange(0, KEYS), unpack_vectors(stored, exponents, query[0].dtype)
         following = places + splits * KEYS
-        rows, wanted = _key_rows(following, key_count, position, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
+        rows, wanted = _key_rows(following, key_count, newest, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
         stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY, TAIL_BYTES)
-        sums, peak, mass = _attend_tile(query, vectors, _is_key(places, key_count, position, WINDOW), sums, peak, mass)
+        sums, peak, mass = _attend_tile(query, vectors, _is_key(places, key_count, newest, WINDOW), sums, peak, mass)
 
     out_rows = (token * HEADS + heads) * splits + split
     if log_masses is None:

@@ -104,6 +104,7 @@ class Steps(Struct, tag=True, kw_only=True):
     widths: list[int]  # tokens in each step
     experts: bytes  # int16 [tokens, layers, k]
     missed: bytes  # bool, likewise
+    drafting: list[bytes]  # int32: the draft head's experts before each step, numbered through all layers
     resident: bytes  # bool [layers, experts], with a draft head's layers
     tokens: int  # that reached replies
     decode_seconds: float

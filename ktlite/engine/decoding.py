@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ktlite.engine.outbox import Outbox
 from ktlite.errors import KtliteError
-from ktlite.runner.decode import LATEST, Feed, Forward
+from ktlite.runner.decode import Forward
+from ktlite.runner.inputs import LATEST, Feed
 from ktlite.runner.runner import Runner
 from ktlite.runner.sampler import Sample
 from ktlite.scheduler.scheduler import Scheduler
@@ -34,29 +35,25 @@ class Decoding:
         self.in_flight: _Step | None = None
         self._replays = 0
 
-    @property
-    def has_work(self) -> bool:
-        return self.in_flight is not None or any(sequence.decoding for sequence in self._scheduler.running)
-
-    def step(self) -> None:
+    def step(self, for_drafts: bool) -> None:
         decoder = self._runner.decoder
         sequences = self._scheduler.next_decode(decoder.sizes[-1])
         if not sequences:
             self.drain()
             return
-        forward = decoder.start([_feed(sequence) for sequence in sequences])
+        forward = decoder.start([_feed(sequence) for sequence in sequences], for_drafts)
         for sequence in sequences:
             sequence.queued += 1
-        if self.drain(forward):
+        if self.drain():
             draws = [self._outbox.draws(sequence)[0] for sequence in sequences]
             self.in_flight = _Step(sequences, forward, self._runner.sampler.start(draws))
 
-    def drain(self, behind: Forward | None = None) -> bool:
+    def drain(self) -> bool:
         """Read the step in flight. Returns whether it stands, as `finish` does."""
         step, self.in_flight = self.in_flight, None
         if step is None:
             return True
-        if not self.finish(step.forward, behind):
+        if not self.finish(step.forward):
             return False
         for sequence, sample in zip(step.sequences, step.samples(), strict=True):
             if sequence.queued:  # unless it has ended, or been set aside
@@ -64,22 +61,20 @@ class Decoding:
                 self._outbox.commit(sequence, sample)
         return True
 
-    def finish(self, forward: Forward, behind: Forward | None = None) -> bool:
-        """Wait for a pass. If a pool failed it, undo it and the pass `behind` it, and return False."""
+    def finish(self, forward: Forward) -> bool:
+        """Wait for a pass. If a pool failed it, undo it and all that is queued behind it, and return False."""
         if self._runner.decoder.finish(forward):
             self._replays = 0
             return True
-        self.undo(behind)
+        self.undo()
         return False
 
-    def undo(self, behind: Forward | None = None) -> None:
+    def undo(self) -> None:
         """The rings' slack still holds what the undone steps read, so they only have to be run again."""
         self._replays += 1
         if self._replays > _MOST_REPLAYS:
             raise KtliteError("The expert pools keep missing their deadline. Try `--dispatch zmq`, which has none.")
         log.warning("An expert pool missed its deadline; replaying the step")
-        if behind is not None:
-            behind.record.wait()
         self._runner.experts.decode.recover()
         for sequence in self._scheduler.running:
             sequence.queued = 0

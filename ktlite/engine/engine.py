@@ -6,7 +6,6 @@ from typing import Protocol
 
 import msgspec
 
-from ktlite.engine.decoding import Decoding
 from ktlite.engine.outbox import Outbox
 from ktlite.engine.prefilling import Prefilling
 from ktlite.engine.reply import Reply
@@ -39,19 +38,18 @@ class Engine:
     ) -> None:
         self.runner, self.scheduler, self.limits, self.survey = runner, scheduler, limits, survey
         self._recorder = Recorder()
-        runner.experts.on_step = self._recorder.note_routing
+        runner.experts.on_step, runner.experts.on_drafting = self._recorder.note_routing, self._recorder.note_drafting
         self._grammars, self._prefix_cache = grammars, prefix_cache
         self._outbox = Outbox(scheduler)
-        self._decoding = Decoding(runner, scheduler, self._outbox)
         self._prefilling = Prefilling(runner, scheduler, self._outbox, chunk)
-        self.speculation = Speculation(runner, scheduler, self._outbox, self._decoding)
+        self.speculation = Speculation(runner, scheduler, self._outbox)
         self._prefill_seconds = 0.0  # since decode last ran
         self._decode_until = 0.0
         self._rested = True
 
     @property
     def has_work(self) -> bool:
-        return bool(self._outbox.replies) or self._outbox.has_outputs or self._decoding.has_work
+        return bool(self._outbox.replies) or self._outbox.has_outputs or self.speculation.has_work
 
     def add(self, request: Generate) -> None:
         request = msgspec.structs.replace(request, use_cache=request.use_cache and self._prefix_cache)
@@ -76,19 +74,19 @@ class Engine:
             self._recorder.lap(None, 0)
         self._rested = False
         self.scheduler.admit()
-        started, replying, prefilled = time.monotonic(), self._decoding.has_work, False
+        started, replying, prefilled = time.monotonic(), self.speculation.has_work, False
         if self._prefill_seconds > _PREFILL_TURN_S:
             self._decode_until, self._prefill_seconds = started + _DECODE_SHARE * self._prefill_seconds, 0
         if replying and (started < self._decode_until or not self._prefilling.has_work):
             self.speculation.step()
             self._prefill_seconds = 0
-        elif self._decoding.in_flight:
-            self._decoding.drain()
+        elif self.speculation.in_flight:
+            self.speculation.drain()
         elif self._prefilling.has_work:
             self._prefilling.step()
             prefilled = True
             self._prefill_seconds += time.monotonic() - started
-        if not self._decoding.has_work:
+        if not self.speculation.has_work:
             self.runner.experts.decode.end_burst()
         outputs = self._outbox.take()
         tokens = sum(len(output.tokens) for output in outputs)

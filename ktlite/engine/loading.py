@@ -64,8 +64,9 @@ def load_runner(
         doorbell=doorbell,
         dynamic=config.placement == "dynamic",
     )
-    sizes = {"max_sequences": config.max_num_seqs, "tile_tokens": min(plan.chunk, TILE_TOKENS)}
-    runner = Runner(model, state, experts, uploader, vocabulary=architecture.vocab_size, speculate=speculate, **sizes)
+    sizes = {"vocabulary": architecture.vocab_size, "max_sequences": config.max_num_seqs}
+    tile_tokens = min(plan.chunk, TILE_TOKENS)
+    runner = Runner(model, state, experts, kernels, uploader, tile_tokens=tile_tokens, speculate=speculate, **sizes)
     if on_gpu:
         log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
         torch.cuda.empty_cache()

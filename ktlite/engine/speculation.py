@@ -1,4 +1,4 @@
-"""Decode steps that check drafts.
+"""Decode steps, which check drafts whenever that pays.
 
 Every token is drawn from the model's own logits, with the chances that it would have had anyway. A draft that equals
 the token before it only makes the next row of logits usable, so drafts cannot change a reply.
@@ -8,15 +8,17 @@ import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from ktlite.engine.decoding import Decoding
 from ktlite.engine.outbox import Outbox
-from ktlite.runner.decode import Feed
+from ktlite.runner.inputs import DRAFTED, Feed
 from ktlite.runner.runner import Runner
-from ktlite.runner.sampler import UNREAD
+from ktlite.runner.sampler import UNREAD, Sample
 from ktlite.scheduler.scheduler import Scheduler
 from ktlite.scheduler.sequence import Sequence
-from ktlite.speculation.drafters import Drafter, HeadDrafter, LookupDrafter, Proposal
+from ktlite.speculation.drafters import Drafter, HeadDrafter, LookupDrafter, Pending, Proposal
 from ktlite.speculation.policy import Policy
 
 
@@ -32,92 +34,139 @@ class _Trial:
     def is_open(self) -> bool:
         return self.sequence.decoding and self.drawn == self.right
 
+    @property
+    def feed(self) -> Feed:
+        return Feed(self.sequence.lane, self.sequence.computed, [self.sequence.tokens[-1], *self.drafts])
+
+
+class _Draws(NamedTuple):
+    owners: dict[int, _Trial]  # by row
+    samples: Callable[[], list[Sample]]
+
+
+class _Ahead(NamedTuple):
+    """The next step's drafts, which the device makes while the host reads this step."""
+
+    sequences: list[Sequence]
+    proposals: Pending
+
 
 class Speculation:
-    def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox, decoding: Decoding) -> None:
-        self._runner, self._scheduler, self._outbox, self._decoding = runner, scheduler, outbox, decoding
+    def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox) -> None:
+        self._runner, self._scheduler, self._outbox = runner, scheduler, outbox
+        self._plain = Decoding(runner, scheduler, outbox)
         self.drafter: Drafter | None = None
         if runner.speculate != "off":
-            self.drafter = LookupDrafter() if runner.speculate == "lookup" else HeadDrafter(runner.decoder)
-        self.policy = Policy()
+            self.drafter = HeadDrafter(runner, ahead=runner.state.pages.is_cuda) if runner.drafting else LookupDrafter()
+        self.policy = Policy(runner.drafting.head.window if runner.drafting else 0)
         self.drafted = self.accepted = 0
-        self._plain_since = 0.0  # when the last plain step was queued
+        self._ahead: _Ahead | None = None
+        self._last_end = 0.0  # of the previous step
+
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._ahead or self._plain.in_flight)
+
+    @property
+    def has_work(self) -> bool:
+        return self.in_flight or any(sequence.decoding for sequence in self._scheduler.running)
 
     def step(self) -> None:
         """A step with drafts if they promise to pay, and otherwise a plain one."""
-        drafter, decoding = self.drafter, self._decoding
-        running = [sequence for sequence in self._scheduler.running if sequence.decoding]
+        drafter, running = self.drafter, [sequence for sequence in self._scheduler.running if sequence.decoding]
         has_room = 0 < len(running) < self._runner.decoder.sizes[-1]
         if drafter and has_room and self.policy.wants_drafts(len(running)) and any(map(drafter.may_propose, running)):
             # Drafts continue the newest token, so the host has to read it first.
-            if decoding.in_flight:
-                decoding.drain()
+            if self._plain.in_flight:
+                self.drain()
             else:
                 self._check_drafts(drafter)
-            return
-        overlapped, before = decoding.in_flight is not None, self._plain_since
-        decoding.step()
-        self._plain_since = time.monotonic()
-        if overlapped and decoding.in_flight:
-            self.policy.record_plain(len(decoding.in_flight.sequences), self._plain_since - before)
+        elif self._ahead:
+            self.drain()
+        else:
+            overlapped = self.in_flight
+            self._plain.step(for_drafts=drafter is not None and self.policy.expects_drafts)
+            if overlapped and self._plain.in_flight:
+                self.policy.record_plain(len(self._plain.in_flight.sequences), time.monotonic() - self._last_end)
+        self._last_end = time.monotonic()
+
+    def drain(self) -> None:
+        """Leave nothing queued on the device."""
+        self._plain.drain()
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.proposals() is None:
+            self._plain.undo()
+        elif ahead:
+            self.policy.record_waste(len(ahead.sequences))
 
     def _check_drafts(self, drafter: Drafter) -> None:
-        started, decoder, policy = time.monotonic(), self._runner.decoder, self.policy
+        decoder, policy = self._runner.decoder, self.policy
         sequences = self._scheduler.next_decode(decoder.sizes[-1])
-        if not policy.wants_drafts(len(sequences)):  # some were set aside
+        if not policy.wants_drafts(len(sequences)) or (self._ahead and self._ahead.sequences != sequences):
+            self.drain()  # some have ended, or been set aside
             return
-        proposals = drafter.propose(sequences)
+        ahead, self._ahead = self._ahead, None
+        started = self._last_end if ahead else time.monotonic()
+        propose = ahead.proposals if ahead else partial(drafter.propose, sequences)
+
+        width = policy.settled_width(len(sequences)) if ahead else None
+        if width is not None:  # so the step is queued before its drafts are known, and the device never waits
+            trials = self._trials(sequences, [[DRAFTED] * width] * len(sequences))
+            forward, draws = decoder.start([trial.feed for trial in trials]), self._start_draws(trials)
+        proposals = propose()
         if proposals is None:
-            self._decoding.undo()
+            self._plain.undo()
             return
         drafted = time.monotonic()
-        width = policy.width([proposal.confidences for proposal in proposals], decoder.sizes[-1])
-        trials, row = [], 0
-        for sequence, proposal in zip(sequences, proposals, strict=True):
-            trials.append(_Trial(sequence, self._affordable(sequence, proposal, width), row))
-            row += 1 + len(trials[-1].drafts)
-
-        feeds = [
-            Feed(each.sequence.lane, each.sequence.computed, [each.sequence.tokens[-1], *each.drafts])
-            for each in trials
-        ]
-        forward = decoder.start(feeds)
-        round_of_draws = self._start_draws(trials, row)
-        if not self._decoding.finish(forward):
-            return
-        round_of_draws()
-        while any(trial.is_open for trial in trials):
-            self._start_draws(trials, row)()
-
+        best_width = policy.width([proposal.confidences for proposal in proposals], decoder.sizes[-1])
+        if width is None:
+            trials = self._trials(sequences, [proposal.tokens[:best_width] for proposal in proposals])
+            forward, draws = decoder.start([trial.feed for trial in trials]), self._start_draws(trials)
         for trial, proposal in zip(trials, proposals, strict=True):
-            # The last token drawn also tells, for free, whether the first unchecked draft was right.
-            drawn = trial.sequence.tokens[len(trial.sequence.tokens) - trial.drawn :]
-            policy.record_drafts(proposal.confidences, list(map(operator.eq, proposal.tokens, drawn)))
-            self.drafted += len(trial.drafts)
-            self.accepted += trial.right
-        tokens = sum(trial.drawn for trial in trials)
-        policy.record_step(len(trials), width, tokens, drafted - started, time.monotonic() - drafted)
+            trial.drafts = proposal.tokens[: len(trial.drafts)]
 
-    def _affordable(self, sequence: Sequence, proposal: Proposal, width: int) -> list[int]:
-        """The drafts that fit the reply's limit and the free pages."""
-        drafts = proposal.tokens[: min(width, sequence.request.max_tokens - sequence.generated - 1)]
-        return drafts if self._scheduler.reserve(sequence, 1 + len(drafts)) else []
+        if len(draws.owners) == forward.tokens and (following := drafter.propose_ahead(sequences)):
+            self._ahead = _Ahead(sequences, following)
+        if not self._plain.finish(forward):
+            self._ahead = None
+            return
+        self._commit(draws)
+        while any(trial.is_open for trial in trials):
+            self._commit(self._start_draws(trials))
+        self._learn(trials, proposals)
+        drafts, tokens = forward.tokens - len(trials), sum(trial.drawn for trial in trials)
+        policy.record_step(len(trials), drafts, tokens, drafted - started, time.monotonic() - drafted)
 
-    def _start_draws(self, trials: list[_Trial], rows: int) -> Callable[[], None]:
+    def _trials(self, sequences: list[Sequence], drafts: list[list[int]]) -> list[_Trial]:
+        """With the drafts that fit each reply's limit and the free pages."""
+        trials, row = [], 0
+        for sequence, offered in zip(sequences, drafts, strict=True):
+            wanted = offered[: sequence.request.max_tokens - sequence.generated - 1]
+            trials.append(_Trial(sequence, wanted if self._scheduler.reserve(sequence, 1 + len(wanted)) else [], row))
+            row += 1 + len(trials[-1].drafts)
+        return trials
+
+    def _start_draws(self, trials: list[_Trial]) -> _Draws:
         """Queue every draw that is known by now: all of a reply's, or only its next under penalties or a grammar."""
-        draws, owners = [UNREAD] * rows, {}
+        draws, owners = [UNREAD] * sum(1 + len(trial.drafts) for trial in trials), {}
         for trial in (each for each in trials if each.is_open):
             known = self._outbox.draws(trial.sequence, 1 + len(trial.drafts) - trial.drawn)
             for row, draw in enumerate(known, trial.first_row + trial.drawn):
                 draws[row], owners[row] = draw, trial
-        wait = self._runner.sampler.start(draws)
+        return _Draws(owners, self._runner.sampler.start(draws))
 
-        def commit() -> None:
-            samples = wait()
-            for row, trial in owners.items():
-                if trial.is_open:
-                    trial.right += trial.drafts[trial.drawn : trial.drawn + 1] == [samples[row].token]
-                    trial.drawn += 1
-                    self._outbox.commit(trial.sequence, samples[row])
+    def _commit(self, draws: _Draws) -> None:
+        samples = draws.samples()
+        for row, trial in draws.owners.items():
+            if trial.is_open:
+                trial.right += trial.drafts[trial.drawn : trial.drawn + 1] == [samples[row].token]
+                trial.drawn += 1
+                self._outbox.commit(trial.sequence, samples[row])
 
-        return commit
+    def _learn(self, trials: list[_Trial], proposals: list[Proposal]) -> None:
+        for trial, proposal in zip(trials, proposals, strict=True):
+            # The last token drawn also tells, for free, whether the first unchecked draft was right.
+            drawn = trial.sequence.tokens[len(trial.sequence.tokens) - trial.drawn :]
+            self.policy.record_drafts(proposal.confidences, list(map(operator.eq, proposal.tokens, drawn)))
+            self.drafted += len(trial.drafts)
+            self.accepted += trial.right

@@ -14,6 +14,7 @@ from ktlite.engine.machine import Machine
 from ktlite.engine.plan import Plan
 from ktlite.engine.plan.device import DeviceSizes
 from ktlite.experts.host import HostExperts
+from ktlite.experts.placement import with_draft_layers
 from ktlite.layers.family import Architecture
 from ktlite.messages import Survey
 from ktlite.profile.files import earlier_usage
@@ -52,9 +53,7 @@ class Earlier:
         return cls(path, shape, usage)
 
     def for_placement(self, draft_layers: int) -> np.ndarray:
-        """A draft head's layers are not counted, so they get as many slots as the average layer."""
-        usage = self.usage.per_token(self.shape)
-        return np.vstack([usage, *[np.sort(usage).mean(0)] * draft_layers])
+        return with_draft_layers(self.usage.per_token(self.shape), draft_layers)
 
 
 def survey(

@@ -92,7 +92,8 @@ class DecodeExperts:
         return experts, places
 
     def recover(self) -> None:
-        """Call with no step in flight."""
+        """Steps that are still queued run first, and count for nothing."""
+        self.record.cpu()
         self._host.pools.revive()
         self.end_burst()
         self._bell.state[TICKET] += _EPOCH

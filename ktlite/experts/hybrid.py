@@ -37,7 +37,9 @@ class HybridExperts:
         self._kernels, self._uploader, self._dynamic = kernels, uploader, dynamic
         self.uses = self.hits = 0
         self.on_step: Callable[[np.ndarray, np.ndarray], None] | None = None  # told the experts, and which missed
+        self.on_drafting: Callable[[np.ndarray], None] | None = None  # told the experts, numbered through all layers
         shape = host.shape
+        self._main_layers = shape.layers - shape.draft_layers
         self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
         reachable = host.pinned or not slots.table.is_cuda  # a kernel can fetch only from pinned memory
         self.fetches = fetch_shares(rates, pcie_share, FEW_TOKENS * shape.top_k, len(slots.staging) * reachable)
@@ -57,16 +59,10 @@ class HybridExperts:
 
         return PrefillExperts(self.host, self.slots, self._ring, self._kernels, self._uploader, self._planner, warm)
 
-    def observe(self, experts: np.ndarray, places: np.ndarray, drafting: bool) -> None:
-        """Learn from the routing, [layers, tokens, k], of a finished decode step or a pass of the draft head."""
-        shape = self.host.shape
-        main = shape.layers - shape.draft_layers
-        layers = slice(main, None) if drafting else slice(main)
-        used = (self._first_of_layer + experts)[layers]
-        if drafting:
-            self.slots.placement.warm(used.reshape(1, -1), np.zeros(1))
-            return
-        missed = places[layers] < 0
+    def observe(self, experts: np.ndarray, places: np.ndarray) -> None:
+        """Learn from the routing, [layers, tokens, k], of a finished decode step."""
+        layers = slice(self._main_layers)
+        used, missed = (self._first_of_layer + experts)[layers], places[layers] < 0
         self.uses += used.size
         self.hits += used.size - int(np.count_nonzero(missed))
         if self.on_step:
@@ -74,3 +70,10 @@ class HybridExperts:
         self.slots.placement.observe(used.reshape(-1))
         if self._dynamic:
             self.slots.promote()
+
+    def observe_drafting(self, experts: np.ndarray) -> None:
+        """The same for a pass of the draft head."""
+        used = (self._first_of_layer + experts)[self._main_layers :].reshape(-1)
+        self.slots.placement.count(used)
+        if self.on_drafting:
+            self.on_drafting(used)

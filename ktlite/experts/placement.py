@@ -1,7 +1,7 @@
 """Which experts deserve the device's slots. Plain numbers, no tensors."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,6 +49,10 @@ class Placement:
     def observe(self, used: np.ndarray) -> None:
         """One decode step's experts, with repeats."""
         self.scores *= self._decay
+        self.count(used)
+
+    def count(self, used: np.ndarray) -> None:
+        """Uses that are no step of their own."""
         np.add.at(self.scores, used, np.float32(1))
 
     def warm(self, used: np.ndarray, ages: np.ndarray) -> None:
@@ -78,14 +82,20 @@ class Placement:
         return swaps
 
 
+def with_draft_layers(usage: np.ndarray, layers: int) -> np.ndarray:
+    """A profile does not count a draft head's layers, so they start with as many slots as the average layer."""
+    return np.vstack([usage, *[np.sort(usage).mean(0)] * layers])
+
+
 @dataclass(frozen=True)
 class Replay:
     hits: np.ndarray  # [steps, layers]: the share of each layer's choices that were resident
+    choices: np.ndarray  # [steps]: how many each layer made
     uploads: np.ndarray  # [steps]: how many each step's routing called for
 
     @property
     def hit_rate(self) -> float:
-        return float(self.hits.mean())
+        return float(np.average(self.hits.mean(1), weights=self.choices))
 
     @property
     def uploads_per_step(self) -> float:
@@ -93,23 +103,41 @@ class Replay:
 
 
 def replay(
-    trace: np.ndarray, slots: int, settings: Promotion, usage: np.ndarray, *, dynamic: bool = True, fixed: int = 0
+    trace: np.ndarray | Sequence[np.ndarray],
+    slots: int,
+    settings: Promotion,
+    usage: np.ndarray,
+    *,
+    drafting: Sequence[np.ndarray] = (),
+    dynamic: bool = True,
+    fixed: int = 0,
 ) -> Replay:
-    """What the engine would make of a `trace` [steps, layers, k], starting from `usage` [layers, experts].
+    """What the engine would make of a `trace` of steps [layers, choices], starting from `usage` [layers, experts].
 
-    The engine sees step n's routing while step n + 1 runs. A victim is gone from n + 2, and its slot serves the
-    newcomer from n + 3.
+    A draft head's layers come last in `usage`, and `drafting` has its experts before each step, numbered through all
+    layers. The engine sees step n's routing while step n + 1 runs. A victim is gone from n + 2, and its slot serves the
+    newcomer from n + 3. Before a step with drafts it has seen everything, so each of those comes one step sooner.
     """
     layers, per_layer = usage.shape
     placement = Placement(layers, per_layer, slots, settings, usage, fixed)
     resident = placement.slot_of >= 0
-    hits, uploads = np.zeros(trace.shape[:2]), np.zeros(len(trace), np.int32)
+    first_of_layer = per_layer * np.arange(len(trace[0]))[:, None]
+    hits, uploads = np.zeros((len(trace), len(first_of_layer))), np.zeros(len(trace), np.int32)
     decided, copying = list[Swap](), list[Swap]()
-    for step, used in enumerate(trace + per_layer * np.arange(layers)[:, None]):
-        hits[step] = resident[used].mean(1)
+
+    def advance() -> None:
         resident[[swap.newcomer for swap in copying]] = True
         resident[[swap.victim for swap in decided]] = False
+        copying[:], decided[:] = decided, []
+
+    for step, experts in enumerate(trace):
+        if drafting and len(drafting[step]):
+            placement.count(drafting[step])
+            advance()
+        used = first_of_layer + experts
+        hits[step] = resident[used].mean(1)
+        advance()
         placement.observe(used.reshape(-1))
-        copying, decided = decided, placement.swap([swap.slot for swap in decided]) if dynamic else []
+        decided += placement.swap([swap.slot for swap in copying]) if dynamic else []
         uploads[step] = len(decided)
-    return Replay(hits, uploads)
+    return Replay(hits, np.array([experts.shape[1] for experts in trace]), uploads)

@@ -42,6 +42,7 @@ class Batch:
     ids: Tensor  # int32 [T], of all tiles
     lanes: Tensor  # int32 [T]
     experts: RoutedExperts
+    for_drafts: bool = True  # whether a draft head takes these tokens into its window
 
     def join(self, parts: list[Tensor]) -> Tensor:
         return parts[0] if len(self.tiles) == 1 else torch.cat(parts)

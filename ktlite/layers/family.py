@@ -63,9 +63,10 @@ class Drafts(NamedTuple):
 
 
 class DraftHead(Protocol):
-    """It keeps up with the model by itself, in each forward pass."""
+    """It keeps up with the model by itself, in each forward pass that is `for_drafts`."""
 
     width: int  # drafts for each sequence
+    window: int  # how many of the latest tokens it must have kept up with, to draft well
 
     def inputs(self, token: int) -> list[int]:
         """What to feed, from the position of a sequence's newest token, which the model has not yet seen."""

@@ -1,10 +1,11 @@
 """Adds the scheduler's notes up into a profile, in bounded memory."""
 
 from collections import deque
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import numpy as np
 
+from ktlite.experts.placement import with_draft_layers
 from ktlite.messages import Steps
 from ktlite.profile.format import Profile, Stretch
 from ktlite.profile.what_if import Window, what_if
@@ -25,7 +26,7 @@ class Ledger:
         self._uncounted_tokens = 0
         self._stretch, self._stretch_tokens = Stretch(), _SHORTEST_STRETCH
         self._windows: deque[Window] = deque()
-        self._draft_share = 0.0
+        self._draft_layers = 0
         # What a replay starts from: the usage that placed the experts, and then that of the steps it no longer covers.
         self._tokens_before = profile.usage.tokens
         self._counts_before = profile.usage.per_token(shape) * profile.usage.tokens
@@ -46,17 +47,18 @@ class Ledger:
         run.promotions, run.saved_seconds = status.promotions, status.saved_seconds
         run.drafted, run.accepted = status.drafted_tokens, status.accepted_tokens
 
-        self._draft_share = float(resident[shape.layers :].sum() / max(resident.sum(), 1))
+        self._draft_layers = len(resident) - shape.layers
         self._count(experts, resident[: shape.layers])
-        self._slide(Window(experts, len(steps.widths), int(missed.sum()), int(distinct.sum())))
+        drafting = [np.frombuffer(each, np.int32) for each in steps.drafting]
+        self._slide(Window(experts, steps.widths, drafting, int(missed.sum()), int(distinct.sum())))
 
     def predict(self) -> None:
         """Slow: about a second for a large model."""
         if self.profile.run.routed >= _SHORTEST_STRETCH:
-            experts, *totals = zip(*self._windows, strict=True)
-            window = Window(np.concatenate(experts), *map(sum, totals))
-            usage = self._counts_before / max(self._tokens_before, 1)
-            self.profile.run.what_if = what_if(window, self.profile.setup, usage, self._draft_share)
+            experts, widths, drafting, *totals = zip(*self._windows, strict=True)
+            window = Window(np.concatenate(experts), [*chain(*widths)], [*chain(*drafting)], *map(sum, totals))
+            usage = with_draft_layers(self._counts_before / max(self._tokens_before, 1), self._draft_layers)
+            self.profile.run.what_if = what_if(window, self.profile.setup, usage)
 
     def _distinct_misses(self, experts: np.ndarray, missed: np.ndarray, widths: list[int]) -> np.ndarray:
         """For each layer of each step."""
@@ -84,10 +86,10 @@ class Ledger:
 
     def _slide(self, newest: Window) -> None:
         self._windows.append(newest)
-        spare = sum(window.steps for window in self._windows) - _REPLAYED_STEPS
-        while self._windows[0].steps <= spare:
+        spare = sum(len(window.widths) for window in self._windows) - _REPLAYED_STEPS
+        while len(self._windows[0].widths) <= spare:
             oldest = self._windows.popleft()
-            spare -= oldest.steps
+            spare -= len(oldest.widths)
             if self.profile.setup.dynamic:  # a static placement learns nothing
                 self._counts_before += self._uses(oldest.experts)
                 self._tokens_before += len(oldest.experts)

@@ -10,24 +10,24 @@ from ktlite.profile.format import Replayed, Setup, WhatIf
 
 class Window(NamedTuple):
     experts: np.ndarray  # [tokens, layers, k]
-    steps: int
+    widths: list[int]  # tokens in each step
+    drafting: list[np.ndarray]  # the draft head's experts before each step
     misses: int
     distinct_misses: int  # an expert that several tokens of a step miss is read once
 
 
-def what_if(window: Window, setup: Setup, usage: np.ndarray, draft_share: float) -> WhatIf:
-    """`usage` is what was known before the window. A draft head's experts hold `draft_share` of the slots."""
-    tokens, layers, top_k = window.experts.shape
-    width = round(tokens / window.steps)  # a replay's steps are all alike
-    steps = window.experts[: tokens - tokens % width].reshape(-1, width, layers, top_k)
-    trace = steps.swapaxes(1, 2).reshape(-1, layers, width * top_k)
+def what_if(window: Window, setup: Setup, usage: np.ndarray) -> WhatIf:
+    """`usage` is what was known before the window, of a draft head's layers too."""
+    tokens, layers, _ = window.experts.shape
+    steps = np.split(window.experts, np.cumsum(window.widths)[:-1])
+    trace = [step.swapaxes(0, 1).reshape(layers, -1) for step in steps]
     distinct = window.distinct_misses / window.misses if window.misses else 1
 
     def replayed(gpu_experts: int, dynamic: bool) -> Replayed:
-        holds_all = gpu_experts == usage.shape[1]
-        slots = usage.size if holds_all else min(round(setup.slots[gpu_experts] * (1 - draft_share)), usage.size)
-        result = replay(trace, slots, setup.promotion, usage, dynamic=dynamic, fixed=min(setup.gpu_only, slots))
-        misses = np.ceil((1 - result.hits) * width * top_k * distinct - 0.5).astype(int)
+        slots = setup.slots[gpu_experts]
+        fixed = min(setup.gpu_only, slots)
+        result = replay(trace, slots, setup.promotion, usage, drafting=window.drafting, dynamic=dynamic, fixed=fixed)
+        misses = np.ceil((1 - result.hits) * result.choices[:, None] * distinct - 0.5).astype(int)
         counts = np.bincount(misses.reshape(-1)).tolist()
         return Replayed(gpu_experts=gpu_experts, dynamic=dynamic, hit_rate=result.hit_rate, misses=counts)
 

@@ -1,10 +1,12 @@
 """The device's side of the engine, in one place."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
+from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, PAGE_TOKENS
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.layers.batch import SnapshotOrder
@@ -12,7 +14,9 @@ from ktlite.layers.family import Model
 from ktlite.layers.state import State
 from ktlite.layers.transfer import Uploader
 from ktlite.runner.decode import Decoder, exhaust
+from ktlite.runner.drafting import Drafting
 from ktlite.runner.graphs import Graphs
+from ktlite.runner.inputs import Inputs
 from ktlite.runner.prefill import Chunk, Prefiller
 from ktlite.runner.sampler import Sampler
 
@@ -23,6 +27,7 @@ class Runner:
         model: Model,
         state: State,
         experts: HybridExperts,
+        kernels: Kernels,
         uploader: Uploader,
         *,
         vocabulary: int,
@@ -35,7 +40,9 @@ class Runner:
         step_tokens = min(max_sequences, FEW_TOKENS) if speculate == "off" else FEW_TOKENS
         sizes, graphs = _batch_sizes(step_tokens, uploader.device), Graphs()
         self.sampler = Sampler(vocabulary, sizes, len(state.page_table), uploader, graphs)
-        self.decoder = Decoder(model, state, experts, self.sampler, sizes, uploader, graphs)
+        head, inputs = model.draft_head, partial(Inputs, state.page_table, experts.decode, uploader)
+        self.drafting = Drafting(head, experts, kernels, inputs(), sizes, graphs) if head else None
+        self.decoder = Decoder(model, experts, self.sampler, self.drafting, inputs(), sizes, graphs)
         self.prefiller = Prefiller(model, state, experts, uploader, tile_tokens)
 
     def map_pages(self, lane: int, first: int, pages: Sequence[int]) -> None:

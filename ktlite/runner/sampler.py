@@ -45,6 +45,7 @@ class Sampler:
         self._adjusted_rows: dict[int, set[int]] = {0: set(), 1: set()}
         self._settings = torch.zeros(rows, 7, device=device)
         self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)  # token, finite
+        self.drawn = self._drawn[:, 0]  # each row's last token
         self._reported = torch.zeros(rows, 1 + 2 * min(MAX_LOGPROBS, vocabulary), device=device)
         self._tokens_only, self._with_logprobs = Download(self._drawn), Download(self._drawn, self._reported)
 

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
-from gpu_attention.experts import mix_experts_twin
+from gpu_attention.experts import mix_experts_twin, pair_blocks
+from gpu_attention.kernels import Kernels
 from gpu_attention.router import Router, Routing, route_twin
 from gpu_attention.tokens import PADDING_LANE, PAGE_TOKENS
 from ktlite.errors import KtliteError
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.layers.batch import Batch
 from ktlite.messages import Sampling
-from ktlite.runner.decode import Feed, exhaust
+from ktlite.runner.decode import exhaust
+from ktlite.runner.inputs import Feed
 from ktlite.runner.prefill import Chunk
 from ktlite.runner.runner import Runner
 from ktlite.runner.sampler import Draw
@@ -20,10 +23,11 @@ from ktlite.runner.watch import CHECKED_PAGES, Watch, require_close
 _LANE = PADDING_LANE + 1
 _LEAD_IN = 17 * PAGE_TOKENS - 8  # the indexer must choose from here on, and a page ends among the compared tokens
 _PREFILLED = 24
+_GROUP_SIZES = (7, 31, 101)
 
 
 def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
-    """Prefills, decodes and draws a token, on pages that no sequence holds yet. Call it before graphs are captured."""
+    """Prefills, decodes, draws and drafts, on pages that no sequence holds yet. Call it before graphs are captured."""
     _check_experts(runner.experts, dtype)
     pages = min(CHECKED_PAGES - 1, runner.state.page_table.shape[1])
     runner.map_pages(_LANE, 0, range(1, 1 + pages))
@@ -40,17 +44,37 @@ def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
 
     # Without a GPU attention runs on the twins, and a long prompt would only delay the start.
     if runner.state.pages.is_cuda and pages * PAGE_TOKENS > _LEAD_IN + 2 * _PREFILLED:
-        position += prefill(_LEAD_IN)
+        with watch.comparing(long=True):
+            position += prefill(_LEAD_IN)
     with watch.comparing():
+        _run_expert_tiles(runner.experts, watch.kernels, dtype)
         position += prefill(_PREFILLED)
-        for count in sorted({min(runner.decoder.sizes[-1], 4), 1}, reverse=True):
+        widest = runner.decoder.sizes[-1]
+        for count in sorted({widest, min(widest, 4), 1}, reverse=True):
             runner.decoder.start([Feed(_LANE, position, ids(count))]).record.wait()
             position += count
-    (sample,) = runner.sampler.start([Draw(_LANE, Sampling(temperature=0), (0, 0))])()
+        (sample,) = runner.sampler.start([Draw(_LANE, Sampling(temperature=0), (0, 0))])()
+        if runner.drafting and sample.finite:
+            runner.drafting.start([(_LANE, position, 0)], (runner.decoder.inputs.table, runner.sampler.drawn))()
     runner.experts.decode.recover()
     runner.map_pages(_LANE, 0, [0] * pages)
     if not sample.finite:
         raise KtliteError("The model gives NaN or infinity on its first token. `--debug-numerics` names where.")
+
+
+def _run_expert_tiles(experts: HybridExperts, kernels: Kernels, dtype: torch.dtype) -> None:
+    """One expert on groups of each size that has a tile of its own. A short prompt only makes the smallest."""
+    shape, slots = experts.host.shape, experts.slots
+    if not len(slots.weights.memory):
+        return
+    if not slots.staging.start:
+        experts.host.upload(0, slots.weights.memory[0])
+    device, tokens = slots.table.device, sum(_GROUP_SIZES)
+    x = torch.randn(tokens, shape.hidden, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    pairs = shape.top_k * torch.arange(tokens, dtype=torch.int32, device=device)
+    blocks = torch.tensor(pair_blocks(np.zeros(len(_GROUP_SIZES)), np.array(_GROUP_SIZES)), device=device)
+    weights, out = torch.ones(tokens, shape.top_k, device=device), x.new_zeros(tokens * shape.top_k, shape.hidden)
+    kernels.grouped_experts(x, pairs, blocks, weights, slots.weights, out)
 
 
 def _check_experts(experts: HybridExperts, dtype: torch.dtype) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gpu_attention.kernels import Kernels
 from gpu_attention.linear import Matrix
-from gpu_attention.tokens import FEW_TOKENS
 from ktlite.errors import KtliteError
 from ktlite.layers.batch import Batch
 from ktlite.layers.family import Model
@@ -20,6 +19,7 @@ from ktlite.layers.family import Model
 log = logging.getLogger(__name__)
 
 CHECKED_PAGES = 32  # a pass that is compared keeps to this many pages, so that no more have to be copied
+_SAMPLED, _SAMPLE_STRIDE = ("linear", "gated_linear"), 7
 
 # Which argument an operation writes to.
 _WRITES = {
@@ -30,6 +30,8 @@ _WRITES = {
     "mix_experts": 4,
     "grouped_experts": 5,
     "sum_pairs": 2,
+    "follow_draws": 2,
+    "chain_drafts": 0,
 }
 _PAGED = ("compress", "paged_attention")
 _HAND_OFF = ("post_misses", "collect_answers", "fetch_experts", "copy_words")  # these cannot be run twice
@@ -44,15 +46,19 @@ class Watch:
     def __init__(self, kernels: Kernels, debug_numerics: bool) -> None:
         self._twins, self._debug = Kernels.twins(), debug_numerics
         self._compared: set[tuple[Any, ...]] | None = None
+        self._long = False
         self._layer: int | None = None  # of a pass that has been finite so far
         self.kernels = Kernels(
             *(partial(self._call, each.name, getattr(kernels, each.name)) for each in fields(kernels))
         )
 
     @contextmanager
-    def comparing(self) -> Iterator[None]:
-        """Each operation's first call of each shape also runs on its twin, and a difference raises KtliteError."""
-        self._compared = set()
+    def comparing(self, long: bool = False) -> Iterator[None]:
+        """Each operation's first call of each shape also runs on its twin, and a difference raises KtliteError.
+
+        Of a `long` prompt only some rows of the dense products are compared, since its twins would not fit the memory.
+        """
+        self._compared, self._long = set(), long
         try:
             yield
         finally:
@@ -78,7 +84,7 @@ class Watch:
 
     def _call(self, name: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self._compared is not None and self._is_new(name, kernel, arguments, self._compared):
-            return self._compare(name, kernel, arguments, options)
+            return (self._compare_rows if self._long else self._compare)(name, kernel, arguments, options)
         result = kernel(*arguments, **options)
         if self._layer is not None:
             # Pages, rings and pairs also hold rows that are not this pass's.
@@ -97,11 +103,19 @@ class Watch:
         ):
             return False
         tensors = [*_tensors(arguments), *matrices]
-        kind = (name, min(len(tensors[0]), FEW_TOKENS + 1), *((each.dtype, each.shape[1:]) for each in tensors))
+        if self._long and name not in _SAMPLED:
+            return False
+        kind = (name, len(tensors[0]), *((each.dtype, each.shape[1:]) for each in tensors))
         kind += tuple(map(len, matrices))
         is_new = kind not in seen
         seen.add(kind)
         return is_new
+
+    def _compare_rows(self, name: str, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        expected = getattr(self._twins, name)(arguments[0][::_SAMPLE_STRIDE], *arguments[1:], **options)
+        result = kernel(*arguments, **options)
+        require_close(f"The kernel {name}", result[::_SAMPLE_STRIDE], expected)
+        return result
 
     def _compare(self, name: str, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         written = list(_tensors(arguments[_WRITES[name]])) if name in _WRITES else []

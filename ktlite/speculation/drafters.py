@@ -1,13 +1,14 @@
 """The drafters: a model's own draft head, and look-up in the sequence itself."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ktlite.layers.state import RING_SLACK
-from ktlite.runner.decode import Decoder, Feed
+from ktlite.runner.runner import Runner
 from ktlite.scheduler.sequence import Sequence
 
 MOST_DRAFTS = RING_SLACK // 2 - 1
@@ -18,6 +19,9 @@ class Proposal(NamedTuple):
     confidences: list[float]  # the drafter's own chance that each is right, if those before it are
 
 
+Pending = Callable[[], list[Proposal] | None]  # waits for what `propose` would give
+
+
 class Drafter(Protocol):
     def may_propose(self, sequence: Sequence) -> bool:
         """A quick guess, made while the newest token may still be on the device."""
@@ -25,25 +29,44 @@ class Drafter(Protocol):
     def propose(self, sequences: list[Sequence]) -> list[Proposal] | None:
         """What follows each sequence's tokens. None means that an expert pool missed its deadline."""
 
+    def propose_ahead(self, sequences: list[Sequence]) -> Pending | None:
+        """The same after the step whose draws have just been queued, if the device can do that without the host."""
+
 
 class HeadDrafter:
-    def __init__(self, decoder: Decoder) -> None:
-        assert decoder.head is not None
-        self._decoder, self._head = decoder, decoder.head
+    def __init__(self, runner: Runner, ahead: bool) -> None:
+        """Drafting `ahead` pays only on a device that works while the host does."""
+        assert runner.drafting is not None
+        self._most_ahead = runner.drafting.most_sequences if ahead else 0
+        self._drafting, self._last_step = runner.drafting, (runner.decoder.inputs.table, runner.sampler.drawn)
 
     def may_propose(self, sequence: Sequence) -> bool:
         return True
 
     def propose(self, sequences: list[Sequence]) -> list[Proposal] | None:
-        feeds = [Feed(each.lane, each.computed, self._head.inputs(each.tokens[-1])) for each in sequences]
-        at_once, proposals = self._decoder.draft_sizes[-1] // self._head.width, list[Proposal]()
-        for first in range(0, len(feeds), at_once):
-            drafts = self._decoder.draft(feeds[first : first + at_once])
-            if drafts is None:
+        newest = [(each.lane, each.computed, each.tokens[-1]) for each in sequences]
+        at_once, proposals = self._drafting.most_sequences, list[Proposal]()
+        for first in range(0, len(newest), at_once):
+            more = _proposals(self._drafting.start(newest[first : first + at_once])())
+            if more is None:
                 return None
-            chances = (1 + np.tanh(np.nan_to_num(drafts[1], nan=-math.inf) / 2)) / 2
-            proposals += map(Proposal, drafts[0].astype(int).tolist(), chances.tolist())
+            proposals += more
         return proposals
+
+    def propose_ahead(self, sequences: list[Sequence]) -> Pending | None:
+        if len(sequences) > self._most_ahead:
+            return None
+        wait = self._drafting.start([(each.lane, each.computed + 1, 0) for each in sequences], self._last_step)
+        return lambda: _proposals(wait())
+
+
+def _proposals(drafts: tuple[np.ndarray, np.ndarray] | None) -> list[Proposal] | None:
+    if drafts is None:
+        return None
+    return [
+        Proposal(tokens, [0 if math.isnan(each) else (1 + math.tanh(each / 2)) / 2 for each in log_odds])
+        for tokens, log_odds in zip(drafts[0].tolist(), drafts[1].tolist(), strict=True)
+    ]
 
 
 class LookupDrafter:
@@ -65,6 +88,9 @@ class LookupDrafter:
             # Each draft that is right makes the match one longer.
             proposals.append(Proposal(tokens, [1 - 1.5 / (length + place) for place in range(len(tokens))]))
         return proposals
+
+    def propose_ahead(self, sequences: list[Sequence]) -> None:
+        """Matching is the host's work."""
 
     def _match(self, sequence: Sequence) -> tuple[int, int]:
         """Where the latest of the longest matches ends, and its length."""

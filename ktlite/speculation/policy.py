@@ -1,6 +1,7 @@
 """Whether to draft, and how many drafts to check, from what both have cost and gained. Plain numbers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
@@ -8,7 +9,21 @@ _ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose in findin
 _STAKE, _MOST_CREDIT = 3, 10  # in plain steps
 _SMOOTHING = 0.15
 _BINS, _PRIOR_TRIES, _FORGETTING = 5, 2, 0.98
-_GUESSED_EXTRA = 0.1  # what one more token adds to a step whose cost is not yet known
+_NEARLY, _SETTLING_STEPS = 0.97, 4  # waiting to learn a step's confidences can cost as much as the other 3%
+_STALL = 4  # a step that takes this many times longer than expected was held up by something else
+
+
+@dataclass
+class _Costs:
+    """For one number of sequences, in plain steps. A check costs one, and a fixed amount more for each draft."""
+
+    drafting: float = 0
+    # Running means of what the drafts added to a step, and of their number. They begin as a guess that soon fades.
+    extra: float = 0.01
+    drafts: float = 0.1
+
+    def of_step(self, drafts: float) -> float:
+        return self.drafting + 1 + max(self.extra / self.drafts, 0) * drafts
 
 
 class Policy:
@@ -17,35 +32,51 @@ class Policy:
     So however drafts and costs turn out, it loses no more than the allowance over a long reply.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lead_in: int = 0) -> None:
+        """After a pause the drafter needs `lead_in` plain steps to catch up, which takes half of the allowance."""
+        self._allowance = _ALLOWANCE / 2 if lead_in else _ALLOWANCE
+        self._resuming_credit = _STAKE + lead_in * self._allowance
         self._plain: dict[int, float] = {}  # seconds a step, by sequences
-        self._wide: dict[tuple[int, int], float] = {}  # in plain steps, by sequences and width
+        self._costs: dict[int, _Costs] = {}  # likewise
         self._right, self._tried = [0.0] * _BINS, [0.0] * _BINS  # by the drafter's confidence
-        self._credit, self._paused = float(_STAKE), False
+        self._sequences = self._width = self._repeats = (
+            0  # the last choice, and how often the one before would have done
+        )
+        self._credit, self._paused = float(_MOST_CREDIT), False
         self.saved_seconds = 0.0
+
+    @property
+    def expects_drafts(self) -> bool:
+        """Now, or within the lead-in."""
+        return not self._paused or self._credit >= _STAKE
 
     def wants_drafts(self, sequences: int) -> bool:
         return sequences in self._plain and not self._paused
 
+    def settled_width(self, sequences: int) -> int | None:
+        """The last width, if the drafts' confidence has lately made little difference to it."""
+        return self._width if self._sequences == sequences and self._repeats >= _SETTLING_STEPS else None
+
     def width(self, confidences: Sequence[Sequence[float]], most_tokens: int) -> int:
         """The most drafts to check for each sequence: whichever number promises the most tokens a second."""
         chances = [list(accumulate(map(self._chance, each), mul)) for each in confidences]
+        sequences, costs = len(chances), self._costs.get(len(chances), _Costs())
 
         def speed(width: int) -> float:
-            drafts = [each[:width] for each in chances]
-            extra = sum(map(len, drafts))
-            if len(drafts) + extra > most_tokens:
-                return 0
-            cost = self._wide.get((len(drafts), width), 1 + _GUESSED_EXTRA * extra / len(drafts))
-            return (len(drafts) + sum(map(sum, drafts))) / cost
+            drafts = [chance for each in chances for chance in each[:width]]
+            fits = sequences + len(drafts) <= most_tokens
+            return fits * (sequences + sum(drafts)) / costs.of_step(len(drafts) / sequences)
 
-        return max(range(1 + max(map(len, chances))), key=speed)
+        best = max(range(1 + max(map(len, chances))), key=speed)
+        is_repeat = sequences == self._sequences and speed(self._width) >= _NEARLY * speed(best)
+        self._sequences, self._width, self._repeats = sequences, best, is_repeat * (self._repeats + 1)
+        return best
 
     def record_plain(self, sequences: int, seconds: float) -> None:
         usual = self._plain.get(sequences, seconds)
         # One stalled step must not make drafting look cheap.
-        self._plain[sequences] = usual + _SMOOTHING * (min(seconds, 2 * usual) - usual)
-        self._pay(_ALLOWANCE)
+        self._plain[sequences] = _smoothed(usual, min(seconds, 2 * usual))
+        self._pay(self._allowance)
 
     def record_drafts(self, confidences: Sequence[float], outcomes: Sequence[bool]) -> None:
         """Whether each of a sequence's drafts was right, up to the first that was not."""
@@ -54,13 +85,29 @@ class Policy:
             self._right[index] = _FORGETTING * self._right[index] + is_right
             self._tried[index] = _FORGETTING * self._tried[index] + 1
 
-    def record_step(self, sequences: int, width: int, tokens: int, drafting_s: float, checking_s: float) -> None:
-        plain = self._plain[sequences]
-        usual = self._wide.get((sequences, width), checking_s / plain)
-        self._wide[sequences, width] = usual + _SMOOTHING * (min(checking_s / plain, 2 * usual) - usual)
-        gain = tokens / sequences - (drafting_s + checking_s) / plain
-        self.saved_seconds += gain * plain
-        self._pay(gain)
+    def record_step(self, sequences: int, drafts: int, tokens: int, drafting_s: float, checking_s: float) -> None:
+        """`drafts` and `tokens` count those checked and drawn, of all sequences."""
+        drafting, checking = drafting_s / self._plain[sequences], checking_s / self._plain[sequences]
+        costs = self._costs.get(sequences)
+        if costs and drafting + checking > _STALL * costs.of_step(drafts / sequences):
+            self._record_gain(sequences, -1)  # so that stalls which do come from drafting still end it
+            return
+        costs = self._costs.setdefault(sequences, _Costs(drafting))
+        costs.drafting = _smoothed(costs.drafting, drafting)
+        if drafts:
+            costs.extra, costs.drafts = (
+                _smoothed(costs.extra, checking - 1),
+                _smoothed(costs.drafts, drafts / sequences),
+            )
+        self._record_gain(sequences, tokens / sequences - drafting - checking)
+
+    def record_waste(self, sequences: int) -> None:
+        """Drafts were made, and never checked."""
+        self._record_gain(sequences, -self._costs.get(sequences, _Costs()).drafting)
+
+    def _record_gain(self, sequences: int, steps: float) -> None:
+        self.saved_seconds += steps * self._plain[sequences]
+        self._pay(steps)
 
     def _chance(self, confidence: float) -> float:
         index = _bin(confidence)
@@ -68,9 +115,13 @@ class Policy:
 
     def _pay(self, steps: float) -> None:
         self._credit = min(max(self._credit + steps, -_MOST_CREDIT), _MOST_CREDIT)
-        self._paused = self._credit < (_STAKE if self._paused else 0)
+        self._paused = self._credit < (self._resuming_credit if self._paused else 0)
         if self._paused:
-            self._wide.clear()  # the next attempt may meet other hit rates, and should try every width again
+            self._costs.clear()  # the next attempt may meet other hit rates
+
+
+def _smoothed(usual: float, latest: float) -> float:
+    return usual + _SMOOTHING * (latest - usual)
 
 
 def _bin(confidence: float) -> int:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -75,6 +76,16 @@ def make_case(shape, runs, ratio, activations, dtype):
 def test_matches_its_twin(shape, runs, ratio, activations, dtype):
     case = make_case(shape, runs, ratio, activations, dtype)
     assert_near(sparse_attention(*case), sparse_attention_twin(*case))
+
+
+@pytest.mark.parametrize(("shape", "activations", "dtype"), [(ODD, F32, F32), on_gpu(FLASH, BF16, PACKED)])
+def test_drafts_see_their_whole_run(shape, activations, dtype):
+    queries, memory, *rest = make_case(shape, [(1, 6), (300, 305)], 0, activations, dtype)
+    ahead = replace(memory, sees_ahead=True)
+    got, causal = sparse_attention(queries, ahead, *rest), sparse_attention_twin(queries, memory, *rest)
+    assert_near(got, sparse_attention_twin(queries, ahead, *rest))
+    assert_near(got[4::5], causal[4::5])
+    assert not torch.allclose(got[0], causal[0], atol=0.1)
 
 
 @pytest.mark.gpu

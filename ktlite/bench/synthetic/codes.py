@@ -37,8 +37,9 @@ class Codes:
         return _FP8[matrix]
 
     def markov_in(self, tokens: np.ndarray) -> np.ndarray:
+        """A wrong draft skips a token, so that it and those after it choose other experts, as real ones would."""
         misleads = self._signs[tokens, _MISLEADS] > 0
-        return self._signs[tokens - misleads, : self._rank].astype(np.float32)
+        return self._signs[(tokens + misleads) % len(self._signs), : self._rank].astype(np.float32)
 
     def markov_out(self, tokens: np.ndarray) -> np.ndarray:
         return self._signs[tokens - 1, : self._rank].astype(np.float32) * _MARKOV_GAIN

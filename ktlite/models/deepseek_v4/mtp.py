@@ -23,6 +23,7 @@ class Mtp:
         self._number, self._eps, weights = parts.config.draft_layers[0], parts.config.rms_norm_eps, parts.weights
         self._from_token = weights.floats("mtp.0.enorm.weight"), weights.matrix("mtp.0.e_proj")
         self._from_streams = weights.floats("mtp.0.hnorm.weight"), weights.matrix("mtp.0.h_proj")
+        self.window = parts.config.sliding_window
         self._block = Layer(parts, self._number)
         self._to_head = parts.hyper_connection("mtp.0.hc_head", "mtp.0.norm")
         self._streams = parts.state.ring("streams", self._number)

@@ -21,7 +21,7 @@ class Network:
         self.draft_head = (DSpark if draft == "dspark" else Mtp)(parts, self._vocabulary) if draft else None
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
-        draft = self.draft_head
+        draft = self.draft_head if batch.for_drafts else None
         carried: Carried = [(self._vocabulary.streams(tile.ids), None) for tile in batch.tiles]
         tapped: list[list[Tensor]] = [[] for _ in batch.tiles]
 

@@ -105,8 +105,8 @@ class Harness:
                 keep(chunk.lane, chunk.start, runner.prefiller.logits(hidden))
             return outputs
 
-        def recorded_decode(feeds):
-            forward, row = decode(feeds), 0
+        def recorded_decode(feeds, *options):
+            forward, row = decode(feeds, *options), 0
             for lane, start, ids in feeds:
                 keep(lane, start, runner.sampler.logits[row : (row := row + len(ids))])
             return forward

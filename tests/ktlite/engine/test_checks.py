@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ktlite.bench.synthetic import write_checkpoint
 from ktlite.engine import loading
 from ktlite.errors import KtliteError
 from ktlite.messages import Sampling
@@ -35,6 +36,38 @@ def tamper(monkeypatch, name, wrap):
 def test_a_wrong_kernel_stops_the_start(v4_folder, monkeypatch, device, name, wrap, named):
     tamper(monkeypatch, name, wrap)
     with pytest.raises(KtliteError, match=named), running(v4_folder, device=device, pcie_share=0):
+        pass
+
+
+def wrong_for_large_groups(kernel):
+    return lambda x, pairs, blocks, weights, *rest: kernel(
+        x, pairs, blocks, weights / (1 + (blocks.max() > 100)), *rest
+    )
+
+
+def wrong_for_long_prompts(kernel):
+    return lambda x, *rest, **options: kernel(x, *rest, **options) / (1 + (len(x) > 128))
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "wrap"),
+    [
+        ("cpu", "grouped_experts", wrong_for_large_groups),
+        pytest.param("cuda", "grouped_experts", wrong_for_large_groups, marks=pytest.mark.gpu),
+        pytest.param("cuda", "linear", wrong_for_long_prompts, marks=pytest.mark.gpu),
+    ],
+)
+def test_tiles_that_only_long_prompts_reach_are_checked(v4_folder, monkeypatch, device, name, wrap):
+    tamper(monkeypatch, name, wrap)
+    with pytest.raises(KtliteError, match=f"kernel {name}"), running(v4_folder, device=device, max_model_len=4096):
+        pass
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_draft_heads_kernels_are_checked(tmp_path, monkeypatch, device):
+    tamper(monkeypatch, "draft_confidence", lambda kernel: lambda *arguments: -kernel(*arguments))
+    folder = write_checkpoint(tmp_path, layers=1, experts=8, draft="dspark")
+    with pytest.raises(KtliteError, match="kernel draft_confidence"), running(folder, device=device, speculate="auto"):
         pass
 
 

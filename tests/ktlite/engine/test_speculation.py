@@ -1,12 +1,14 @@
 """Whatever the drafts are, a reply is the one that plain decoding gives."""
 
+import itertools
 from collections import Counter
 
 import pytest
 import torch
 
+from ktlite.bench.synthetic import write_checkpoint
 from ktlite.messages import Sampling
-from ktlite.speculation.drafters import Proposal
+from ktlite.speculation.drafters import HeadDrafter, Proposal
 from ktlite.speculation.policy import Policy
 from tests.checkpoints import random_ids, write_v4
 from tests.ktlite.engine.harness import DEVICES, largest_error, running
@@ -23,6 +25,19 @@ class Eager(Policy):
 
     def record_step(self, *measured):
         pass
+
+    record_waste = record_step
+
+
+class Settled(Eager):
+    """Never waits for the drafts, if the device can make them ahead."""
+
+    def __init__(self, most):
+        super().__init__()
+        self.most = most
+
+    def settled_width(self, sequences):
+        return min(self.most, 16 // sequences - 1)
 
 
 class Oracle:
@@ -42,10 +57,17 @@ class Oracle:
             proposals.append(Proposal(drafts, [0.9] * len(drafts)))
         return proposals
 
+    def propose_ahead(self, sequences):
+        return None
 
-def speculate(harness, drafter=None):
+
+def head_of(harness, ahead=True):
+    return HeadDrafter(harness.engine.runner, ahead)
+
+
+def speculate(harness, drafter=None, policy=None):
     speculation = harness.engine.speculation
-    speculation.policy, speculation.drafter = Eager(), drafter
+    speculation.policy, speculation.drafter = policy or Eager(), drafter
     return speculation
 
 
@@ -139,12 +161,45 @@ DSPARK = {"dspark_target_layer_ids": [0, 2], "dspark_markov_rank": 32, "dspark_n
 def test_draft_heads_do_not_change_replies(tmp_path, device, blocks, keys):
     folder = write_v4(tmp_path, compress_ratios=[0, 4, 128] + [0] * blocks, **keys)
     with running(folder, device=device, speculate="auto") as harness:
-        head, replies = harness.engine.speculation.drafter, []
-        for drafter in (None, head):
-            speculation = speculate(harness, drafter)
-            names = [harness.add(random_ids(120 + seed, seed), 12) for seed in range(4)]
+        head, replies = head_of(harness), []
+        for drafter, policy in ((None, None), (head, None), (head, Settled(1))):
+            speculation = speculate(harness, drafter, policy)
+            names = [harness.add(random_ids(120 + seed, seed), 6 + 3 * seed) for seed in range(4)]
             harness.run()
             replies.append([harness.tokens(name) for name in names])
         assert harness.engine.runner.experts.slots.placement.scores[-12:].any()
-    assert replies[0] == replies[1]
-    assert speculation.drafted >= 36
+    assert replies[0] == replies[1] == replies[2]
+    assert speculation.drafted >= 60
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "width"), [("mtp", 1), ("dspark", 5)])
+def test_drafts_made_ahead_are_those_made_after_waiting(tmp_path, device, kind, width):
+    write_checkpoint(tmp_path, layers=1, experts=8, draft=kind, draft_accuracy=0.7)
+
+    def drafts(head, policy):
+        speculation, seen = speculate(harness, head, policy), []
+        policy.record_drafts = lambda confidences, outcomes: seen.append((confidences, outcomes))
+        names = [harness.add(range(first, first + 110), 30, use_cache=False) for first in (100, 400)]
+        harness.run()
+        assert [harness.tokens(name) for name in names] == [list(range(210, 240)), list(range(510, 540))]
+        assert not speculation.in_flight
+        return [outcomes for _, outcomes in seen], [each for confidences, _ in seen for each in confidences]
+
+    with running(tmp_path, device=device, speculate=kind) as harness:
+        outcomes, confidences = drafts(head_of(harness), Settled(width))
+        assert drafts(head_of(harness, ahead=False), Eager()) == (outcomes, pytest.approx(confidences, abs=1e-5))
+    assert {outcome for each in outcomes for outcome in each} == {True, False}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("period", [4, 5], ids=["a check", "a draft pass"])
+def test_a_pass_that_a_pool_fails_is_run_again(tmp_path, device, period):
+    write_checkpoint(tmp_path, layers=1, experts=8, draft="dspark", draft_accuracy=0.7)
+    with running(tmp_path, device=device, speculate="dspark") as harness:
+        speculate(harness, head_of(harness), Settled(5))
+        decode, passes = harness.engine.runner.experts.decode, itertools.count(1)
+        read = decode.read
+        decode.read = lambda *record: read(*record) if next(passes) % period else None
+        assert harness.generate(range(100, 220), 30) == list(range(220, 250))
+    assert next(passes) > 3 * period

@@ -9,6 +9,7 @@ from ktlite.profile.format import ProfileError
 from ktlite.profile.keeper import Keeper
 from ktlite.reports.analysis import analyse
 from tests.ktlite.engine.harness import DEVICES, running
+from tests.ktlite.engine.test_speculation import Settled
 
 TOKENS = 140
 
@@ -18,9 +19,10 @@ def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("synthetic"), layers=2, experts=64, pattern="repeating")
 
 
-def run(folder, path, streams=1, **settings):
+def run(folder, path, streams=1, policy=None, **settings):
     """Returns the report, and the hit rate by the engine's own counters."""
     with running(folder, profile=str(path), **settings) as harness:
+        harness.engine.speculation.policy = policy or harness.engine.speculation.policy
         keeper = Keeper(harness.engine.survey())
         for stream in range(streams):
             harness.add(range(100 + 900 * stream, 108 + 900 * stream), 1 + TOKENS)
@@ -40,6 +42,17 @@ def test_the_predicted_hit_rate_is_within_three_points(folder, tmp_path, streams
         report, hit_rate = runs[size]
         assert (report.decoding.tokens, report.decoding.hit_rate) == (streams * TOKENS, pytest.approx(hit_rate))
         predicted = {each.gpu_experts: each.hit_rate for each in report.decoding.predictions}
+        assert predicted[other] == pytest.approx(runs[other][1], abs=0.03)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_prediction_allows_for_a_draft_head(tmp_path, device):
+    folder = write_checkpoint(tmp_path / "model", layers=2, experts=64, pattern="repeating", draft="dspark")
+    settings = {"policy": Settled(5), "speculate": "dspark", "device": device}
+    runs = {size: run(folder, tmp_path / f"{size}", gpu_experts=size, **settings) for size in (16, 32)}
+    assert runs[32][1] > runs[16][1] + 0.1
+    for size, other in ((16, 32), (32, 16)):
+        predicted = {each.gpu_experts: each.hit_rate for each in runs[size][0].decoding.predictions}
         assert predicted[other] == pytest.approx(runs[other][1], abs=0.03)
 
 

@@ -44,6 +44,35 @@ def test_it_comes_back_when_drafts_begin_to_pay():
     assert speedup(lambda made: 0.9 * (made > 1000), 0.2, 0.1, tokens=10000) > 1.8
 
 
+def test_the_width_settles_only_while_confidence_makes_no_difference():
+    policy, settled = Policy(), []
+    for confidence in [0.95] * 6 + [0.94, 0.01]:
+        policy.width([[confidence] * 5], 16)
+        settled.append(policy.settled_width(1))
+        assert policy.settled_width(2) is None
+    assert settled == [None] * 4 + [5] * 3 + [None]
+
+
+def test_a_paused_drafter_gets_its_lead_in():
+    policy, states = Policy(lead_in=128), []
+    policy.record_plain(1, 1.0)
+    policy.record_step(1, 0, 1, 11.0, 1.0)
+    while not policy.wants_drafts(1):
+        states.append(policy.expects_drafts)
+        policy.record_plain(1, 1.0)
+    assert states == sorted(states)
+    assert (states.count(False), states.count(True)) == pytest.approx((800, 128), abs=1)
+
+
+def test_one_stall_does_not_pause_drafting_but_many_do():
+    policy, wanted = Policy(), []
+    policy.record_plain(1, 1.0)
+    for seconds in [2.0] * 3 + [500.0] * 11:
+        policy.record_step(1, 5, 4, 0.3, seconds)
+        wanted.append(policy.wants_drafts(1))
+    assert wanted == [True] * 13 + [False]
+
+
 def test_confident_drafts_get_a_wider_step_within_its_room():
     policy = Policy()
     assert policy.width([[0.01] * 5], 16) == 0

@@ -3,7 +3,6 @@ import torch
 from safetensors.torch import load_file
 
 from ktlite.errors import ConfigError
-from ktlite.runner.decode import Feed
 from tests.checkpoints import random_ids, write_v4
 from tests.ktlite.engine.harness import DEVICES, largest_error, running
 from tests.ktlite.models.deepseek_v4.plain_mtp import PlainMtp
@@ -11,17 +10,17 @@ from tests.ktlite.models.deepseek_v4.plain_mtp import PlainMtp
 
 def drafts_after(harness, ids, positions, prefilled):
     """The head's output once the model has read ids[0 … t], and chosen ids[t + 1], for each t of `positions`."""
-    engine, decoder, results = harness.engine, harness.engine.runner.decoder, []
-    engine.speculation.drafter = None
+    engine, drafting, results = harness.engine, harness.engine.runner.drafting, []
+    engine.speculation.drafter.may_propose = lambda sequence: False
     harness.follow(ids, prefilled)
     for position in positions:
         while not any(each.generated for each in engine.scheduler.running) or sequence_of(engine).computed <= position:
             harness.step()
-            engine._decoding.drain()
-        feed = Feed(sequence_of(engine).lane, position + 1, decoder.head.inputs(ids[position + 1]))
-        tokens, confidence = decoder.draft([feed])[:, 0]
+            engine.speculation.drain()
+        tokens, confidence = drafting.start([(sequence_of(engine).lane, position + 1, ids[position + 1])])()
         # A graph keeps only the tokens, so the logits come from running the same inputs again outside it.
-        results.append((tokens, confidence, decoder.head.draft(decoder._batch(len(feed.ids))).logits.cpu()))
+        logits = drafting.head.draft(drafting.inputs.batch(drafting.inputs.ids[: drafting.head.width])).logits
+        results.append((tokens[0].copy(), confidence[0].copy(), logits.cpu()))
     harness.run()
     return results
 
@@ -50,7 +49,7 @@ def test_dspark_matches_the_official_drafts(shared_data, device):
 def test_mtp_matches_a_plain_implementation(tmp_path, device):
     folder, ids, streams = write_v4(tmp_path, compress_ratios=[0, 4, 128, 0]), random_ids(150), []
     with running(folder, device=device, speculate="mtp", prefill_chunk=50) as harness:
-        head = harness.engine.runner.decoder.head
+        head = harness.engine.runner.drafting.head
         absorb = head.absorb
         head.absorb = lambda tile, means, values: (streams.append(values.cpu()), absorb(tile, means, values))
         harness.logits_of(ids, use_cache=False)
