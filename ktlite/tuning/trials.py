@@ -105,8 +105,8 @@ def time_doorbell(mailbox: Mailbox) -> list[float]:
     return seconds
 
 
-def time_zeromq(host: HostExperts) -> list[float]:
+def time_zeromq(host: HostExperts, tokens: int = 1) -> list[float]:
     started = time.perf_counter()
-    host.pools.submit(1)
+    host.pools.submit(tokens)
     host.pools.wait()
     return [time.perf_counter() - started] * host.mailbox.pools

@@ -43,7 +43,7 @@ def _time_batches(host: HostExperts, tokens: int, each: int) -> tuple[float, flo
         # In turn, since a random choice would often find its expert still in the L3 cache.
         experts = order.take(np.arange(tokens * each) + len(seconds) * tokens * each, mode="wrap")
         mailbox.experts[:tokens, :each] = experts.reshape(tokens, each)
-        seconds.append(max(time_doorbell(mailbox) if doorbell else time_zeromq(host)))
+        seconds.append(max(time_doorbell(mailbox) if doorbell else time_zeromq(host, tokens)))
         touched.append(len(np.unique(experts)))
     host.pools.close_burst()
     return float(np.median(seconds)), float(np.mean(touched))

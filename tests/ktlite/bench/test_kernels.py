@@ -5,6 +5,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+from cpu_experts.pools import Pools
 from ktlite.bench.kernels import card, run
 from ktlite.bench.kernels.attention import attention_cases
 from ktlite.bench.kernels.cases import row
@@ -26,7 +27,10 @@ def test_a_row_gives_the_rate_beside_the_limit():
 def test_the_pools_are_timed_without_a_gpu(monkeypatch):
     monkeypatch.setattr(run, "FLASH", shape := ExpertShape(1, 24, top_k=2, hidden=256, inter=128, limit=10))
     monkeypatch.setattr("ktlite.bench.kernels.pool._SECONDS", 0)
+    submit, submitted = Pools.submit, set()
+    monkeypatch.setattr(Pools, "submit", lambda pools, tokens: (submitted.add(tokens), submit(pools, tokens)))
     result = CliRunner().invoke(command, ["kernels", "--device", "cpu", "--cpu-threads", "1", "--tokens", "4,20"])
+    assert 20 in submitted
     rows = rows_of(result.stdout)
     assert list(rows) == [f"pool, {n} tokens, {experts} experts" for n, experts in ((1, 1), (4, 8), (20, 24))]
     for (microseconds, rate, _), experts in zip(rows.values(), (1, 8, 24), strict=True):
