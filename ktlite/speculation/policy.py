@@ -6,11 +6,23 @@ from itertools import accumulate
 from operator import mul
 
 _ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose in finding out whether it pays
-_STAKE, _MOST_CREDIT = 3, 10  # in plain steps
+_STAKE, _FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 3, 5, 30, 10  # in plain steps
+# A plain step's cost changes with the hit rate, most of all at first. So some are timed between runs of drafted steps.
+_TIMED_STEPS, _FIRST_RUN, _LONGEST_RUN = 8, 8, 128
 _SMOOTHING = 0.15
 _BINS, _PRIOR_TRIES, _FORGETTING = 5, 2, 0.98
 _NEARLY, _SETTLING_STEPS = 0.97, 4  # waiting to learn a step's confidences can cost as much as the other 3%
 _STALL = 4  # a step that takes this many times longer than expected was held up by something else
+
+
+@dataclass
+class _Plain:
+    """For one number of sequences."""
+
+    seconds: float  # of a step
+    owed: int = _TIMED_STEPS  # to be timed before the next drafts
+    run: int = _FIRST_RUN
+    drafted: int = 0  # steps of the present run
 
 
 @dataclass
@@ -36,13 +48,13 @@ class Policy:
         """After a pause the drafter needs `lead_in` plain steps to catch up, which takes half of the allowance."""
         self._allowance = _ALLOWANCE / 2 if lead_in else _ALLOWANCE
         self._resuming_credit = _STAKE + lead_in * self._allowance
-        self._plain: dict[int, float] = {}  # seconds a step, by sequences
+        self._plain: dict[int, _Plain] = {}  # by sequences
         self._costs: dict[int, _Costs] = {}  # likewise
         self._right, self._tried = [0.0] * _BINS, [0.0] * _BINS  # by the drafter's confidence
         self._sequences = self._width = self._repeats = (
             0  # the last choice, and how often the one before would have done
         )
-        self._credit, self._paused = float(_MOST_CREDIT), False
+        self._credit, self._paused = float(_FIRST_CREDIT), False
         self.saved_seconds = 0.0
 
     @property
@@ -51,7 +63,7 @@ class Policy:
         return not self._paused or self._credit >= _STAKE
 
     def wants_drafts(self, sequences: int) -> bool:
-        return sequences in self._plain and not self._paused
+        return sequences in self._plain and not self._plain[sequences].owed and not self._paused
 
     def settled_width(self, sequences: int) -> int | None:
         """The last width, if the drafts' confidence has lately made little difference to it."""
@@ -73,9 +85,10 @@ class Policy:
         return best
 
     def record_plain(self, sequences: int, seconds: float) -> None:
-        usual = self._plain.get(sequences, seconds)
+        plain = self._plain.setdefault(sequences, _Plain(seconds))
         # One stalled step must not make drafting look cheap.
-        self._plain[sequences] = _smoothed(usual, min(seconds, 2 * usual))
+        plain.seconds = _smoothed(plain.seconds, min(seconds, 2 * plain.seconds))
+        plain.owed, plain.drafted = max(plain.owed - 1, 0), max(plain.drafted - plain.run // _TIMED_STEPS, 0)
         self._pay(self._allowance)
 
     def record_drafts(self, confidences: Sequence[float], outcomes: Sequence[bool]) -> None:
@@ -87,7 +100,11 @@ class Policy:
 
     def record_step(self, sequences: int, drafts: int, tokens: int, drafting_s: float, checking_s: float) -> None:
         """`drafts` and `tokens` count those checked and drawn, of all sequences."""
-        drafting, checking = drafting_s / self._plain[sequences], checking_s / self._plain[sequences]
+        plain = self._plain[sequences]
+        plain.drafted += 1
+        if plain.drafted >= plain.run:
+            plain.owed, plain.run, plain.drafted = _TIMED_STEPS, min(4 * plain.run, _LONGEST_RUN), 0
+        drafting, checking = drafting_s / plain.seconds, checking_s / plain.seconds
         costs = self._costs.get(sequences)
         if costs and drafting + checking > _STALL * costs.of_step(drafts / sequences):
             self._record_gain(sequences, -1)  # so that stalls which do come from drafting still end it
@@ -106,7 +123,7 @@ class Policy:
         self._record_gain(sequences, -self._costs.get(sequences, _Costs()).drafting)
 
     def _record_gain(self, sequences: int, steps: float) -> None:
-        self.saved_seconds += steps * self._plain[sequences]
+        self.saved_seconds += steps * self._plain[sequences].seconds
         self._pay(steps)
 
     def _chance(self, confidence: float) -> float:
@@ -114,7 +131,7 @@ class Policy:
         return (self._right[index] + _PRIOR_TRIES * confidence) / (self._tried[index] + _PRIOR_TRIES)
 
     def _pay(self, steps: float) -> None:
-        self._credit = min(max(self._credit + steps, -_MOST_CREDIT), _MOST_CREDIT)
+        self._credit = min(max(self._credit + steps, -_MOST_DEBT), _MOST_CREDIT)
         self._paused = self._credit < (self._resuming_credit if self._paused else 0)
         if self._paused:
             self._costs.clear()  # the next attempt may meet other hit rates

@@ -5,12 +5,12 @@ import pytest
 from ktlite.speculation.policy import Policy
 
 
-def speedup(acceptance, draft_cost, token_cost, confidence=0.7, tokens=4000):
+def speedup(acceptance, draft_cost, token_cost, confidence=0.7, tokens=4000, cold_steps=0):
     """Of a simulated reply, where a plain step takes one second."""
     rng, policy, made, spent = random.Random(0), Policy(), 0, 0.0
     while made < tokens:
         if not policy.wants_drafts(1):
-            policy.record_plain(1, 1.0)
+            policy.record_plain(1, 5.0 if made < cold_steps else 1.0)
             made, spent = made + 1, spent + 1
             continue
         width = policy.width([[confidence] * 5], 16)
@@ -56,7 +56,7 @@ def test_the_width_settles_only_while_confidence_makes_no_difference():
 def test_a_paused_drafter_gets_its_lead_in():
     policy, states = Policy(lead_in=128), []
     policy.record_plain(1, 1.0)
-    policy.record_step(1, 0, 1, 11.0, 1.0)
+    policy.record_step(1, 0, 1, 6.0, 1.0)
     while not policy.wants_drafts(1):
         states.append(policy.expects_drafts)
         policy.record_plain(1, 1.0)
@@ -65,12 +65,16 @@ def test_a_paused_drafter_gets_its_lead_in():
 
 
 def test_one_stall_does_not_pause_drafting_but_many_do():
-    policy, wanted = Policy(), []
+    policy, expected = Policy(), []
     policy.record_plain(1, 1.0)
     for seconds in [2.0] * 3 + [500.0] * 11:
         policy.record_step(1, 5, 4, 0.3, seconds)
-        wanted.append(policy.wants_drafts(1))
-    assert wanted == [True] * 13 + [False]
+        expected.append(policy.expects_drafts)
+    assert expected == [True] * 13 + [False]
+
+
+def test_slow_first_steps_do_not_make_drafts_look_cheap_for_long():
+    assert speedup(0.2, 0.4, 0.4, cold_steps=8) > 0.96
 
 
 def test_confident_drafts_get_a_wider_step_within_its_room():
