@@ -125,14 +125,11 @@ class Speculation:
         for trial, proposal in zip(trials, proposals, strict=True):
             trial.drafts = proposal.tokens[: len(trial.drafts)]
 
-        self._runner.experts.promote()  # here, so that the uploads meet the next draft pass and not a check's fetches
         if len(draws.owners) == forward.tokens and (following := drafter.propose_ahead(sequences)):
             self._ahead = _Ahead(sequences, following)
         if not self._plain.finish(forward):
             self._ahead = None
             return
-        if not self._ahead:
-            self._runner.experts.promote()
         self._commit(draws)
         while any(trial.is_open for trial in trials):
             self._commit(self._start_draws(trials))

@@ -68,6 +68,8 @@ class HybridExperts:
         if self.on_step:
             self.on_step(experts[layers], missed)
         self.slots.placement.observe(used.reshape(-1))
+        if self._dynamic:
+            self.slots.promote()
 
     def observe_drafting(self, experts: np.ndarray) -> None:
         """The same for a pass of the draft head."""
@@ -75,8 +77,3 @@ class HybridExperts:
         self.slots.placement.count(used)
         if self.on_drafting:
             self.on_drafting(used)
-
-    def promote(self) -> None:
-        """Act on what has been learnt. The uploads begin behind the work that is queued now."""
-        if self._dynamic:
-            self.slots.promote()
