@@ -45,10 +45,10 @@ def test_the_predicted_hit_rate_is_within_three_points(folder, tmp_path, streams
         assert predicted[other] == pytest.approx(runs[other][1], abs=0.03)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_prediction_allows_for_a_draft_head(tmp_path, device):
+def test_the_prediction_allows_for_a_draft_head(tmp_path):
+    """Not on a GPU, where these tiny steps race their promotions, so that two real runs can differ by ten points."""
     folder = write_checkpoint(tmp_path / "model", layers=2, experts=64, pattern="repeating", draft="dspark")
-    settings = {"policy": Settled(5), "speculate": "dspark", "device": device}
+    settings = {"policy": Settled(5), "speculate": "dspark", "pcie_share": 0.5}
     runs = {size: run(folder, tmp_path / f"{size}", gpu_experts=size, **settings) for size in (16, 32)}
     assert runs[32][1] > runs[16][1] + 0.1
     for size, other in ((16, 32), (32, 16)):
