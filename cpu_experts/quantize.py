@@ -7,39 +7,25 @@ from cpu_experts.native import entry, inner
 
 _INFINITY = 0x7F800000  # as float32 bits; every NaN is above it
 _PIECE = 2048  # weights handled in each pass, so that the passes share the L1 cache
-_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).reshape(-1)  # of the sixteen codes
 _ROUNDER = np.float32(2**23)  # adding it rounds a small float to a whole number, ties to even
 
 
 def quantize_mxfp4(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """float32, or BF16 bits as uint16, [..., n] to uint8 codes [..., n / 2] and scales [..., n / 32].
+    """float32, or BF16 bits as uint16, [..., n] to two roundings: uint8 codes [2, ..., n / 2], scales [2, ..., n / 32].
 
-    Each block tries the smallest scale that clips nothing and the one below it, and keeps the lower squared error.
-    Releases the GIL.
+    The first is the nearest: each block tries the smallest scale that clips nothing and the one below it, and keeps the
+    lower squared error. The second errs the other way, so that their mean has half the error. Releases the GIL.
     """
     if weights.dtype not in (np.float32, np.uint16) or weights.ndim < 1 or weights.shape[-1] % BLOCK:
         raise ValueError(f"MXFP4 needs float32 or BF16 rows in blocks of {BLOCK}, not {weights.dtype} {weights.shape}")
     *rows, columns = weights.shape
-    codes, scales = np.empty((*rows, columns // 2), np.uint8), np.empty((*rows, columns // BLOCK), np.uint8)
+    codes, scales = (np.empty((2, *rows, columns // each), np.uint8) for each in (2, BLOCK))
     source = np.ascontiguousarray(weights).reshape(-1).view(np.uint8)
     source.flags.writeable = False  # one compiled version then serves writable and mapped weights
     scratch = np.empty((3, _PIECE), np.uint32)
-    if not _quantize(source, weights.itemsize, codes.reshape(-1), scales.reshape(-1), scratch):
+    if not _quantize(source, weights.itemsize, codes.reshape(2, -1), scales.reshape(2, -1), scratch):
         raise ValueError("the weights hold NaN or infinity")
     return codes, scales
-
-
-def shrinkage(weights: np.ndarray) -> float:
-    """The factor by which quantising scales a matrix's products: 1 if it loses nothing, and about 0.987 otherwise.
-
-    The lowest squared error is had by clipping the largest weights, which biases every product towards zero.
-    """
-    codes, scales = quantize_mxfp4(weights)
-    exact = weights if weights.dtype == np.float32 else (weights.astype(np.uint32) << 16).view(np.float32)
-    exact = exact.reshape(-1, BLOCK).astype(np.float64)
-    unscaled = _VALUES[np.stack([codes & 15, codes >> 4], -1)].reshape(-1, BLOCK)
-    overlap = (np.ldexp(unscaled, scales.reshape(-1, 1).astype(np.int32) - 127) * exact).sum()
-    return float(overlap / (exact * exact).sum()) if overlap else 1.0
 
 
 @entry
@@ -47,13 +33,15 @@ def _quantize(source: np.ndarray, itemsize: int, codes: np.ndarray, scales: np.n
     for start in range(0, len(source) // itemsize, _PIECE):
         piece = source[start * itemsize :][: _PIECE * itemsize]
         count = len(piece) // itemsize
-        bits, scaled, gains = scratch[0, :count], scratch[1, :count].view(np.float32), scratch[2, :count]
-        exponents = scales[start // BLOCK :][: count // BLOCK]
+        bits, scaled, spare = scratch[0, :count], scratch[1, :count].view(np.float32), scratch[2, :count]
         _widen(piece, bits)
-        if not _scale_without_clipping(bits, exponents, scaled):
-            return False
-        _halve_where_better(scaled, gains.view(np.int32), exponents)
-        _encode(bits, scaled, codes[start // 2 :])
+        for rounding in range(2):
+            exponents = scales[rounding][start // BLOCK :][: count // BLOCK]
+            if not _scale_without_clipping(bits, exponents, scaled):
+                return False
+            _halve_where_better(scaled, spare.view(np.int32), exponents)
+            _encode(bits, scaled, spare, codes[rounding][start // 2 :])
+            _add_error(bits, scaled, exponents)
     return True
 
 
@@ -117,10 +105,21 @@ def _halve_where_better(scaled: np.ndarray, gains: np.ndarray, exponents: np.nda
 
 
 @inner
-def _encode(bits: np.ndarray, scaled: np.ndarray, codes: np.ndarray) -> None:
+def _encode(bits: np.ndarray, scaled: np.ndarray, nibbles: np.ndarray, codes: np.ndarray) -> None:
     for i in range(len(bits)):
         value = _nearest(scaled[i])
         code = min(value + value, value + np.float32(2), np.float32(0.5) * value + np.float32(4))
-        bits[i] = np.int32(code) | bits[i] >> 31 << 3
+        nibbles[i] = np.int32(code) | bits[i] >> 31 << 3
     for i in range(len(bits) // 2):
-        codes[i] = bits[2 * i] | bits[2 * i + 1] << 4
+        codes[i] = nibbles[2 * i] | nibbles[2 * i + 1] << 4
+
+
+@inner
+def _add_error(bits: np.ndarray, scaled: np.ndarray, exponents: np.ndarray) -> None:
+    """Each weight gains what its rounding lost. No sign changes, since nothing is rounded to over twice its size."""
+    for block in range(len(exponents)):
+        scale = np.uint32(np.int64(exponents[block]) << 23).view(np.float32)
+        for i in range(BLOCK):
+            magnitude = scaled[BLOCK * block + i]
+            mirrored = np.float32((magnitude + magnitude - _nearest(magnitude)) * scale)
+            bits[BLOCK * block + i] = mirrored.view(np.uint32) | bits[BLOCK * block + i] >> 31 << 31

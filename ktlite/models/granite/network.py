@@ -1,6 +1,6 @@
 """Granite MoE's forward pass."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from functools import partial
 
 import torch
@@ -30,13 +30,7 @@ class Network:
     draft_head = None
 
     def __init__(
-        self,
-        config: Config,
-        weights: WeightReader,
-        kernels: Kernels,
-        state: State,
-        dtype: torch.dtype,
-        expert_gains: Sequence[float],
+        self, config: Config, weights: WeightReader, kernels: Kernels, state: State, dtype: torch.dtype
     ) -> None:
         self._config, self._kernels = config, kernels
         self._embedding = weights.matrix("model.embed_tokens")
@@ -45,7 +39,7 @@ class Network:
         self._head = self._embedding if config.tie_word_embeddings else weights.matrix("lm_head")
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         self._frequencies = (1 / config.rope_base**exponents).to(self._head_norm.device)
-        self._routers = [Router("softmax", total=gain) for gain in expert_gains]
+        self._router = Router("softmax", total=0.5)  # for the mean of each expert's two roundings
         self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=dtype)
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
@@ -56,7 +50,7 @@ class Network:
         for index, layer in enumerate(self._layers):
             residual, x = self._add_and_norm(residual, update, scale, layer.attention_norm)
             residual, x = self._add_and_norm(residual, self._attend(layer, x, batch), multiplier, layer.experts_norm)
-            batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._routers[index], batch)
+            batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._router, batch)
             update, scale = torch.zeros_like(residual), multiplier
             batch.experts.finish(update)
             yield
