@@ -51,9 +51,13 @@ class Granite:
         return Footprint(self._dense_bytes, per_token, 0)
 
     def read_expert(self, layer: int, expert: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        gate_and_up, (codes, scales) = (self._quantize(name, expert) for name in _expert_tensors(layer))
-        halves = ([np.vstack(half) for half in np.split(part, 2, axis=1)] for part in gate_and_up)
-        return [*zip(*halves, strict=True), (np.hstack(codes), np.hstack(scales))]
+        (codes, scales), down = (self._quantize(name, expert) for name in _expert_tensors(layer))
+        gate, up = zip(np.split(codes, 2, axis=1), np.split(scales, 2, axis=1), strict=True)
+        # The second rounding's channels follow the first's: as rows of gate and up, and as columns of down.
+        return [
+            (np.concatenate(codes, axis), np.concatenate(scales, axis))
+            for (codes, scales), axis in ((gate, 0), (up, 0), (down, 1))
+        ]
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
         return Network(self._config, weights, kernels, state, numerics.activations)
