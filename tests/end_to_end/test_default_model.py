@@ -11,7 +11,7 @@ def ask(default_server):
     sdk = openai.OpenAI(base_url=f"{default_server}/v1", api_key="test", max_retries=0)
     model, messages = sdk.models.list().data[0].id, [{"role": "user", "content": "What is the capital of France?"}]
     return lambda **more: sdk.chat.completions.create(
-        model=model, messages=messages, temperature=0, max_tokens=48, **more
+        model=model, messages=messages, temperature=0, max_tokens=200, **more
     )
 
 

@@ -13,10 +13,10 @@ def install():
     STAGES["ktlite.engine.decoding"] = STAGES["ktlite.engine.decoding"]._replace(patience_s=1)
     start, forward, delays = Decoder.start, Prefiller.forward, [4]
 
-    def hanging_step(self, feeds):
+    def hanging_step(self, feeds, *options):
         if feeds[0].start == 200:
             threading.Event().wait()
-        return start(self, feeds)
+        return start(self, feeds, *options)
 
     def slow_prefill(self, chunks):
         if delays and len(chunks[0].ids) == 100:
