@@ -46,7 +46,7 @@ def test_the_predicted_hit_rate_is_within_three_points(folder, tmp_path, streams
 
 
 def test_the_prediction_allows_for_a_draft_head(tmp_path):
-    """Not on a GPU, where these tiny steps race their promotions, so that two real runs can differ by ten points."""
+    """Not on a GPU, where steps this short race their promotions, so that the hit rate depends on timing."""
     folder = write_checkpoint(tmp_path / "model", layers=2, experts=64, pattern="repeating", draft="dspark")
     settings = {"policy": Settled(5), "speculate": "dspark", "pcie_share": 0.5}
     runs = {size: run(folder, tmp_path / f"{size}", gpu_experts=size, **settings) for size in (16, 32)}
