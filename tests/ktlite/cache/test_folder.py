@@ -149,6 +149,7 @@ def test_a_disk_that_refuses_writes_is_one_warning_and_is_still_read(boot, saved
         rig.serve(keys_of((name, 8)))
         rig.write_behind()
     assert rig.serve(KEYS) == 8
+    rig.write_behind()  # that request queued writes too, and one under way has a temporary file
     assert [os.strerror(code) in record.message for record in caplog.records] == [True]
     assert set(saved.iterdir()) == before
 
