@@ -41,7 +41,8 @@ def _quantize(source: np.ndarray, itemsize: int, codes: np.ndarray, scales: np.n
                 return False
             _halve_where_better(scaled, spare.view(np.int32), exponents)
             _encode(bits, scaled, spare, codes[rounding][start // 2 :])
-            _add_error(bits, scaled, exponents)
+            if rounding == 0:
+                _add_error(bits, scaled, exponents)
     return True
 
 

@@ -51,9 +51,8 @@ class Policy:
         self._plain: dict[int, _Plain] = {}  # by sequences
         self._costs: dict[int, _Costs] = {}  # likewise
         self._right, self._tried = [0.0] * _BINS, [0.0] * _BINS  # by the drafter's confidence
-        self._sequences = self._width = self._repeats = (
-            0  # the last choice, and how often the one before would have done
-        )
+        self._sequences = self._width = 0  # of the last choice
+        self._repeats = 0  # choices in a row for which the one before would have done
         self._credit, self._paused = float(_FIRST_CREDIT), False
         self.saved_seconds = 0.0
 
@@ -112,10 +111,8 @@ class Policy:
         costs = self._costs.setdefault(sequences, _Costs(drafting))
         costs.drafting = _smoothed(costs.drafting, drafting)
         if drafts:
-            costs.extra, costs.drafts = (
-                _smoothed(costs.extra, checking - 1),
-                _smoothed(costs.drafts, drafts / sequences),
-            )
+            costs.extra = _smoothed(costs.extra, checking - 1)
+            costs.drafts = _smoothed(costs.drafts, drafts / sequences)
         self._record_gain(sequences, tokens / sequences - drafting - checking)
 
     def record_waste(self, sequences: int) -> None:

@@ -59,7 +59,7 @@ class Trials:
                 mailbox.experts[0, :misses] = order.take(
                     range(len(laps) * misses, (len(laps) + 1) * misses), mode="wrap"
                 )
-                laps.append(time_doorbell(mailbox) if doorbell else time_zeromq(host))
+                laps.append(time_doorbell(mailbox) if doorbell else time_zeromq(host, 1))
             host.pools.close_burst()
         lap = float(np.median(np.max(laps, 1)))
         return Timing(misses * self._shape.expert_bytes / lap, tuple(np.median(laps, 0).tolist()))
@@ -105,7 +105,7 @@ def time_doorbell(mailbox: Mailbox) -> list[float]:
     return seconds
 
 
-def time_zeromq(host: HostExperts, tokens: int = 1) -> list[float]:
+def time_zeromq(host: HostExperts, tokens: int) -> list[float]:
     started = time.perf_counter()
     host.pools.submit(tokens)
     host.pools.wait()
