@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from ktlite.engine.decoding import Decoding
 from ktlite.engine.outbox import Outbox
+from ktlite.runner.decode import Forward
 from ktlite.runner.inputs import DRAFTED, Feed
 from ktlite.runner.runner import Runner
 from ktlite.runner.sampler import UNREAD, Sample
@@ -87,7 +90,8 @@ class Speculation:
             overlapped = self.in_flight
             self._plain.step(for_drafts=drafter is not None and self.policy.expects_drafts)
             if overlapped and self._plain.in_flight:
-                self.policy.record_plain(len(self._plain.in_flight.sequences), time.monotonic() - self._last_end)
+                sequences, seconds = len(self._plain.in_flight.sequences), time.monotonic() - self._last_end
+                self.policy.record_plain(sequences, seconds, self._misses(0, sequences))
         self._last_end = time.monotonic()
 
     def drain(self) -> None:
@@ -110,18 +114,15 @@ class Speculation:
         propose = ahead.proposals if ahead else partial(drafter.propose, sequences)
 
         width = policy.settled_width(len(sequences)) if ahead else None
-        if width is not None:  # so the step is queued before its drafts are known, and the device never waits
-            trials = self._trials(sequences, [[DRAFTED] * width] * len(sequences))
-            forward, draws = decoder.start([trial.feed for trial in trials]), self._start_draws(trials)
+        # With a settled width the step is queued before its drafts are known, and the device never waits.
+        early = None if width is None else self._start_check(sequences, [[DRAFTED] * width] * len(sequences))
         proposals = propose()
         if proposals is None:
             self._plain.undo()
             return
         drafted = time.monotonic()
         best_width = policy.width([proposal.confidences for proposal in proposals], decoder.sizes[-1])
-        if width is None:
-            trials = self._trials(sequences, [proposal.tokens[:best_width] for proposal in proposals])
-            forward, draws = decoder.start([trial.feed for trial in trials]), self._start_draws(trials)
+        trials, forward, draws = early or self._start_check(sequences, [each.tokens[:best_width] for each in proposals])
         for trial, proposal in zip(trials, proposals, strict=True):
             trial.drafts = proposal.tokens[: len(trial.drafts)]
 
@@ -135,16 +136,20 @@ class Speculation:
             self._commit(self._start_draws(trials))
         self._learn(trials, proposals)
         drafts, tokens = forward.tokens - len(trials), sum(trial.drawn for trial in trials)
-        policy.record_step(len(trials), drafts, tokens, drafted - started, time.monotonic() - drafted)
+        misses = sum(self._misses(trial.first_row, trial.drawn) for trial in trials)
+        policy.record_step(len(trials), drafts, tokens, misses, drafted - started, time.monotonic() - drafted)
 
-    def _trials(self, sequences: list[Sequence], drafts: list[list[int]]) -> list[_Trial]:
-        """With the drafts that fit each reply's limit and the free pages."""
+    def _misses(self, first_row: int, rows: int) -> int:
+        return int(np.count_nonzero(self._runner.experts.last_missed[:, first_row : first_row + rows]))
+
+    def _start_check(self, sequences: list[Sequence], drafts: list[list[int]]) -> tuple[list[_Trial], Forward, _Draws]:
+        """Queue a step with the drafts that fit each reply's limit and the free pages."""
         trials, row = [], 0
         for sequence, offered in zip(sequences, drafts, strict=True):
             wanted = offered[: sequence.request.max_tokens - sequence.generated - 1]
             trials.append(_Trial(sequence, wanted if self._scheduler.reserve(sequence, 1 + len(wanted)) else [], row))
             row += 1 + len(trials[-1].drafts)
-        return trials
+        return trials, self._runner.decoder.start([trial.feed for trial in trials]), self._start_draws(trials)
 
     def _start_draws(self, trials: list[_Trial]) -> _Draws:
         """Queue every draw that is known by now: all of a reply's, or only its next under penalties or a grammar."""

@@ -36,6 +36,7 @@ class HybridExperts:
         self.host, self.slots, self.rates = host, slots, rates
         self._kernels, self._uploader, self._dynamic = kernels, uploader, dynamic
         self.uses = self.hits = 0
+        self.last_missed = np.zeros((0, 0, 0), bool)  # [layers, tokens, k], of the last decode step that was read
         self.on_step: Callable[[np.ndarray, np.ndarray], None] | None = None  # told the experts, and which missed
         self.on_drafting: Callable[[np.ndarray], None] | None = None  # told the experts, numbered through all layers
         shape = host.shape
@@ -63,6 +64,7 @@ class HybridExperts:
         """Learn from the routing, [layers, tokens, k], of a finished decode step."""
         layers = slice(self._main_layers)
         used, missed = (self._first_of_layer + experts)[layers], places[layers] < 0
+        self.last_missed = missed
         self.uses += used.size
         self.hits += used.size - int(np.count_nonzero(missed))
         if self.on_step:

@@ -7,9 +7,11 @@ from operator import mul
 
 _ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose in finding out whether it pays
 _STAKE, _FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 3, 5, 30, 10  # in plain steps
-# A plain step's cost changes with the hit rate, most of all at first. So some are timed between runs of drafted steps.
-_TIMED_STEPS, _FIRST_RUN, _LONGEST_RUN = 8, 8, 128
+# Misses explain only part of how a plain step's cost changes. So some are timed between runs of drafted steps.
+_TIMED_STEPS, _FIRST_RUN, _LONGEST_RUN = 8, 8, 512
+_SHARING = 0.75  # a check's cost grows with this power of its drafts, because tokens share weights and experts
 _SMOOTHING = 0.15
+_PRIOR_VARIANCE, _MOST_FOR_MISSES = 50, 0.9  # both keep a few noisy steps from putting a high price on a miss
 _BINS, _PRIOR_TRIES, _FORGETTING = 5, 2, 0.98
 _NEARLY, _SETTLING_STEPS = 0.97, 4  # waiting to learn a step's confidences can cost as much as the other 3%
 _STALL = 4  # a step that takes this many times longer than expected was held up by something else
@@ -17,25 +19,40 @@ _STALL = 4  # a step that takes this many times longer than expected was held up
 
 @dataclass
 class _Plain:
-    """For one number of sequences."""
+    """For one number of sequences. Misses come in bursts, so a step's seconds are fitted as a line in their number."""
 
-    seconds: float  # of a step
+    seconds: float  # of a recent step
+    misses: float  # likewise
+    covariance: float = 0
+    variance: float = _PRIOR_VARIANCE
     owed: int = _TIMED_STEPS  # to be timed before the next drafts
     run: int = _FIRST_RUN
     drafted: int = 0  # steps of the present run
 
+    def seconds_with(self, misses: float) -> float:
+        per_miss = min(max(self.covariance / self.variance, 0), _MOST_FOR_MISSES * self.seconds / max(self.misses, 1))
+        return self.seconds + per_miss * (misses - self.misses)
+
+    def fit(self, seconds: float, misses: float) -> None:
+        self.covariance = _FORGETTING * self.covariance + (seconds - self.seconds) * (misses - self.misses)
+        self.variance = max(_FORGETTING * self.variance + (misses - self.misses) ** 2, _PRIOR_VARIANCE)
+        self.follow(seconds, misses)
+
+    def follow(self, seconds: float, misses: float) -> None:
+        self.seconds, self.misses = _smoothed(self.seconds, seconds), _smoothed(self.misses, misses)
+
 
 @dataclass
 class _Costs:
-    """For one number of sequences, in plain steps. A check costs one, and a fixed amount more for each draft."""
+    """For one number of sequences, in plain steps. A check costs one, and more for its drafts."""
 
     drafting: float = 0
-    # Running means of what the drafts added to a step, and of their number. They begin as a guess that soon fades.
+    # Running means of what the drafts added to a step, and of their load. They begin as a guess that soon fades.
     extra: float = 0.01
-    drafts: float = 0.1
+    load: float = 0.1
 
     def of_step(self, drafts: float) -> float:
-        return self.drafting + 1 + max(self.extra / self.drafts, 0) * drafts
+        return self.drafting + 1 + max(self.extra / self.load, 0) * drafts**_SHARING
 
 
 class Policy:
@@ -83,10 +100,11 @@ class Policy:
         self._sequences, self._width, self._repeats = sequences, best, is_repeat * (self._repeats + 1)
         return best
 
-    def record_plain(self, sequences: int, seconds: float) -> None:
-        plain = self._plain.setdefault(sequences, _Plain(seconds))
+    def record_plain(self, sequences: int, seconds: float, misses: int) -> None:
+        """`misses` counts uses of experts that were not resident."""
+        plain = self._plain.setdefault(sequences, _Plain(seconds, misses))
         # One stalled step must not make drafting look cheap.
-        plain.seconds = _smoothed(plain.seconds, min(seconds, 2 * plain.seconds))
+        plain.fit(min(seconds, 2 * plain.seconds_with(misses)), misses)
         plain.owed, plain.drafted = max(plain.owed - 1, 0), max(plain.drafted - plain.run // _TIMED_STEPS, 0)
         self._pay(self._allowance)
 
@@ -97,12 +115,17 @@ class Policy:
             self._right[index] = _FORGETTING * self._right[index] + is_right
             self._tried[index] = _FORGETTING * self._tried[index] + 1
 
-    def record_step(self, sequences: int, drafts: int, tokens: int, drafting_s: float, checking_s: float) -> None:
-        """`drafts` and `tokens` count those checked and drawn, of all sequences."""
+    def record_step(
+        self, sequences: int, drafts: int, tokens: int, misses: int, drafting_s: float, checking_s: float
+    ) -> None:
+        """`drafts` and `tokens` count those checked and drawn, of all sequences. `misses` leaves out wrong drafts'."""
         plain = self._plain[sequences]
         plain.drafted += 1
         if plain.drafted >= plain.run:
             plain.owed, plain.run, plain.drafted = _TIMED_STEPS, min(4 * plain.run, _LONGEST_RUN), 0
+        steps = tokens / sequences  # that plain decoding would have taken, with the same misses
+        plain_s = plain.seconds_with(misses / steps)
+        plain.follow(plain_s, misses / steps)
         drafting, checking = drafting_s / plain.seconds, checking_s / plain.seconds
         costs = self._costs.get(sequences)
         if costs and drafting + checking > _STALL * costs.of_step(drafts / sequences):
@@ -112,8 +135,8 @@ class Policy:
         costs.drafting = _smoothed(costs.drafting, drafting)
         if drafts:
             costs.extra = _smoothed(costs.extra, checking - 1)
-            costs.drafts = _smoothed(costs.drafts, drafts / sequences)
-        self._record_gain(sequences, tokens / sequences - drafting - checking)
+            costs.load = _smoothed(costs.load, (drafts / sequences) ** _SHARING)
+        self._record_gain(sequences, steps * plain_s / plain.seconds - drafting - checking)
 
     def record_waste(self, sequences: int) -> None:
         """Drafts were made, and never checked."""

@@ -122,6 +122,21 @@ def test_batches_with_seeds_penalties_grammars_and_stops(granite_folder, device)
     assert 40 < speculation.accepted < speculation.drafted
 
 
+def test_the_policy_hears_of_the_misses_that_plain_steps_would_have_had(v4_folder):
+    prompts, policy, heard = [random_ids(9, seed) for seed in range(2)], Eager(), []
+    policy.record_step = lambda sequences, drafts, tokens, misses, *seconds: heard.append(misses)
+    with running(v4_folder, speculate="lookup", placement="static", gpu_experts=6) as harness:
+        speculate(harness)
+        texts = [prompt + harness.generate(prompt, 20) for prompt in prompts]
+        experts = harness.engine.runner.experts
+        plain = experts.uses - experts.hits
+        speculate(harness, Oracle(texts, lambda at: at % 3 == 0), policy)
+        for prompt in prompts:
+            harness.add(prompt, 20)
+        harness.run()
+    assert 0 < sum(heard) == plain < experts.uses - experts.hits - plain
+
+
 def test_sampling_keeps_the_models_distribution(granite_folder):
     """The second token is always drafted as the likeliest one, and must be drawn no more often for it."""
     prompt, runs = random_ids(6), 400

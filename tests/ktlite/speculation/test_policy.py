@@ -4,28 +4,34 @@ import pytest
 
 from ktlite.speculation.policy import Policy
 
+MISS_COST = 0.05
 
-def speedup(acceptance, draft_cost, token_cost, confidence=0.7, tokens=4000, cold_steps=0):
-    """Of a simulated reply, where a plain step takes one second."""
+
+def speedup(acceptance, draft_cost, token_cost, confidence=0.7, tokens=4000, cold_steps=0, jump=0, misses=lambda at: 0):
+    """Of a simulated reply. A plain step takes one second, and any drafts add `jump`. A miss costs both alike."""
     rng, policy, made, spent = random.Random(0), Policy(), 0, 0.0
     while made < tokens:
         if not policy.wants_drafts(1):
-            policy.record_plain(1, 5.0 if made < cold_steps else 1.0)
-            made, spent = made + 1, spent + 1
+            seconds = 1 + MISS_COST * misses(made)
+            policy.record_plain(1, 5.0 if made < cold_steps else seconds, misses(made))
+            made, spent = made + 1, spent + seconds
             continue
         width = policy.width([[confidence] * 5], 16)
         chance = acceptance(made) if callable(acceptance) else acceptance
         outcomes = [rng.random() < chance for _ in range(5)]
         right = min([*outcomes, False].index(False), width)
         policy.record_drafts([confidence] * 5, outcomes[: right + 1])
-        policy.record_step(1, width, 1 + right, draft_cost, 1 + token_cost * width)
-        made, spent = made + 1 + right, spent + draft_cost + 1 + token_cost * width
-    return made / spent
+        missed = [misses(made + row) for row in range(1 + width)]
+        seconds = 1 + jump * bool(width) + token_cost * width + MISS_COST * sum(missed)
+        policy.record_step(1, width, 1 + right, sum(missed[: 1 + right]), draft_cost, seconds)
+        made, spent = made + 1 + right, spent + draft_cost + seconds
+    return (made + MISS_COST * sum(map(misses, range(made)))) / spent
 
 
-def best_speedup(acceptance, draft_cost, token_cost):
+def best_speedup(acceptance, draft_cost, token_cost, jump=0):
     return max(
-        sum(acceptance**n for n in range(width + 1)) / (1 + draft_cost + token_cost * width) for width in range(6)
+        sum(acceptance**n for n in range(width + 1)) / (1 + draft_cost + jump * bool(width) + token_cost * width)
+        for width in range(6)
     )
 
 
@@ -38,6 +44,18 @@ def test_it_comes_near_the_best_fixed_width(costs, confidence):
 @pytest.mark.parametrize("costs", [(0.2, 0.4, 0.2), (0.8, 0.3, 0.9), (0.0, 2.0, 1.0)])
 def test_it_loses_little_where_drafts_do_not_pay(costs):
     assert speedup(*costs, confidence=0.99) > 0.985
+
+
+def test_a_dear_first_draft_does_not_keep_steps_narrow():
+    assert speedup(0.8, 0.1, 0.1, jump=0.5) > 0.9 * best_speedup(0.8, 0.1, 0.1, jump=0.5)
+
+
+def test_a_burst_of_misses_is_not_blamed_on_drafts():
+    def misses(at):
+        return at % 4 * 3 + 30 * (at % 400 >= 300)
+
+    plain = 1 + MISS_COST * sum(map(misses, range(400))) / 400
+    assert speedup(0.9, 0.4, 0.2, misses=misses) > 0.9 * best_speedup(0.9, 0.4 / plain, (0.2 + plain - 1) / plain)
 
 
 def test_it_comes_back_when_drafts_begin_to_pay():
@@ -55,20 +73,20 @@ def test_the_width_settles_only_while_confidence_makes_no_difference():
 
 def test_a_paused_drafter_gets_its_lead_in():
     policy, states = Policy(lead_in=128), []
-    policy.record_plain(1, 1.0)
-    policy.record_step(1, 0, 1, 6.0, 1.0)
+    policy.record_plain(1, 1.0, 0)
+    policy.record_step(1, 0, 1, 0, 6.0, 1.0)
     while not policy.wants_drafts(1):
         states.append(policy.expects_drafts)
-        policy.record_plain(1, 1.0)
+        policy.record_plain(1, 1.0, 0)
     assert states == sorted(states)
     assert (states.count(False), states.count(True)) == pytest.approx((800, 128), abs=1)
 
 
 def test_one_stall_does_not_pause_drafting_but_many_do():
     policy, expected = Policy(), []
-    policy.record_plain(1, 1.0)
+    policy.record_plain(1, 1.0, 0)
     for seconds in [2.0] * 3 + [500.0] * 11:
-        policy.record_step(1, 5, 4, 0.3, seconds)
+        policy.record_step(1, 5, 4, 0, 0.3, seconds)
         expected.append(policy.expects_drafts)
     assert expected == [True] * 13 + [False]
 
