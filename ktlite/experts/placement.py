@@ -1,6 +1,7 @@
 """Which experts deserve the device's slots. Plain numbers, no tensors."""
 
 import math
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -111,26 +112,33 @@ def replay(
     drafting: Sequence[np.ndarray] = (),
     dynamic: bool = True,
     fixed: int = 0,
+    copies_per_step: float = math.inf,
 ) -> Replay:
     """What the engine would make of a `trace` of steps [layers, choices], starting from `usage` [layers, experts].
 
     A draft head's layers come last in `usage`, and `drafting` has its experts before each step, numbered through all
     layers. The engine sees step n's routing while step n + 1 runs. A victim is gone from n + 2, and its slot serves the
     newcomer from n + 3. Before a step with drafts it has seen everything, so each of those comes one step sooner.
+    Copies beyond `copies_per_step` wait for their turn, with their slots empty.
     """
     layers, per_layer = usage.shape
     placement = Placement(layers, per_layer, slots, settings, usage, fixed)
     resident = placement.slot_of >= 0
     first_of_layer = per_layer * np.arange(len(trace[0]))[:, None]
     hits, uploads = np.zeros((len(trace), len(first_of_layer))), np.zeros(len(trace), np.int32)
-    decided, copying = list[Swap](), list[Swap]()
+    decided, copying = list[Swap](), deque[Swap]()
+    room = 0.0  # for copies in this step
 
     def advance() -> None:
-        resident[[swap.newcomer for swap in copying]] = True
+        nonlocal room
+        while copying and room >= 1:
+            resident[copying.popleft().newcomer], room = True, room - 1
         resident[[swap.victim for swap in decided]] = False
-        copying[:], decided[:] = decided, []
+        copying.extend(decided)
+        decided.clear()
 
     for step, experts in enumerate(trace):
+        room = copies_per_step + (room if room < 1 else 0)  # a copy under way goes on, but idle time is lost
         if drafting and len(drafting[step]):
             placement.count(drafting[step])
             advance()

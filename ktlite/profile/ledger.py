@@ -38,7 +38,8 @@ class Ledger:
         resident = np.frombuffer(steps.resident, bool).reshape(-1, shape.experts)
         hits, distinct = (~missed).sum((0, 2)), self._distinct_misses(experts, missed, steps.widths)
 
-        self._extend_timeline(Stretch(len(experts), int(hits.sum()), status.promotions - run.promotions))
+        promotions = status.promotions - run.promotions
+        self._extend_timeline(Stretch(len(experts), int(hits.sum()), promotions))
         run.steps += len(steps.widths)
         run.routed += len(experts)
         run.layer_hits = _added(run.layer_hits, hits.tolist())
@@ -50,7 +51,7 @@ class Ledger:
         self._draft_layers = len(resident) - shape.layers
         self._count(experts, resident[: shape.layers])
         drafting = [np.frombuffer(each, np.int32) for each in steps.drafting]
-        self._slide(Window(experts, steps.widths, drafting, int(missed.sum()), int(distinct.sum())))
+        self._slide(Window(experts, steps.widths, drafting, int(missed.sum()), int(distinct.sum()), promotions))
 
     def predict(self) -> None:
         """Slow: about a second for a large model."""

@@ -54,6 +54,13 @@ def test_replay_drops_the_victim_two_steps_later_and_has_the_newcomer_after_thre
     assert result.uploads[:2].tolist() == [1, 0]
 
 
+@pytest.mark.parametrize(("copies", "hits"), [(4, [4, 4, 4, 4]), (1.5, [1, 3, 4, 4]), (0.5, [0, 1, 1, 2])])
+def test_replay_lets_copies_wait_for_a_slow_link(copies, hits):
+    trace = np.tile(np.arange(4, 8), (7, 1, 1))
+    result = replay(trace, 4, Promotion(margin=0), np.zeros((1, 8)), copies_per_step=copies)
+    assert (4 * result.hits[:, 0]).tolist() == [0, 0, 0, *hits]
+
+
 def test_promotion_follows_a_shift_that_a_static_placement_misses():
     trace = np.random.default_rng(0).integers(0, 8, (600, 2, 2))
     trace[300:] += 40

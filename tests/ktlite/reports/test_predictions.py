@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ktlite.bench.synthetic import write_checkpoint
+from ktlite.experts.slots import Slots
 from ktlite.profile.files import read_profile
 from ktlite.profile.format import ProfileError
 from ktlite.profile.keeper import Keeper
@@ -45,10 +46,27 @@ def test_the_predicted_hit_rate_is_within_three_points(folder, tmp_path, streams
         assert predicted[other] == pytest.approx(runs[other][1], abs=0.03)
 
 
-def test_the_prediction_allows_for_a_draft_head(tmp_path):
-    """Not on a GPU, where steps this short race their promotions, so that the hit rate depends on timing."""
+def promote_one_a_step(slots):
+    """As on a link that is slow, or busy with other programs."""
+    waiting = vars(slots).setdefault("waiting", [])
+    if waiting:
+        slot, _, newcomer = waiting.pop(0)
+        slots._host.upload(newcomer, slots.weights.memory[slot])
+        slots._slot_of[newcomer] = slot
+    for swap in slots.placement.swap([each.slot for each in waiting]):
+        slots._slot_of[swap.victim] = -1
+        slots.promotions += 1
+        waiting.append(swap)
+
+
+@pytest.mark.parametrize(
+    ("device", "promote"),
+    [("cpu", Slots.promote), ("cpu", promote_one_a_step), pytest.param("cuda", Slots.promote, marks=pytest.mark.gpu)],
+)
+def test_the_prediction_allows_for_a_draft_head_and_a_slow_link(tmp_path, monkeypatch, device, promote):
+    monkeypatch.setattr(Slots, "promote", promote)
     folder = write_checkpoint(tmp_path / "model", layers=2, experts=64, pattern="repeating", draft="dspark")
-    settings = {"policy": Settled(5), "speculate": "dspark", "pcie_share": 0.5}
+    settings = {"policy": Settled(5), "speculate": "dspark", "pcie_share": 0.5, "device": device}
     runs = {size: run(folder, tmp_path / f"{size}", gpu_experts=size, **settings) for size in (16, 32)}
     assert runs[32][1] > runs[16][1] + 0.1
     for size, other in ((16, 32), (32, 16)):
