@@ -11,25 +11,32 @@ from gpu_attention.formats import expand_scales
 from gpu_attention.linear_kernels import matrix_product, vector_product
 from gpu_attention.tokens import FEW_TOKENS
 
+_SLAB_WEIGHTS = 1 << 24  # that the twin expands at a time. A whole head would take gigabytes
+
 
 @dataclass(frozen=True)
 class Matrix:
     values: Tensor  # [out, in]: float8_e4m3fn, bfloat16, float16 or float32
     scales: Tensor | None = None  # for FP8, E8M0 bytes [out / block, in / block]
 
-    def expand(self) -> Tensor:
+    def expand(self, rows: slice = slice(None)) -> Tensor:
+        values = self.values[rows].float()
         if self.scales is None:
-            return self.values.float()
-        rows, columns = self.scales.shape
-        blocks = self.values.float().view(rows, len(self.values) // rows, columns, -1)
-        return (blocks * expand_scales(self.scales)[:, None, :, None]).view(self.values.shape)
+            return values
+        scales = expand_scales(self.scales).repeat_interleave(len(self.values) // len(self.scales), 0)[rows]
+        return (values.view(*scales.shape, -1) * scales[:, :, None]).flatten(1)
 
 
 def linear_twin(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
     """x [T, groups × in] to [T, out]. Each group of inputs meets its own share of the rows."""
-    weights = matrix.expand().unflatten(0, (groups, -1))
-    y = x.float().unflatten(1, (groups, -1)).transpose(0, 1) @ weights.mT
-    return y.transpose(0, 1).flatten(1).to(dtype or x.dtype)
+    outputs, width = matrix.values.shape
+    share, slab = outputs // groups, _SLAB_WEIGHTS // width
+    y = x.new_empty(len(x), outputs, dtype=dtype)
+    for group, inputs in enumerate(x.float().chunk(groups, 1)):
+        for first in range(group * share, (group + 1) * share, slab):
+            rows = slice(first, min(first + slab, (group + 1) * share))
+            y[:, rows] = inputs @ matrix.expand(rows).T
+    return y
 
 
 def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:

@@ -16,7 +16,7 @@ from ktlite.layers.transfer import Uploader
 from ktlite.messages import Logprob
 from ktlite.runner.sampler import logprob_table, read_logprob
 
-_SCORED_ROWS = 128  # of logits at a time
+SCORED_ROWS = 128  # of logits at a time
 
 
 class Chunk(NamedTuple):
@@ -50,8 +50,8 @@ class Prefiller:
     def score(self, hidden: Tensor, following: Sequence[int], alternatives: int) -> list[Logprob]:
         """The log-probabilities of the tokens that follow the first rows of `hidden`."""
         scores = []
-        for first in range(0, len(following), _SCORED_ROWS):
-            tokens = self._uploader.integers(following[first : first + _SCORED_ROWS])
+        for first in range(0, len(following), SCORED_ROWS):
+            tokens = self._uploader.integers(following[first : first + SCORED_ROWS])
             table = logprob_table(self.logits(hidden[first : first + len(tokens)]), tokens)
             scores += [read_logprob(row, alternatives) for row in table.cpu().numpy()]
         return scores

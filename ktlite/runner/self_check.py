@@ -15,7 +15,7 @@ from ktlite.layers.batch import Batch
 from ktlite.messages import Sampling
 from ktlite.runner.decode import exhaust
 from ktlite.runner.inputs import Feed
-from ktlite.runner.prefill import Chunk
+from ktlite.runner.prefill import SCORED_ROWS, Chunk
 from ktlite.runner.runner import Runner
 from ktlite.runner.sampler import Draw
 from ktlite.runner.watch import CHECKED_PAGES, Watch, require_close
@@ -39,7 +39,8 @@ def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
     def prefill(count: int) -> int:
         for first in range(0, count, runner.prefiller.tile_tokens):
             part = ids(count)[first : first + runner.prefiller.tile_tokens]
-            exhaust(runner.prefiller.forward([Chunk(_LANE, position + first, part, following=1 << 30)]))
+            (hidden,) = exhaust(runner.prefiller.forward([Chunk(_LANE, position + first, part, following=1 << 30)]))
+            runner.prefiller.logits(hidden[:SCORED_ROWS])
         return count
 
     # Without a GPU attention runs on the twins, and a long prompt would only delay the start.

@@ -35,7 +35,6 @@ _WRITES = {
 }
 _PAGED = ("compress", "paged_attention")
 _HAND_OFF = ("post_misses", "collect_answers", "fetch_experts", "copy_words")  # these cannot be run twice
-_LARGEST_MATRIX = 1 << 26  # a twin would expand a larger one, the head, to gigabytes
 _TOLERANCE = 0.05  # far above rounding, and far below a kernel that is wrong
 _BYTE_TOLERANCE = 0.25  # rounding alone changes the low bytes of a packed row's float32 channels
 
@@ -95,16 +94,10 @@ class Watch:
         return result
 
     def _is_new(self, name: str, kernel: Any, arguments: tuple[Any, ...], seen: set[tuple[Any, ...]]) -> bool:
+        if name in _HAND_OFF or kernel is getattr(self._twins, name) or (self._long and name not in _SAMPLED):
+            return False
         matrices = [each.values for each in arguments if isinstance(each, Matrix)]
-        if (
-            name in _HAND_OFF
-            or kernel is getattr(self._twins, name)
-            or any(m.numel() > _LARGEST_MATRIX for m in matrices)
-        ):
-            return False
         tensors = [*_tensors(arguments), *matrices]
-        if self._long and name not in _SAMPLED:
-            return False
         kind = (name, len(tensors[0]), *((each.dtype, each.shape[1:]) for each in tensors))
         kind += tuple(map(len, matrices))
         is_new = kind not in seen

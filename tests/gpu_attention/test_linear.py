@@ -33,7 +33,9 @@ def random_inputs(count, width, dtype):
     return x
 
 
-def test_the_twin_multiplies_each_group_by_its_own_rows():
+@pytest.mark.parametrize("slab_rows", [48, 256])
+def test_the_twin_multiplies_each_group_by_its_own_rows(monkeypatch, slab_rows):
+    monkeypatch.setattr("gpu_attention.linear._SLAB_WEIGHTS", slab_rows * 256)
     matrix, x = random_matrix(256, 256), torch.randn(3, 512, device=DEVICE)
     scales = 2.0 ** (matrix.scales.double() - 127)
     weights = matrix.values.double() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)

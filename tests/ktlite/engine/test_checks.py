@@ -9,7 +9,7 @@ from ktlite.bench.synthetic import write_checkpoint
 from ktlite.engine import loading
 from ktlite.errors import KtliteError
 from ktlite.messages import Sampling
-from tests.checkpoints import random_ids
+from tests.checkpoints import V4, random_ids
 from tests.ktlite.engine.harness import DEVICES, running
 
 
@@ -60,6 +60,24 @@ def wrong_for_long_prompts(kernel):
 def test_tiles_that_only_long_prompts_reach_are_checked(v4_folder, monkeypatch, device, name, wrap):
     tamper(monkeypatch, name, wrap)
     with pytest.raises(KtliteError, match=f"kernel {name}"), running(v4_folder, device=device, max_model_len=4096):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens"), [("cpu", 1), ("cpu", 24), pytest.param("cuda", 128, marks=pytest.mark.gpu)]
+)
+def test_the_head_is_checked_for_decoding_and_for_scoring_prompts(v4_folder, monkeypatch, device, tokens):
+    def wrong_in_the_last_rows(kernel):
+        def call(x, matrix, *rest, **options):
+            y = kernel(x, matrix, *rest, **options)
+            if y.shape == (tokens, V4["vocab_size"]) and matrix.scales is None:
+                y[:, -32:] = 0
+            return y
+
+        return call
+
+    tamper(monkeypatch, "linear", wrong_in_the_last_rows)
+    with pytest.raises(KtliteError, match="kernel linear"), running(v4_folder, device=device, max_model_len=4096):
         pass
 
 
