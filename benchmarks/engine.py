@@ -2,7 +2,7 @@
 
     python -m benchmarks.engine CHECKPOINT --gpu-experts 43 --case 64:512 --case 4096:1 --kernels
 
-It takes the flags of `ktlite serve`. A case is PROMPT:NEW[xSTREAMS]; it runs twice, and the second run is reported.
+It takes the flags of `ktlite serve`. A case is PROMPT:NEW[xSTREAMS]; a first run of it warms up, and is not reported.
 Prompts count up through the vocabulary, which makes a replay checkpoint follow its routing trace.
 """
 
@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import click
 import torch
@@ -29,11 +30,16 @@ from ktlite.speculation.policy import Policy
 PROFILED_STEPS = 20
 
 
+class Timing(NamedTuple):
+    tokens_per_s: float
+    report: str
+
+
 class Race:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._cursor = engine, 10
 
-    def time(self, prompt: int, new: int, streams: int) -> str:
+    def time(self, prompt: int, new: int, streams: int) -> Timing:
         engine, started = self._engine, time.perf_counter()
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
@@ -46,11 +52,11 @@ class Race:
                     raise click.ClickException(output.error)
                 stamps.setdefault(output.id, []).extend([time.perf_counter()] * len(output.tokens))
         after, firsts = engine.status(), [each[0] for each in stamps.values()]
-        report = f"first token {max(firsts) - started:.3f} s"
-        if new > 1:
-            steps = streams * (new - 1)
+        steps = streams * (new - 1)
+        speed, report = steps / (time.perf_counter() - min(firsts)), f"first token {max(firsts) - started:.3f} s"
+        if steps:
             report += (
-                f", decode {steps / (time.perf_counter() - min(firsts)):.1f} tok/s"
+                f", decode {speed:.1f} tok/s"
                 f", {(after.expert_hits - before.expert_hits) / (after.expert_uses - before.expert_uses):.1%} hits"
                 f", {(after.promotions - before.promotions) / steps:.1f} promotions a token"
             )
@@ -58,7 +64,7 @@ class Race:
             report += f", {after.accepted_tokens - before.accepted_tokens} of {drafted} drafts accepted"
         if peak := torch.cuda.max_memory_allocated():
             report += f", scratch {(peak - resting) / 2**30:.2f} GB, peak {peak / 2**30:.2f} GB"
-        return report
+        return Timing(speed, report)
 
     def kernels(self, prompt: int, new: int, streams: int) -> str:
         """Of a decode step, or of the whole prefill if the case decodes nothing."""
@@ -105,13 +111,21 @@ class Race:
             self._cursor += prompt + new + (997 if streams > 1 else 1)
 
 
+def announce(name: str, timing: Timing) -> float:
+    print(f"{name}: {timing.report}", flush=True)
+    return timing.tokens_per_s
+
+
 @click.command(help=__doc__)
 @click.option("--case", "cases", multiple=True, default=["64:512", "512:1", "64:128x8"])
 @click.option("--kernels", is_flag=True, help="Run each case once more under the profiler.")
-@click.option("--once", is_flag=True, help="Report each case's first run, for cases that take long.")
-@click.option("--plain-too", is_flag=True, help="Time each case again without drafts.")
+@click.option("--once", is_flag=True, help="Do without the warm-up, for cases that take long.")
+@click.option("--runs", type=click.IntRange(1), default=1, help="Reported runs of each case.")
+@click.option("--plain-too", is_flag=True, help="Alternate with runs without drafts, so that both share any drift.")
 @config_flags
-def main(cases: list[str], kernels: bool, once: bool, plain_too: bool, config: Path | None, **flags: Any) -> None:
+def main(
+    cases: list[str], kernels: bool, once: bool, runs: int, plain_too: bool, config: Path | None, **flags: Any
+) -> None:
     settings = config_from(config, flags)
     start_logging("benchmark")
     with (
@@ -122,10 +136,17 @@ def main(cases: list[str], kernels: bool, once: bool, plain_too: bool, config: P
         for case in cases:
             lengths, _, streams = case.partition("x")
             sizes[case] = (*map(int, lengths.split(":")), int(streams or 1))
-            print(f"{case}: {[race.time(*sizes[case]) for _ in range(2 - once)][-1]}", flush=True)
-        with race.without_drafts():
-            for case in cases if plain_too else ():
-                print(f"{case}, plain: {[race.time(*sizes[case]) for _ in range(2 - once)][-1]}", flush=True)
+            if not once:
+                race.time(*sizes[case])
+            speeds, plain_speeds = [], []
+            for _ in range(runs):
+                speeds.append(announce(case, race.time(*sizes[case])))
+                if plain_too:
+                    with race.without_drafts():
+                        plain_speeds.append(announce(f"{case}, plain", race.time(*sizes[case])))
+            if any(plain_speeds):
+                speed, plain = fmean(speeds), fmean(plain_speeds)
+                print(f"{case}: {speed:.1f} tok/s with drafts and {plain:.1f} without, {speed / plain:.3f} times")
         for case in cases if kernels else ():
             print(f"{case}:\n{race.kernels(*sizes[case])}", flush=True)
 
