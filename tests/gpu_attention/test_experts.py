@@ -22,7 +22,7 @@ from tests.gpu_attention.products import (
 )
 
 BF16 = torch.bfloat16
-FLASH_SLOT_BYTES = 13_369_344
+FLASH_SLOT_BYTES, GRANITE_SLOT_BYTES = 13_369_344, 1_671_168
 INT8_TOLERANCE = 0.03  # for one bfloat16 token
 SMALL_SHAPES = pytest.mark.parametrize(
     ("hidden", "widths"),
@@ -130,7 +130,13 @@ def test_sum_pairs_meets_its_twin(dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("hidden", "widths", "dtype"),
-    [(4096, (2048,), BF16), (4096, (512,) * 4, BF16), (7168, (1568, 1504), BF16), (4096, (2048,), torch.float32)],
+    [
+        (4096, (2048,), BF16),
+        (4096, (512,) * 4, BF16),
+        (7168, (1568, 1504), BF16),
+        (1024, (1024,), BF16),
+        (4096, (2048,), torch.float32),
+    ],
 )
 def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype):
     slots = random_slots(8, hidden, widths)
@@ -147,9 +153,10 @@ def flash_slots(widths=(2048,)):
     return ExpertSlots(meta(200, FLASH_SLOT_BYTES, dtype=torch.uint8), 4096, widths, 10.0)
 
 
-def launch_mix(count, slots, dtype=BF16):
-    places, weights = meta(count, 6, dtype=torch.int32), meta(count, 6, dtype=torch.float32)
-    experts.mix_experts(meta(count, 4096, dtype=dtype), places, weights, slots, meta(count, 4096, dtype=torch.float32))
+def launch_mix(count, slots, choices=6):
+    places, weights = meta(count, choices, dtype=torch.int32), meta(count, choices, dtype=torch.float32)
+    x, out = meta(count, slots.hidden, dtype=BF16), meta(count, slots.hidden, dtype=torch.float32)
+    experts.mix_experts(x, places, weights, slots, out)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +176,9 @@ def launch_grouped(slots, dtype=BF16):
 def launch_every_tile():
     launch_mix(1, flash_slots())
     launch_mix(16, flash_slots())
+    granite = ExpertSlots(meta(200, GRANITE_SLOT_BYTES, dtype=torch.uint8), 1024, (1024,), math.inf)
+    launch_mix(1, granite, 8)
+    launch_mix(16, granite, 8)
     launch_grouped(flash_slots())
     launch_grouped(flash_slots(), torch.float32)
     # Ragged slices get one tile, which is largest for the most pairs.
