@@ -13,8 +13,8 @@ from llvmlite import ir
 
 from cpu_experts import activations
 from cpu_experts.activations import SCALE, VALUES
+from cpu_experts.arithmetic import DOUBLED, read_columns
 from cpu_experts.layout import BLOCK
-from cpu_experts.products import DOUBLED, read_columns
 from cpu_experts.simd import CACHE_LINE, F32, I8, I16, I32, I64, Emitter, Number, Value, like
 from cpu_experts.tiers import Tier
 

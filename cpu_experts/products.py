@@ -1,20 +1,21 @@
 """Rows of an MXFP4 matrix times the packed activations of one token or many.
 
 Each vector lane follows one row. A block of weights is transposed and decoded into registers once, then meets every
-token. So no sum runs across lanes, a row may have any number of blocks, and a token's result is the same sequence of
-operations whatever else is in the batch. While a tile of rows is multiplied, a later one is prefetched.
+token, so a row may have any number of blocks. A lone token takes a shorter way to the same whole numbers. So a token's
+result has the same bits whatever else is in the batch. While a tile of rows is multiplied, a later one is prefetched.
 """
 
 import math
 from dataclasses import dataclass
-from functools import reduce
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from cpu_experts import activations
-from cpu_experts.activations import BIAS, SCALE, VALUES, WEIGHT_OFFSET
+from cpu_experts.activations import SCALE
+from cpu_experts.arithmetic import ARITHMETIC, Avx2, read_columns
 from cpu_experts.layout import BLOCK
-from cpu_experts.simd import CACHE_LINE, F32, I8, I16, I32, I64, Emitter, Value, like
+from cpu_experts.simd import CACHE_LINE, F32, I32, I64, Emitter, Value, like
 from cpu_experts.tiers import Tier
 
 ROW_UNIT = 16  # a product takes a multiple of this many rows
@@ -22,99 +23,21 @@ MAX_TOKENS = 32  # and at most this many tokens, whose sums and current blocks t
 
 _PREFETCH_BYTES = 4096  # the least distance that hides the memory's latency
 _PREFETCH_STREAMS = 4
-DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
-
-
-class _Portable:
-    lanes = 8
-
-    def decode(self, e: Emitter, words: list[Value]) -> list[Value]:
-        """Four vectors of eight codes to a lane become 32 vectors of doubled float32 weights."""
-        weights = []
-        for word in words:
-            halves = [e.view(self._signed_bytes(e, nibbles), I32) for nibbles in _nibbles(e, word)]
-            for shift in (24, 16, 8, 0):
-                whole = (e.ashr(e.shl(half, like(half, shift)), like(half, 24)) for half in halves)
-                weights += [e.sitofp(value, ir.VectorType(F32, self.lanes)) for value in whole]
-        return weights
-
-    def dot(self, e: Emitter, weights: list[Value], packed: Value) -> Value:
-        sums = [like(weights[0], 0.0)] * 4
-        for i, weight in enumerate(weights):
-            value = e.splat(e.read(e.at(packed, VALUES + 4 * i), F32), self.lanes)
-            sums[i % 4] = e.multiply_add(weight, value, sums[i % 4])
-        return reduce(e.fadd, sums)
-
-    def _signed_bytes(self, e: Emitter, codes: Value) -> Value:
-        index = size = e.and_(codes, like(codes, 7))
-        for above, step in ((4, 1), (5, 1), (6, 3)):
-            size = e.add(size, e.select(e.icmp_signed(">", index, like(index, above)), like(size, step), like(size, 0)))
-        return e.select(e.icmp_signed(">", codes, like(codes, 7)), e.sub(like(size, 0), size), size)
-
-
-class _Avx2:
-    lanes, shuffle = 8, "x86.avx2.pshuf.b"
-
-    def decode(self, e: Emitter, words: list[Value]) -> list[Value]:
-        """Four vectors of eight codes to a lane become eight vectors of four unsigned bytes to a lane."""
-        kind = ir.VectorType(I8, 4 * self.lanes)
-        table = ir.Constant(kind, [value + WEIGHT_OFFSET for value in DOUBLED] * (self.lanes // 4))
-        return [e.intrinsic(self.shuffle, kind, table, nibbles) for word in words for nibbles in _nibbles(e, word)]
-
-    def dot(self, e: Emitter, weights: list[Value], packed: Value) -> Value:
-        bias, *values = (e.splat(e.read(e.at(packed, at), I32), self.lanes) for at in range(BIAS, VALUES + BLOCK, 4))
-        total = self._accumulate(e, bias, [(w, e.view(x, I8)) for w, x in zip(weights, values, strict=True)])
-        return e.sitofp(total, ir.VectorType(F32, self.lanes))
-
-    def _accumulate(self, e: Emitter, total: Value, pairs: list[tuple[Value, Value]]) -> Value:
-        products = [e.intrinsic("x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), *pair) for pair in pairs]
-        for four in (products[:4], products[4:]):  # each is at most 2 × 24 × 127, so four fit 16 bits
-            shorts = reduce(e.add, four)
-            total = e.add(total, e.intrinsic("x86.avx2.pmadd.wd", total.type, shorts, like(shorts, 1)))
-        return total
-
-
-class _Avx512(_Avx2):
-    lanes, shuffle = 16, "x86.avx512.pshuf.b.512"
-
-    def _accumulate(self, e: Emitter, total: Value, pairs: list[tuple[Value, Value]]) -> Value:
-        for pair in pairs:
-            total = e.intrinsic("x86.avx512.vpdpbusd.512", total.type, total, *(e.view(side, I32) for side in pair))
-        return total
-
-
-_ARITHMETIC: dict[Tier, _Portable | _Avx2] = {
-    Tier.PORTABLE: _Portable(),
-    Tier.AVX2: _Avx2(),
-    Tier.AVX512: _Avx512(),
-    Tier.AMX: _Avx512(),
-}
-
-
-def _nibbles(e: Emitter, words: Value) -> list[Value]:
-    halves = (e.view(half, I8) for half in (words, e.lshr(words, like(words, 4))))
-    return [e.and_(half, like(half, 15)) for half in halves]
 
 
 def _read_columns(e: Emitter, start: Value, pitch: int, lanes: int) -> list[Value]:
     return read_columns(e, [e.at(start, row, pitch) for row in range(lanes)])
 
 
-def read_columns(e: Emitter, rows: list[Value]) -> list[Value]:
-    """Four 32-bit words from each address, as four vectors whose lane r is from row r."""
-    vectors, lanes = [], len(rows)
-    for first in range(4):
-        parts = [e.read(row, ir.VectorType(I32, 4)) for row in rows[first::4]]
-        while len(parts) > 1:
-            parts = [e.pick(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        vectors += parts
+class _Tile(NamedTuple):
+    """As many rows as a vector has lanes, and the tokens that they meet. All but `count` are addresses."""
 
-    def mix(a: Value, b: Value, pattern: tuple[int, ...]) -> Value:
-        return e.pick(a, b, [group + i % 4 + i // 4 * lanes for group in range(0, lanes, 4) for i in pattern])
-
-    a, b, c, d = vectors
-    pairs = [(mix(a, b, pattern), mix(c, d, pattern)) for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [mix(*pair, pattern) for pair in pairs for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    codes: Value
+    scales: Value  # float32 [blocks, lanes]
+    later_codes: Value  # to prefetch
+    sources: Value  # int64 [count]: each token's packed row
+    sums: Value  # float32 [count, lanes]
+    count: Value
 
 
 @dataclass(frozen=True)
@@ -133,7 +56,7 @@ class Product:
 
     @property
     def _lanes(self) -> int:
-        return _ARITHMETIC[self.tier].lanes
+        return ARITHMETIC[self.tier].lanes
 
     @property
     def _blocks(self) -> int:
@@ -158,9 +81,7 @@ class Product:
             later_codes = e.at(e.select(past, next_codes, codes), later, tile_codes)
             later_scales = e.at(e.select(past, next_scales, scales), later, tile_scales)
             exponents = self._transpose_scales(e, e.at(scales, tile, tile_scales), later_scales)
-            with e.repeat(self._blocks) as block:
-                self._prefetch_codes(e, later_codes, block)
-                self._add_block(e, e.at(codes, tile, tile_codes), exponents, block, sources, sums, count)
+            self._add_tile(e, _Tile(e.at(codes, tile, tile_codes), exponents, later_codes, sources, sums, count))
             with e.repeat(count) as i:
                 row = e.sext(e.read(e.at(output_rows, i, 4), I32), I64)
                 target = e.at(e.at(outputs, row, 4 * self.output_pitch), tile, vector_bytes)
@@ -196,14 +117,44 @@ class Product:
                 e.write(target, e.and_(moved, like(moved, 0xFF << 23)))
         return e.at(table, excess, vector_bytes)
 
-    def _add_block(
-        self, e: Emitter, codes: Value, scales: Value, block: Value, sources: Value, sums: Value, count: Value
-    ) -> None:
-        arithmetic, vector = _ARITHMETIC[self.tier], ir.VectorType(F32, self._lanes)
-        weights = arithmetic.decode(e, _read_columns(e, e.at(codes, block, BLOCK // 2), self.length // 2, self._lanes))
-        weight_scales = e.read(e.at(scales, block, 4 * self._lanes), vector)
-        with e.repeat(count) as i:
-            packed = e.at(e.read(e.at(sources, i, 8), I64), block, activations.block_bytes(self.tier))
-            scale = e.fmul(weight_scales, e.splat(e.read(e.at(packed, SCALE), F32), self._lanes))
-            total = e.at(sums, i, 4 * self._lanes)
-            e.write(total, e.multiply_add(arithmetic.dot(e, weights, packed), scale, e.read(total, vector)))
+    def _add_tile(self, e: Emitter, tile: _Tile) -> None:
+        arithmetic = ARITHMETIC[self.tier]
+        if not isinstance(arithmetic, Avx2) or self._blocks % arithmetic.span:
+            self._add_blocks(e, tile)
+            return
+        with e.if_else(e.icmp_signed("==", tile.count, I64(1))) as (alone, together):
+            with alone:
+                self._add_spans(e, tile, arithmetic)
+            with together:
+                self._add_blocks(e, tile)
+
+    def _add_blocks(self, e: Emitter, tile: _Tile) -> None:
+        arithmetic = ARITHMETIC[self.tier]
+        with e.repeat(self._blocks) as block:
+            self._prefetch_codes(e, tile.later_codes, block)
+            columns = _read_columns(e, e.at(tile.codes, block, BLOCK // 2), self.length // 2, self._lanes)
+            weights, scales = arithmetic.decode(e, columns), self._read_scales(e, tile, block)
+            with e.repeat(tile.count) as i:
+                packed = e.at(e.read(e.at(tile.sources, i, 8), I64), block, activations.block_bytes(self.tier))
+                dot = arithmetic.dot(e, weights, packed)
+                self._add_scaled(e, dot, scales, packed, e.at(tile.sums, i, 4 * self._lanes))
+
+    def _add_spans(self, e: Emitter, tile: _Tile, arithmetic: Avx2) -> None:
+        """For a lone token."""
+        source = e.read(tile.sources, I64)
+        with e.repeat(self._blocks // arithmetic.span) as span:
+            blocks = [e.at(I64(i), span, arithmetic.span) for i in range(arithmetic.span)]
+            for block in blocks:
+                self._prefetch_codes(e, tile.later_codes, block)
+            start = e.at(tile.codes, blocks[0], BLOCK // 2)
+            rows = [e.at(start, row, self.length // 2) for row in range(self._lanes)]
+            packed = [e.at(source, block, activations.block_bytes(self.tier)) for block in blocks]
+            for block, values, dot in zip(blocks, packed, arithmetic.dot_span(e, rows, packed), strict=True):
+                self._add_scaled(e, dot, self._read_scales(e, tile, block), values, tile.sums)
+
+    def _read_scales(self, e: Emitter, tile: _Tile, block: Value) -> Value:
+        return e.read(e.at(tile.scales, block, 4 * self._lanes), ir.VectorType(F32, self._lanes))
+
+    def _add_scaled(self, e: Emitter, dot: Value, weight_scales: Value, packed: Value, total: Value) -> None:
+        scale = e.fmul(weight_scales, e.splat(e.read(e.at(packed, SCALE), F32), self._lanes))
+        e.write(total, e.multiply_add(dot, scale, e.read(total, dot.type)))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from cpu_experts import amx, products, routines, tiers
+from cpu_experts import amx, routines, tiers
+from cpu_experts.arithmetic import ARITHMETIC
 from cpu_experts.layout import ExpertLayout
 from cpu_experts.local import LocalExperts
 from cpu_experts.simd import F32, I32, like
@@ -65,7 +66,7 @@ def tiles():
         if Tier.AMX not in supported_tiers():
             patch.setattr(amx, "TileEmitter", Emulator)
             patch.setattr(routines, "require_tier", lambda tier: None)
-            patch.setitem(products._ARITHMETIC, Tier.AMX, products._ARITHMETIC[Tier.AVX2])
+            patch.setitem(ARITHMETIC, Tier.AMX, ARITHMETIC[Tier.AVX2])
         yield
 
 

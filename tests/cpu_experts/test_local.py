@@ -7,7 +7,7 @@ from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier, supported_tiers
 from tests.cpu_experts.reference import TOLERANCE, Bank, relative_error
 
-LAYOUT = ExpertLayout(256, (160, 96), 10.0)
+LAYOUT = ExpertLayout(256, (160, 128, 96), 10.0)
 
 
 @pytest.fixture(params=list(Tier))
