@@ -34,9 +34,10 @@ class Timing:
 
 
 class Trials:
-    def __init__(self, shape: ExpertShape, machine: Machine) -> None:
+    def __init__(self, shape: ExpertShape, machine: Machine, least_experts: int = 0) -> None:
         self._machine, self._model_shape = machine, shape
-        size = min(_SAMPLE_BYTES * len(machine.topology.nodes), machine.topology.available_memory // 2)
+        wanted = max(_SAMPLE_BYTES * len(machine.topology.nodes), least_experts * shape.expert_bytes)
+        size = min(wanted, machine.topology.available_memory // 2)
         count = max(min(size // shape.expert_bytes, shape.count), shape.top_k)
         self._shape = replace(shape, layers=1, per_layer=count)
         self._matrices = random_expert(shape.hidden, shape.inter, np.random.default_rng(0))
@@ -71,12 +72,12 @@ class Trials:
             return measure_rates(host, staging)
 
     @contextmanager
-    def open_pools(self, config: Config) -> Iterator[HostExperts]:
+    def open_pools(self, config: Config, tokens: int = _MAILBOX_TOKENS) -> Iterator[HostExperts]:
         cores, tier = self.cores(config), choose_tier(config, self._machine)
         with ExitStack() as resources:
             sockets = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="ktlite-")))
             options: dict[str, Any] = {"huge_pages": config.huge_pages, "in_process": config.in_process}
-            host = HostExperts(self._shape, cores.widths, cores.pools, tier, _MAILBOX_TOKENS, sockets, **options)
+            host = HostExperts(self._shape, cores.widths, cores.pools, tier, tokens, sockets, **options)
             resources.enter_context(closing(host))
             host.fill(lambda layer, expert: self._matrices, sum(len(pool.cpus) for pool in cores.pools))
             host.pools.wait_ready()

@@ -18,15 +18,14 @@ _SECONDS = 0.3  # for each case
 
 
 def time_pools(config: Config, machine: Machine, shape: ExpertShape, counts: Sequence[int]) -> Iterator[str]:
-    trials = Trials(shape, machine)
-    with trials.open_pools(config) as host:
+    trials = Trials(shape, machine, shape.per_layer)  # a prefill spreads over a whole layer
+    with trials.open_pools(config, max(counts)) as host:
         specs, mailbox = trials.cores(config).pools, host.mailbox
         mailbox.x[:], mailbox.weights[:] = np.random.default_rng(0).standard_normal(mailbox.x.shape), 1
         limit = read_bandwidth([host.store.region(part) for part in range(len(specs))], specs)
         threads = " + ".join(str(len(spec.cpus)) for spec in specs)
         yield f"CPU pools ({host.tier}, threads: {threads}). The limit is a plain read: {limit / 1e9:.1f} GB/s"
-        batches = sorted({min(count, len(mailbox.x)) for count in counts})
-        for tokens, each in [(1, 1), *((count, shape.top_k) for count in batches)]:
+        for tokens, each in [(1, 1), *((count, shape.top_k) for count in sorted(set(counts)))]:
             seconds, touched = _time_batches(host, tokens, each)
             yield row(f"pool, {tokens} tokens, {touched:.0f} experts", seconds, touched * shape.expert_bytes, limit)
 
@@ -40,8 +39,10 @@ def _time_batches(host: HostExperts, tokens: int, each: int) -> tuple[float, flo
     seconds: list[float] = []
     order, touched, end = rng.permutation(count), [], time.monotonic() + _SECONDS
     while len(seconds) < 3 or time.monotonic() < end:
-        # In turn, since a random choice would often find its expert still in the L3 cache.
-        experts = order.take(np.arange(tokens * each) + len(seconds) * tokens * each, mode="wrap")
+        if tokens <= _DECODE_TOKENS:  # in turn, since a random choice would often find its expert still in the L3 cache
+            experts = order.take(np.arange(tokens * each) + len(seconds) * tokens * each, mode="wrap")
+        else:
+            experts = rng.random((tokens, count)).argsort()[:, :each]
         mailbox.experts[:tokens, :each] = experts.reshape(tokens, each)
         seconds.append(max(time_doorbell(mailbox) if doorbell else time_zeromq(host, tokens)))
         touched.append(len(np.unique(experts)))

@@ -29,10 +29,10 @@ def test_the_pools_are_timed_without_a_gpu(monkeypatch):
     monkeypatch.setattr("ktlite.bench.kernels.pool._SECONDS", 0)
     submit, submitted = Pools.submit, set()
     monkeypatch.setattr(Pools, "submit", lambda pools, tokens: (submitted.add(tokens), submit(pools, tokens)))
-    result = CliRunner().invoke(command, ["kernels", "--device", "cpu", "--cpu-threads", "1", "--tokens", "4,20"])
-    assert 20 in submitted
+    result = CliRunner().invoke(command, ["kernels", "--device", "cpu", "--cpu-threads", "1", "--tokens", "4,200"])
+    assert 200 in submitted
     rows = rows_of(result.stdout)
-    assert list(rows) == [f"pool, {n} tokens, {experts} experts" for n, experts in ((1, 1), (4, 8), (20, 24))]
+    assert list(rows) == [f"pool, {n} tokens, {experts} experts" for n, experts in ((1, 1), (4, 8), (200, 24))]
     for (microseconds, rate, _), experts in zip(rows.values(), (1, 8, 24), strict=True):
         assert rate == pytest.approx(experts * shape.expert_bytes / microseconds / 1e3, rel=0.05, abs=0.06)
     assert "plain read" in result.stdout and "No GPU is in use" in result.stdout
