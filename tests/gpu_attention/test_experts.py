@@ -143,9 +143,9 @@ def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype):
     memory = slots.memory.new_empty(2**31 // slots.memory.shape[1] + 9, slots.memory.shape[1])
     memory[-8:] = slots.memory
     slots = replace(slots, memory=memory)
-    for count in 1, 7, 16:
-        places = torch.randint(len(memory) - 8, len(memory), (count, 6))
-        check_mix(places.masked_fill(torch.rand(count, 6) < 0.2, -1), slots, dtype)
+    for count, choices in (1, 6), (1, 8), (7, 6), (16, 6), (16, 8):
+        places = torch.randint(len(memory) - 8, len(memory), (count, choices))
+        check_mix(places.masked_fill(torch.rand(count, choices) < 0.2, -1), slots, dtype)
     check_grouped([1, 8, 9, 32, 0, 33, 801], slots, dtype)
 
 
