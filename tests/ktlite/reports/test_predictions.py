@@ -67,9 +67,9 @@ def test_the_prediction_allows_for_a_draft_head_and_a_slow_link(tmp_path, monkey
     monkeypatch.setattr(Slots, "promote", promote)
     folder = write_checkpoint(tmp_path / "model", layers=2, experts=64, pattern="repeating", draft="dspark")
     settings = {"policy": Settled(5), "speculate": "dspark", "pcie_share": 0.5, "device": device}
-    runs = {size: run(folder, tmp_path / f"{size}", gpu_experts=size, **settings) for size in (16, 32)}
-    assert runs[32][1] > runs[16][1] + 0.1
-    for size, other in ((16, 32), (32, 16)):
+    runs = {size: run(folder, tmp_path / f"{size}", gpu_experts=size, **settings) for size in (16, 48)}
+    assert runs[48][1] > runs[16][1] + 0.1
+    for size, other in ((16, 48), (48, 16)):
         predicted = {each.gpu_experts: each.hit_rate for each in runs[size][0].decoding.predictions}
         assert predicted[other] == pytest.approx(runs[other][1], abs=0.03)
 
