@@ -6,7 +6,8 @@ from itertools import accumulate
 from operator import mul
 
 _ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose in finding out whether it pays
-_STAKE, _FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 3, 5, 30, 10  # in plain steps
+_STAKE, _FIRST_CREDIT, _MOST_DEBT = 3, 5, 10  # in plain steps
+_MOST_CREDIT = 60  # likewise. Where drafts gain little, a spell of bad luck can cost half of this
 # Misses explain only part of how a plain step's cost changes. So some are timed between runs of drafted steps.
 _TIMED_STEPS, _FIRST_RUN, _LONGEST_RUN = 8, 8, 512
 _SHARING = 0.75  # a check's cost grows with this power of its drafts, because tokens share weights and experts

@@ -58,6 +58,19 @@ def test_a_burst_of_misses_is_not_blamed_on_drafts():
     assert speedup(0.9, 0.4, 0.2, misses=misses) > 0.9 * best_speedup(0.9, 0.4 / plain, (0.2 + plain - 1) / plain)
 
 
+def test_gains_carry_drafting_through_a_bad_spell_whose_loss_is_bounded():
+    policy, bad_steps = Policy(), 0
+    policy.record_plain(1, 1.0, 0)
+    for _ in range(1000):
+        policy.record_step(1, 5, 4, 0, 0.5, 2.75)
+    saved = policy.saved_seconds
+    while policy.expects_drafts:
+        policy.record_step(1, 5, 1, 0, 0.5, 2.75)
+        bad_steps += 1
+    assert bad_steps > 20
+    assert saved - policy.saved_seconds < 63
+
+
 def test_it_comes_back_when_drafts_begin_to_pay():
     assert speedup(lambda made: 0.9 * (made > 1000), 0.2, 0.1, tokens=10000) > 1.8
 
