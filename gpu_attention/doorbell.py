@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from gpu_attention.router import Routing
 
-# The words of `Doorbell.state`. EXPIRED stays set, and skips every later wait, until the host clears it.
+# The words of `Doorbell.state`. POSTED has a bit for each token with work for the pools; only their rows cross PCIe.
+# EXPIRED stays set, and skips every later wait, until the host clears it.
 TICKET, POSTED, EXPIRED = 0, 1, 2
 _TICKET, _POSTED, _EXPIRED = tl.constexpr(TICKET), tl.constexpr(POSTED), tl.constexpr(EXPIRED)
 _COLLECT_SPAN = 1024
@@ -54,11 +56,14 @@ def post_misses_twin(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetche
         fetches.orders[1 + rank] = int(home_of[expert])
         places[for_pools & (experts == expert)] = fetches.first_slot + rank
     for_pools &= places < 0
-    bell.state[POSTED] = posted = bool(for_pools.any()) and not int(bell.state[EXPIRED])
+    posted = [] if int(bell.state[EXPIRED]) else np.flatnonzero(for_pools.any(1)).tolist()
+    bell.state[POSTED] = sum(1 << token for token in posted)
     if posted:
         bell.tokens[0] = len(x)
         bell.experts.numpy()[: len(x)] = (home_of[experts] + 1) * for_pools - 1
-        bell.weights[: len(x)], bell.x[: len(x)] = routing.weights, x
+        bell.weights[: len(x)] = routing.weights
+        for token in posted:
+            bell.x[token] = x[token]
         if bell.request is not None:
             bell.state[TICKET] += 1
             bell.request[0] = bell.state[TICKET]
@@ -76,8 +81,9 @@ def collect_answers_twin(bell: Doorbell, out: Tensor) -> None:
             bell.state[EXPIRED] = 1
             return
         time.sleep(0)
-    for answer in bell.answers:
-        out += answer[: len(out)].to(out.device)
+    for token in (token for token in range(len(out)) if posted >> token & 1):
+        for answer in bell.answers[:, token]:
+            out[token] += answer.to(out.device)
 
 
 @triton.jit
@@ -90,9 +96,14 @@ def _nanoseconds() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, is_pure=False, pack=1)
 
 
+@triton.jit
+def _either(some: tl.tensor, others: tl.tensor) -> tl.tensor:
+    return some | others
+
+
 @triton.jit(
     do_not_specialize=["tokens", "first_slot"],
-    do_not_specialize_on_alignment=["experts_in", "places_in", "weights_in", "homes"],
+    do_not_specialize_on_alignment=["experts_in", "places_in", "weights_in", "homes", "share"],
 )
 def _post_misses(
     x: tl.tensor,
@@ -128,22 +139,23 @@ def _post_misses(
     first = tl.min(tl.where(alike, pairs[None, :], PAIR_SPAN), 1)
     leads = missed & (first == pairs)
     rank = tl.sum((leads[None, :] & (pairs[None, :] < first[:, None])).to(tl.int32), 1)
-    distinct = tl.sum(leads.to(tl.int32))
-    fetched = tl.load(share + distinct)
+    fetched = tl.load(share + tl.sum(leads.to(tl.int32)))
     tl.store(orders, fetched)
     tl.store(orders + 1 + rank, home, leads & (rank < fetched))
     tl.store(places_out + pairs, tl.where(missed & (rank < fetched), first_slot + rank, places), real)
 
-    posted = (distinct > fetched) & (expired == 0)
-    tl.store(state + _POSTED, posted.to(tl.int32))
-    if posted:
+    for_pools = missed & (rank >= fetched) & (expired == 0)
+    posted = tl.reduce(tl.where(for_pools, 1 << (pairs // TOP_K), 0), 0, _either)
+    tl.store(state + _POSTED, posted)
+    if posted != 0:
         tl.store(mail_tokens, tokens)
-        tl.store(mail_experts + pairs, tl.where(rank >= fetched, home, -1), real)
+        tl.store(mail_experts + pairs, tl.where(for_pools, home, -1), real)
         tl.store(mail_weights + pairs, weights, real)
         channels = tl.arange(0, HIDDEN_SPAN)
         for token in range(tokens):
-            at = token * HIDDEN + channels
-            tl.store(mail_x + at, tl.load(x + at, channels < HIDDEN).to(tl.float32), channels < HIDDEN)
+            if (posted >> token) & 1:
+                at = token * HIDDEN + channels
+                tl.store(mail_x + at, tl.load(x + at, channels < HIDDEN).to(tl.float32), channels < HIDDEN)
         if request is not None:
             _system_fence()
             tl.debug_barrier()
@@ -157,14 +169,15 @@ def _collect_answers(
     done: tl.tensor,
     answers: tl.tensor,
     out: tl.tensor,
-    size: int,
+    hidden: int,
     done_stride: int,
     answer_stride: int,
     deadline_ms: int,
     POOLS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    if tl.load(state + _POSTED) != 0:
+    token, channels = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    if (tl.load(state + _POSTED) >> token) & 1:
         if done is not None:
             ticket = tl.load(state + _TICKET)
             deadline = _nanoseconds() + deadline_ms.to(tl.int64) * 1_000_000  # type: ignore[attr-defined]
@@ -173,11 +186,11 @@ def _collect_answers(
                 while (answered != ticket) & (_nanoseconds() < deadline):
                     answered = tl.load(done + pool * done_stride, volatile=True)
                 tl.store(state + _EXPIRED, 1, answered != ticket)
-        at = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-        total = tl.load(out + at, at < size)
+        at, inside = token * hidden + channels, channels < hidden
+        total = tl.load(out + at, inside)
         for pool in tl.static_range(POOLS):
-            total += tl.load(answers + pool * answer_stride + at, at < size, volatile=True)
-        tl.store(out + at, total, at < size)
+            total += tl.load(answers + pool * answer_stride + at, inside, volatile=True)
+        tl.store(out + at, total, inside)
 
 
 def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
@@ -208,13 +221,14 @@ def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, be
 
 
 def collect_answers(bell: Doorbell, out: Tensor) -> None:
+    tokens, hidden = out.shape
     # Every warp polls across PCIe, so there are few of them.
-    _collect_answers[(triton.cdiv(out.numel(), _COLLECT_SPAN),)](
+    _collect_answers[(triton.cdiv(hidden, _COLLECT_SPAN), tokens)](
         bell.state,
         bell.done,
         bell.answers,
         out,
-        out.numel(),
+        hidden,
         0 if bell.done is None else bell.done.stride(0),
         bell.answers.stride(0),
         bell.deadline_ms,

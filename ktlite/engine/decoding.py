@@ -55,6 +55,7 @@ class Decoding:
             return True
         if not self.finish(step.forward):
             return False
+        self._runner.experts.promote()
         for sequence, sample in zip(step.sequences, step.samples(), strict=True):
             if sequence.queued:  # unless it has ended, or been set aside
                 sequence.queued -= 1

@@ -126,6 +126,8 @@ class Speculation:
         for trial, proposal in zip(trials, proposals, strict=True):
             trial.drafts = proposal.tokens[: len(trial.drafts)]
 
+        # Between two checks the device would wait for this. From here the copies run beside the next draft pass.
+        self._runner.experts.promote()
         if len(draws.owners) == forward.tokens and (following := drafter.propose_ahead(sequences)):
             self._ahead = _Ahead(sequences, following)
         if not self._plain.finish(forward):

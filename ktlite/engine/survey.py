@@ -79,7 +79,7 @@ def survey(
         pool_seconds=rates.pool_read if rates else _pool_seconds(host),
         upload_seconds=rates.upload if rates else None,
         contention=rates.contention if rates else 1.0,
-        fetches=experts.fetches.tolist() if rates else [0],
+        fetches=experts.fetches[0].tolist() if rates else [0],
     )
     profile = Profile(shape=earlier.shape, setup=setup, usage=earlier.usage)
     return Survey(encode(profile), str(earlier.path) if earlier.path else None)

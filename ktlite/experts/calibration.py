@@ -1,4 +1,4 @@
-"""Measuring at start-up how fast this machine's pools and PCIe link move experts."""
+"""Measuring at start-up how fast this machine's pools, PCIe link and GPU move experts."""
 
 import itertools
 import time
@@ -51,7 +51,17 @@ def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
         marks = _start_uploads(host, experts, staging, count)
         pool = pool_seconds(_LONG_TOKENS, distinct) / long
         slowdowns.append((pool + _elapsed(marks) / count / upload) / 2)
-    return Rates(upload, read, pair, float(np.clip(median(slowdowns), 1, 2)))
+    return Rates(upload, read, pair, float(np.clip(median(slowdowns), 1, 2)), device_read=_device_read(staging))
+
+
+def _device_read(staging: Tensor) -> float:
+    """Half of the slots are copied to the others, which moves as many bytes as reading them all."""
+    half = len(staging) // 2
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
+    for mark in marks:
+        staging[:half].copy_(staging[half : 2 * half])
+        mark.record()
+    return median(_elapsed(list(pair)) for pair in itertools.pairwise(marks)) / len(staging)
 
 
 def _start_uploads(host: HostExperts, experts: Iterator[int], staging: Tensor, count: int) -> list[torch.cuda.Event]:

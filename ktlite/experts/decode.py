@@ -19,7 +19,7 @@ _STATE_WORDS = 4
 
 class DecodeExperts:
     def __init__(self, host: HostExperts, slots: Slots, kernels: Kernels, shares: np.ndarray, doorbell: bool) -> None:
-        """`shares` says how many experts to fetch over PCIe for each number of misses."""
+        """`shares` says how many experts to fetch over PCIe, for each number of tokens and of misses."""
         self._host, self._slots, self._kernels, self.doorbell = host, slots, kernels, doorbell
         shape, mailbox, device = host.shape, host.mailbox, slots.table.device
         self._in_burst = False
@@ -44,7 +44,7 @@ class DecodeExperts:
             deadline_ms=_DEADLINE_MS,
         )
         orders = torch.zeros(1 + len(slots.staging), dtype=torch.int32, device=device)
-        self._fetches = Fetches(torch.tensor(shares, device=device), orders, slots.staging.start)
+        self._fetches = [Fetches(share, orders, slots.staging.start) for share in torch.tensor(shares, device=device)]
         self._fetching = bool(shares.any())
         self._homes = torch.tensor(host.homes, device=device).view(shape.layers, -1)
         self._regions = torch.tensor(host.regions, device=device)
@@ -56,7 +56,7 @@ class DecodeExperts:
         self._x, self._routing, self._submitted = x, routing, False
         if self._slots.holds_all:
             return
-        places = self._kernels.post_misses(x, routing, self._homes[layer], self._fetches, self._bell)
+        places = self._kernels.post_misses(x, routing, self._homes[layer], self._fetches[tokens - 1], self._bell)
         self._routing = routing._replace(places=places)
         if not self.doorbell and self._bell.state[POSTED].item():
             self._host.pools.submit(tokens)
@@ -66,7 +66,7 @@ class DecodeExperts:
         kernels, slots = self._kernels, self._slots
         if self._fetching:
             staging = slots.weights.memory[slots.staging.start :]
-            kernels.fetch_experts(self._host.memory, self._regions, self._fetches.orders, staging)
+            kernels.fetch_experts(self._host.memory, self._regions, self._fetches[0].orders, staging)
         kernels.mix_experts(self._x, self._routing.places, self._routing.weights, slots.weights, out)
         if self._submitted:
             self._host.pools.wait()

@@ -43,7 +43,7 @@ class HybridExperts:
         self._main_layers = shape.layers - shape.draft_layers
         self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
         reachable = host.pinned or not slots.table.is_cuda  # a kernel can fetch only from pinned memory
-        self.fetches = fetch_shares(rates, pcie_share, FEW_TOKENS * shape.top_k, len(slots.staging) * reachable)
+        self.fetches = fetch_shares(rates, pcie_share, FEW_TOKENS, shape.top_k, len(slots.staging) * reachable)
         self.decode = DecodeExperts(host, slots, kernels, self.fetches, doorbell)
         self._ring = UploadRing(host, slots)
         # With nowhere to upload to, the mailbox has room for a whole chunk.
@@ -70,8 +70,6 @@ class HybridExperts:
         if self.on_step:
             self.on_step(experts[layers], missed)
         self.slots.placement.observe(used.reshape(-1))
-        if self._dynamic:
-            self.slots.promote()
 
     def observe_drafting(self, experts: np.ndarray) -> None:
         """The same for a pass of the draft head."""
@@ -79,3 +77,8 @@ class HybridExperts:
         self.slots.placement.count(used)
         if self.on_drafting:
             self.on_drafting(used)
+
+    def promote(self) -> None:
+        """This can take the host a millisecond, so the device should have a step queued."""
+        if self._dynamic:
+            self.slots.promote()

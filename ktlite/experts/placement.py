@@ -92,7 +92,7 @@ def with_draft_layers(usage: np.ndarray, layers: int) -> np.ndarray:
 class Replay:
     hits: np.ndarray  # [steps, layers]: the share of each layer's choices that were resident
     choices: np.ndarray  # [steps]: how many each layer made
-    uploads: np.ndarray  # [steps]: how many each step's routing called for
+    uploads: np.ndarray  # [steps]: how many were decided while each step ran
 
     @property
     def hit_rate(self) -> float:
@@ -118,34 +118,33 @@ def replay(
 
     A draft head's layers come last in `usage`, and `drafting` has its experts before each step, numbered through all
     layers. The engine sees step n's routing while step n + 1 runs. A victim is gone from n + 2, and its slot serves the
-    newcomer from n + 3. Before a step with drafts it has seen everything, so each of those comes one step sooner.
-    Copies beyond `copies_per_step` wait for their turn, with their slots empty.
+    newcomer from n + 3, or from n + 2 if a draft pass comes before that and gives the copy time. Copies beyond
+    `copies_per_step` wait for their turn, with their slots empty.
     """
     layers, per_layer = usage.shape
     placement = Placement(layers, per_layer, slots, settings, usage, fixed)
     resident = placement.slot_of >= 0
     first_of_layer = per_layer * np.arange(len(trace[0]))[:, None]
     hits, uploads = np.zeros((len(trace), len(first_of_layer))), np.zeros(len(trace), np.int32)
-    decided, copying = list[Swap](), deque[Swap]()
+    copying = deque[Swap]()
     room = 0.0  # for copies in this step
 
-    def advance() -> None:
+    def finish_copies() -> None:
         nonlocal room
         while copying and room >= 1:
             resident[copying.popleft().newcomer], room = True, room - 1
-        resident[[swap.victim for swap in decided]] = False
-        copying.extend(decided)
-        decided.clear()
 
     for step, experts in enumerate(trace):
         room = copies_per_step + (room if room < 1 else 0)  # a copy under way goes on, but idle time is lost
         if drafting and len(drafting[step]):
             placement.count(drafting[step])
-            advance()
+            finish_copies()
+        decided = placement.swap([swap.slot for swap in copying]) if dynamic and step else []
         used = first_of_layer + experts
         hits[step] = resident[used].mean(1)
-        advance()
+        finish_copies()
+        resident[[swap.victim for swap in decided]] = False
+        copying.extend(decided)
         placement.observe(used.reshape(-1))
-        decided += placement.swap([swap.slot for swap in copying]) if dynamic else []
         uploads[step] = len(decided)
     return Replay(hits, np.array([experts.shape[1] for experts in trace]), uploads)

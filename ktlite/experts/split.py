@@ -15,6 +15,7 @@ class Rates:
     pool_pair: float  # the pools, for each token of an expert that many chose
     contention: float = 1.0  # how many times slower both get while they share the host's memory
     lead: float = 0.0  # how much sooner than the uploads the pools should end
+    device_read: float = 0.0  # the GPU, on an expert in its own memory
 
     def together(self, upload: np.ndarray, pool: np.ndarray) -> np.ndarray:
         """When both are done, from the times that each would take alone."""
@@ -29,12 +30,17 @@ class LayerPlan(NamedTuple):
     pooled: np.ndarray
 
 
-def fetch_shares(rates: Rates, forced_share: float | None, most_misses: int, slots: int) -> np.ndarray:
-    """For decode: how many experts cross PCIe, for each number of misses."""
-    shares = np.zeros(most_misses + 1, np.int32)
-    for misses in range(1, most_misses + 1):
-        shares[misses] = min(_upload_count(np.ones(misses), rates, forced_share), slots)
-    return shares
+def fetch_shares(rates: Rates, forced_share: float | None, most_tokens: int, top_k: int, slots: int) -> np.ndarray:
+    """For decode: how many experts cross PCIe. Row n is for steps of n + 1 tokens, by the number of misses.
+
+    The GPU computes its experts after its fetches, so the pools have that much longer. One token's worth of that time
+    goes on the trip to the pools and back.
+    """
+    further_tokens, misses, fetched = np.ogrid[:most_tokens, : most_tokens * top_k + 1, : slots + 1]
+    if forced_share is not None:
+        return np.tile(np.round(forced_share * misses.ravel()).clip(max=slots), (most_tokens, 1)).astype(np.int32)
+    pool = (misses - fetched) * rates.pool_read - further_tokens * top_k * rates.device_read
+    return rates.together(fetched * rates.upload, pool.clip(0)).argmin(2).astype(np.int32)
 
 
 def plan_layer(

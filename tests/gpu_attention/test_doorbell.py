@@ -59,7 +59,8 @@ def test_misses_are_shared_and_answered(post, collect, device):
     assert places == [[40, 30, -1], [-1, 31, 40], [-1, -1, -1], [-1, 30, -1]]
     assert bell.experts[:4].tolist() == [[-1, -1, 107], [107, -1, -1], [-1, -1, -1], [105, -1, 102]]
     assert (bell.request.item(), bell.tokens.item()) == (1, 4)
-    assert torch.equal(bell.x[:4], x.cpu())
+    assert torch.equal(bell.x[[0, 1, 3]], x[[0, 1, 3]].cpu())
+    assert not bell.x[2].any()
     assert torch.equal(bell.weights[:4], routing.weights.cpu())
 
     def answer():
@@ -68,7 +69,7 @@ def test_misses_are_shared_and_answered(post, collect, device):
     out = torch.ones(4, HIDDEN, device=device)
     threading.Timer(0.05, answer).start()
     collect(bell, out)
-    assert (out == 7).all()
+    assert out.unique(dim=1).tolist() == [[7], [7], [1], [7]]
     assert not bell.state[EXPIRED]
 
 

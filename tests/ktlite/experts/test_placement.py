@@ -51,7 +51,7 @@ def test_replay_drops_the_victim_two_steps_later_and_has_the_newcomer_after_thre
     trace = np.array([1, second, second, second]).reshape(4, 1, 1)
     result = replay(trace, 1, EAGER, np.zeros((1, 2)))
     assert result.hits[:, 0].tolist() == hits
-    assert result.uploads[:2].tolist() == [1, 0]
+    assert result.uploads[:3].tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize(("copies", "hits"), [(4, [4, 4, 4, 4]), (1.5, [1, 3, 4, 4]), (0.5, [0, 1, 1, 2])])

@@ -23,19 +23,26 @@ def seconds(rates, uploads, pooled_counts):
 @pytest.mark.parametrize("slots", [0, 4, 100])
 def test_decode_takes_the_best_split_that_its_slots_allow(slots):
     for rates in MACHINES:
-        for misses, fetched in enumerate(fetch_shares(rates, None, 24, slots)):
+        for misses, fetched in enumerate(fetch_shares(rates, None, 4, 6, slots)[0]):
             times = [seconds(rates, count, [1] * (misses - count)) for count in range(min(misses, slots) + 1)]
             assert times[fetched] == pytest.approx(min(times))
 
 
 def test_the_stronger_side_takes_more_misses():
-    shares = [fetch_shares(Rates(1, read, 0.1), None, 12, 16)[12] for read in (0.01, 0.5, 1, 2, 100)]
+    shares = [fetch_shares(Rates(1, read, 0.1), None, 2, 6, 16)[0, 12] for read in (0.01, 0.5, 1, 2, 100)]
     assert shares == [0, 4, 6, 8, 12]
+
+
+def test_the_pools_take_more_of_a_wide_step_while_the_gpu_computes():
+    # Beside the first token's, five more tokens' experts take the GPU as long as two misses take the pools.
+    shares = fetch_shares(Rates(upload=1.5, pool_read=1, pool_pair=0.1, device_read=2 / 30), None, 6, 6, 16)
+    assert shares[0, :7].tolist() == [0, 0, 1, 1, 1, 2, 2]
+    assert shares[5, :9].tolist() == [0, 0, *shares[0, :7]]
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0, [0, 0, 0]), (0.5, [0, 1, 4]), (1, [0, 2, 5])])
 def test_a_forced_share_of_decode(share, expected):
-    assert fetch_shares(EVEN, share, 8, slots=5)[[0, 2, 8]].tolist() == expected
+    assert fetch_shares(EVEN, share, 2, 4, slots=5)[:, [0, 2, 8]].tolist() == [expected] * 2
 
 
 @pytest.mark.parametrize("capacity", [0, 30, 10**6])
