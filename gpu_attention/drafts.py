@@ -10,7 +10,7 @@ from gpu_attention.hyper_connection import STREAMS, HyperConnection
 from gpu_attention.norm import rms
 from gpu_attention.tokens import FEW_TOKENS
 
-_CHAIN_WEIGHTS = 16384  # for each program
+_CHAIN_WEIGHTS = 4096  # for each program. It has one warp, so that its sums need no shared memory
 _LOWEST_KEY = -(1 << 63)
 
 
@@ -55,13 +55,13 @@ def follow_draws(checked: Tensor, drawn: Tensor, inputs: Tensor) -> None:
 def chain_drafts(logits: Tensor, first: Tensor, hints: Tensor, table: Tensor) -> Tensor:
     (runs, width, vocabulary), rank = logits.shape, table.shape[1]
     block = triton.next_power_of_2(rank)
-    rows = min(_CHAIN_WEIGHTS // block, 128)
+    rows = min(max(_CHAIN_WEIGHTS // block, 1), 128)
     keys = torch.full((runs, width), _LOWEST_KEY, device=logits.device)
     tokens = keys.view(torch.int32)[:, ::2]
     for place, before in enumerate([first, *tokens.unbind(1)[:-1]]):
         _chain_kernel[(runs, triton.cdiv(vocabulary, rows))](
             logits[:, place], before, before.stride(0), hints, table, keys[:, place], width, vocabulary, rank, block,
-            rows, launch_pdl=starts_early(),
+            rows, num_warps=1, launch_pdl=starts_early(),
         )  # fmt: skip
     return tokens
 

@@ -43,8 +43,8 @@ class DecodeExperts:
             answers=torch.from_numpy(mailbox.out),
             deadline_ms=_DEADLINE_MS,
         )
-        orders = torch.zeros(1 + len(slots.staging), dtype=torch.int32, device=device)
-        self._fetches = [Fetches(share, orders, slots.staging.start) for share in torch.tensor(shares, device=device)]
+        self._orders = torch.zeros(1 + len(slots.staging), dtype=torch.int32, device=device)
+        self._fetches = [Fetches(row, self._orders, slots.staging.start) for row in torch.tensor(shares, device=device)]
         self._fetching = bool(shares.any())
         self._homes = torch.tensor(host.homes, device=device).view(shape.layers, -1)
         self._regions = torch.tensor(host.regions, device=device)
@@ -66,7 +66,7 @@ class DecodeExperts:
         kernels, slots = self._kernels, self._slots
         if self._fetching:
             staging = slots.weights.memory[slots.staging.start :]
-            kernels.fetch_experts(self._host.memory, self._regions, self._fetches[0].orders, staging)
+            kernels.fetch_experts(self._host.memory, self._regions, self._orders, staging)
         kernels.mix_experts(self._x, self._routing.places, self._routing.weights, slots.weights, out)
         if self._submitted:
             self._host.pools.wait()

@@ -74,6 +74,25 @@ def test_misses_are_shared_and_answered(post, collect, device):
 
 
 @both
+def test_only_the_rows_of_tokens_that_miss_cross_the_link(post, collect, device):
+    torch.manual_seed(0)
+    hidden, missing = 2500, [5, 15]
+    bell, x, out = doorbell(device, hidden), torch.randn(16, hidden), torch.ones(16, hidden, device=device)
+    places = integers([[30, -1 if token in missing else 31, 32] for token in range(16)], device)
+    routing = Routing(integers([[0, 1, 2]] * 16, device), places, torch.rand(16, 3).to(device))
+    post(x.to(device), routing, integers(range(3), device), Fetches(*integers([[0, 0]] * 2, device), 40), bell)
+    assert int(bell.state[POSTED]) == sum(2**token for token in missing)
+    assert bell.x.any(1).nonzero().flatten().tolist() == missing
+    assert torch.equal(bell.x[missing], x[missing])
+
+    bell.answers[:], bell.done[:, 0] = torch.randn(2, 16, hidden), 1
+    expected = torch.ones(16, hidden)
+    expected[missing] += bell.answers.sum(0)[missing]
+    collect(bell, out)
+    torch.testing.assert_close(out.cpu(), expected)
+
+
+@both
 def test_nothing_is_posted_without_work_for_the_pools(post, collect, device):
     bell, out = doorbell(device), torch.ones(4, HIDDEN, device=device)
     bell.answers.fill_(torch.nan)
