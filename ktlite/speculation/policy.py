@@ -13,6 +13,9 @@ _TIMED_STEPS, _FIRST_RUN, _LONGEST_RUN = 8, 8, 512
 _SHARING = 0.75  # a check's cost grows with this power of its drafts, because tokens share weights and experts
 _SMOOTHING = 0.15
 _PRIOR_VARIANCE, _MOST_FOR_MISSES = 50, 0.9  # both keep a few noisy steps from putting a high price on a miss
+# With drafts, promotion reacts after more tokens, and a head's experts take slots. Plain steps would have had this
+# share of the misses, in replays of V4-Flash's routing with 7 to 40% resident.
+_PLAIN_MISSES = 0.9
 _BINS, _PRIOR_TRIES, _FORGETTING = 5, 2, 0.98
 _NEARLY, _SETTLING_STEPS = 0.97, 4  # waiting to learn a step's confidences can cost as much as the other 3%
 _STALL = 4  # a step that takes this many times longer than expected was held up by something else
@@ -124,9 +127,9 @@ class Policy:
         plain.drafted += 1
         if plain.drafted >= plain.run:
             plain.owed, plain.run, plain.drafted = _TIMED_STEPS, min(4 * plain.run, _LONGEST_RUN), 0
-        steps = tokens / sequences  # that plain decoding would have taken, with the same misses
-        plain_s = plain.seconds_with(misses / steps)
-        plain.follow(plain_s, misses / steps)
+        steps = tokens / sequences  # that plain decoding would have taken
+        plain_s = plain.seconds_with(_PLAIN_MISSES * misses / steps)
+        plain.follow(plain.seconds_with(misses / steps), misses / steps)
         drafting, checking = drafting_s / plain.seconds, checking_s / plain.seconds
         costs = self._costs.get(sequences)
         if costs and drafting + checking > _STALL * costs.of_step(drafts / sequences):

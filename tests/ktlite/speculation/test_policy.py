@@ -7,8 +7,21 @@ from ktlite.speculation.policy import Policy
 MISS_COST = 0.05
 
 
-def speedup(acceptance, draft_cost, token_cost, confidence=0.7, tokens=4000, cold_steps=0, jump=0, misses=lambda at: 0):
-    """Of a simulated reply. A plain step takes one second, and any drafts add `jump`. A miss costs both alike."""
+def speedup(
+    acceptance,
+    draft_cost,
+    token_cost,
+    confidence=0.7,
+    tokens=4000,
+    cold_steps=0,
+    jump=0,
+    misses=lambda at: 0,
+    more_misses=1,
+):
+    """Of a simulated reply. A plain step takes one second, and any drafts add `jump`.
+
+    A miss costs both alike, but drafted steps meet `more_misses` times as many.
+    """
     rng, policy, made, spent = random.Random(0), Policy(), 0, 0.0
     while made < tokens:
         if not policy.wants_drafts(1):
@@ -21,7 +34,7 @@ def speedup(acceptance, draft_cost, token_cost, confidence=0.7, tokens=4000, col
         outcomes = [rng.random() < chance for _ in range(5)]
         right = min([*outcomes, False].index(False), width)
         policy.record_drafts([confidence] * 5, outcomes[: right + 1])
-        missed = [misses(made + row) for row in range(1 + width)]
+        missed = [more_misses * misses(made + row) for row in range(1 + width)]
         seconds = 1 + jump * bool(width) + token_cost * width + MISS_COST * sum(missed)
         policy.record_step(1, width, 1 + right, sum(missed[: 1 + right]), draft_cost, seconds)
         made, spent = made + 1 + right, spent + draft_cost + seconds
@@ -56,6 +69,11 @@ def test_a_burst_of_misses_is_not_blamed_on_drafts():
 
     plain = 1 + MISS_COST * sum(map(misses, range(400))) / 400
     assert speedup(0.9, 0.4, 0.2, misses=misses) > 0.9 * best_speedup(0.9, 0.4 / plain, (0.2 + plain - 1) / plain)
+
+
+def test_the_misses_that_drafting_brings_are_blamed_on_it():
+    # Without those misses the drafts would gain 1%, and with them they lose 5%.
+    assert speedup(1, 2.4, 0.5, tokens=20000, misses=lambda at: 10 + at % 7 * 5, more_misses=1.11) > 0.98
 
 
 def test_gains_carry_drafting_through_a_bad_spell_whose_loss_is_bounded():
