@@ -49,14 +49,14 @@ def test_the_predicted_hit_rate_is_within_three_points(folder, tmp_path, streams
 def promote_one_a_step(slots):
     """As on a link that is slow, or busy with other programs."""
     waiting = vars(slots).setdefault("waiting", [])
-    for swap in slots.placement.swap([each.slot for each in waiting]):
-        slots._slot_of[swap.victim] = -1
-        slots.promotions += 1
-        waiting.append(swap)
     if waiting:
         slot, _, newcomer = waiting.pop(0)
         slots._host.upload(newcomer, slots.weights.memory[slot])
         slots._slot_of[newcomer] = slot
+    for swap in slots.placement.swap([each.slot for each in waiting]):
+        slots._slot_of[swap.victim] = -1
+        slots.promotions += 1
+        waiting.append(swap)
 
 
 @pytest.mark.parametrize(
