@@ -61,7 +61,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     pool_seconds: Rate | None  # for one expert, by all pools together
     upload_seconds: Rate | None  # for one expert over PCIe
     contention: Rate  # how many times slower both get when both run
-    fetches: Annotated[list[Count], Meta(min_length=1)]  # experts that cross PCIe, by a layer's distinct misses
+    fetches: Annotated[list[Count], Meta(min_length=1)]  # experts that cross PCIe, by one token's misses in a layer
 
 
 class Usage(Struct, kw_only=True):
