@@ -96,11 +96,6 @@ def _nanoseconds() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, is_pure=False, pack=1)
 
 
-@triton.jit
-def _either(some: tl.tensor, others: tl.tensor) -> tl.tensor:
-    return some | others
-
-
 @triton.jit(
     do_not_specialize=["tokens", "first_slot"],
     do_not_specialize_on_alignment=["experts_in", "places_in", "weights_in", "homes", "share"],
@@ -145,7 +140,7 @@ def _post_misses(
     tl.store(places_out + pairs, tl.where(missed & (rank < fetched), first_slot + rank, places), real)
 
     for_pools = missed & (rank >= fetched) & (expired == 0)
-    posted = tl.reduce(tl.where(for_pools, 1 << (pairs // TOP_K), 0), 0, _either)
+    posted = tl.reduce_or(tl.where(for_pools, 1 << (pairs // TOP_K), 0), 0)
     tl.store(state + _POSTED, posted)
     if posted != 0:
         tl.store(mail_tokens, tokens)
