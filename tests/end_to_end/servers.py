@@ -12,12 +12,15 @@ from pathlib import Path
 import httpx
 import psutil
 
+# A server has a session of its own, so nothing else would end it when the tests are killed.
+_ENDS_WITH_CALLER = ("setpriv", "--pdeathsig", "TERM")
+
 
 class Server:
     def __init__(self, arguments, folder, environment):
         self._log, self.temporary = folder / "log", folder / "tmp"
         self.temporary.mkdir()
-        command = [sys.executable, "-m", "ktlite", "serve", "--port", "0", *map(str, arguments)]
+        command = [*_ENDS_WITH_CALLER, sys.executable, "-m", "ktlite", "serve", "--port", "0", *map(str, arguments)]
         environment = {**os.environ, "KTLITE_API_KEY": "", "TMPDIR": self.temporary, **environment}
         with self._log.open("wb") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True, env=environment)
