@@ -12,7 +12,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-# A server has a session of its own, so nothing else would end it when the tests are killed.
+# A server has a session of its own, so nothing else would end it when the tests are killed. This is util-linux's
+# program, because `die_with_parent` would have to run as `preexec_fn`, which is unsafe in a process with threads.
 _ENDS_WITH_CALLER = ("setpriv", "--pdeathsig", "TERM")
 
 
