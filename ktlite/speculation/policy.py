@@ -8,6 +8,7 @@ from operator import mul
 _ALLOWANCE = 0.01  # of plain decoding's time, which drafting may lose in finding out whether it pays
 _STAKE, _FIRST_CREDIT, _MOST_DEBT = 3, 5, 10  # in plain steps
 _MOST_CREDIT = 60  # likewise. Where drafts gain little, a spell of bad luck can cost half of this
+_MOST_RESERVE, _RESERVE_RATE = 60, 0.02  # the rate and the allowance together keep a pause's cost within 3%
 # Misses explain only part of how a plain step's cost changes. So some are timed between runs of drafted steps.
 _TIMED_STEPS, _FIRST_RUN, _LONGEST_RUN = 8, 8, 512
 _SHARING = 0.75  # a check's cost grows with this power of its drafts, because tokens share weights and experts
@@ -62,7 +63,8 @@ class _Costs:
 class Policy:
     """Drafting spends a credit of time, to which its gains and a small allowance are paid.
 
-    So however drafts and costs turn out, it loses no more than the allowance over a long reply.
+    So however drafts and costs turn out, it loses no more than the allowance over a long reply. Gains beyond the credit
+    go to a reserve, which pays for earlier attempts after a pause, since drafts that have paid are likely to pay again.
     """
 
     def __init__(self, lead_in: int = 0) -> None:
@@ -74,7 +76,7 @@ class Policy:
         self._right, self._tried = [0.0] * _BINS, [0.0] * _BINS  # by the drafter's confidence
         self._sequences = self._width = 0  # of the last choice
         self._repeats = 0  # choices in a row for which the one before would have done
-        self._credit, self._paused = float(_FIRST_CREDIT), False
+        self._credit, self._reserve, self._paused = float(_FIRST_CREDIT), 0.0, False
         self.saved_seconds = 0.0
 
     @property
@@ -110,7 +112,9 @@ class Policy:
         # One stalled step must not make drafting look cheap.
         plain.fit(min(seconds, 2 * plain.seconds_with(misses)), misses)
         plain.owed, plain.drafted = max(plain.owed - 1, 0), max(plain.drafted - plain.run // _TIMED_STEPS, 0)
-        self._pay(self._allowance)
+        from_reserve = 0 if self.expects_drafts else min(self._reserve, _RESERVE_RATE)  # a lead-in keeps its length
+        self._reserve -= from_reserve
+        self._pay(self._allowance + from_reserve)
 
     def record_drafts(self, confidences: Sequence[float], outcomes: Sequence[bool]) -> None:
         """Whether each of a sequence's drafts was right, up to the first that was not."""
@@ -155,6 +159,7 @@ class Policy:
         return (self._right[index] + _PRIOR_TRIES * confidence) / (self._tried[index] + _PRIOR_TRIES)
 
     def _pay(self, steps: float) -> None:
+        self._reserve = min(self._reserve + max(self._credit + steps - _MOST_CREDIT, 0), _MOST_RESERVE)
         self._credit = min(max(self._credit + steps, -_MOST_DEBT), _MOST_CREDIT)
         self._paused = self._credit < (self._resuming_credit if self._paused else 0)
         if self._paused:

@@ -48,6 +48,30 @@ def best_speedup(acceptance, draft_cost, token_cost, jump=0):
     )
 
 
+def draft_in_vain(policy):
+    while policy.expects_drafts:
+        policy.record_step(1, 0, 1, 0, 0.25, 1.0)
+
+
+def paused_after_gains():
+    policy = Policy(lead_in=128)
+    policy.record_plain(1, 1.0, 0)
+    for _ in range(1000):
+        policy.record_step(1, 5, 4, 0, 0.5, 2.75)
+    draft_in_vain(policy)
+    return policy
+
+
+def sit_out_pause(policy):
+    """The plain steps before the lead-in, and those in it."""
+    states = []
+    while not policy.wants_drafts(1):
+        states.append(policy.expects_drafts)
+        policy.record_plain(1, 1.0, 0)
+    assert states == sorted(states)
+    return states.count(False), states.count(True)
+
+
 @pytest.mark.parametrize("costs", [(0.8, 0.2, 0.1), (0.9, 0.1, 0.5), (0.6, 0.0, 0.2)])
 @pytest.mark.parametrize("confidence", [0.3, 0.95])
 def test_it_comes_near_the_best_fixed_width(costs, confidence):
@@ -103,14 +127,29 @@ def test_the_width_settles_only_while_confidence_makes_no_difference():
 
 
 def test_a_paused_drafter_gets_its_lead_in():
-    policy, states = Policy(lead_in=128), []
+    policy = Policy(lead_in=128)
     policy.record_plain(1, 1.0, 0)
     policy.record_step(1, 0, 1, 0, 6.0, 1.0)
-    while not policy.wants_drafts(1):
-        states.append(policy.expects_drafts)
-        policy.record_plain(1, 1.0, 0)
-    assert states == sorted(states)
-    assert (states.count(False), states.count(True)) == pytest.approx((800, 128), abs=1)
+    assert sit_out_pause(policy) == pytest.approx((800, 128), abs=1)
+
+
+def test_earlier_gains_shorten_pauses_until_they_are_spent():
+    policy, pauses = paused_after_gains(), []
+    for _ in range(30):
+        pauses.append(sit_out_pause(policy))
+        draft_in_vain(policy)
+    idle, lead_ins = zip(*pauses, strict=True)
+    assert max(idle[:20]) < 135 and min(idle[-3:]) >= 600
+    assert lead_ins == pytest.approx([128] * 30, abs=5)
+
+
+def test_attempts_from_the_reserve_cost_under_three_percent():
+    policy = paused_after_gains()
+    saved, steps = policy.saved_seconds, 0
+    for _ in range(10):
+        steps += sum(sit_out_pause(policy))
+        draft_in_vain(policy)
+    assert 0.01 < (saved - policy.saved_seconds) / steps < 0.025  # keeping the windows up takes the rest
 
 
 def test_one_stall_does_not_pause_drafting_but_many_do():
