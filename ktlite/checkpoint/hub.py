@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_hf_file_metadata, get_session, hf_hub_url, snapshot_download
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
 from ktlite.checkpoint.files import CONFIG, INDEX, names_in, read_index, refuse_other_formats, weight_files
 from ktlite.checkpoint.headers import LONGEST_HEADER, find_tensors
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _SETTINGS = (".json", ".jinja")
 _TIMEOUT_S = 20
 _CONNECTIONS = 8
+_FIRST_READ = 1 << 19  # holds most headers. Some mirrors fetch a whole range before they answer
 
 Check = Callable[[Path], Path]  # gets the folder once it has its config, and may refuse it
 
@@ -74,22 +75,29 @@ def _fetch_settings(model: str, check: Check, endings: tuple[str, ...]) -> tuple
 
 
 def _write_header(model: str, name: str, file: Path) -> None:
-    """The client's own reader of headers would hold a whole file in memory, if a mirror ignored its range."""
-    start, headers = bytearray(), build_hf_headers() | {"Range": f"bytes=0-{8 + LONGEST_HEADER - 1}"}
-    with get_session().stream("GET", hf_hub_url(model, name), headers=headers, timeout=_TIMEOUT_S) as response:
-        response.raise_for_status()
-        for piece in response.iter_bytes(1 << 16):
-            start += piece
-            if not len(start) - 8 < int.from_bytes(start[:8], "little") <= LONGEST_HEADER:
-                break
+    start = _read_start(model, name, _FIRST_READ)
+    if _FIRST_READ - 8 < (length := int.from_bytes(start[:8], "little")) <= LONGEST_HEADER:
+        start = _read_start(model, name, 8 + length)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(start)
     os.truncate(file, _size(model, name))
 
 
+def _read_start(model: str, name: str, size: int) -> bytearray:
+    """The client's own reader of headers would hold a whole file in memory, if a mirror ignored its range."""
+    start, headers = bytearray(), build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+    with http_stream_backoff("GET", hf_hub_url(model, name), headers=headers, timeout=_TIMEOUT_S) as response:
+        response.raise_for_status()
+        for piece in response.iter_bytes(1 << 16):
+            start += piece
+            if len(start) >= size:
+                break
+    return start
+
+
 def _size(model: str, name: str) -> int:
     """Not every mirror's listing has sizes."""
-    return get_hf_file_metadata(hf_hub_url(model, name), timeout=_TIMEOUT_S).size or 0
+    return get_hf_file_metadata(hf_hub_url(model, name), timeout=_TIMEOUT_S, retry_on_errors=True).size or 0
 
 
 def _cached(model: str) -> Path | None:

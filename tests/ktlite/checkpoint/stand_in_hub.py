@@ -15,7 +15,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        self.requests, self.downloads = 0, []
+        self.requests, self.downloads, self.range_ends = 0, [], []
+        self.fail_once = set()  # of requests, by method and file
         self.weights_flow = threading.Event()  # cleared, a download of weights stalls
         self.weights_flow.set()
 
@@ -55,8 +56,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def _file(self, name, data):
+        if (self.command, name) in self.server.fail_once:
+            self.server.fail_once.remove((self.command, name))
+            self._head(503, {}, 0)
+            return
         self._head(200, {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": COMMIT}, len(data))
         if self.command == "GET" and "Range" in self.headers:  # a header is wanted, and like some mirrors it sends all
+            self.server.range_ends.append(int(self.headers["Range"].partition("-")[2]))
             self.wfile.write(data)
         elif self.command == "GET":
             self.server.downloads.append(name)

@@ -34,6 +34,10 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
+def experts_of(model):
+    return describe_without_weights(Config(model=str(model))).experts
+
+
 def weights_fetched(hub):
     return [name for name in hub.downloads if not name.endswith(".json")]
 
@@ -79,12 +83,27 @@ def test_a_repository_without_usable_weights(hub, names, message):
 
 
 def test_headers_alone_describe_a_repository_and_name_its_faults(hub, v4_folder):
-    remote, local = (describe_without_weights(Config(model=model)) for model in (MODEL, str(v4_folder)))
-    assert remote.experts == local.experts
+    assert experts_of(MODEL) == experts_of(v4_folder)
     hub.files[SHARD] = hub.files[SHARD][:-1]
     with pytest.raises(CheckpointError, match=f"^{MODEL}/{SHARD} is cut short"):
         describe_without_weights(Config(model=MODEL))
     assert not weights_fetched(hub)
+
+
+def test_a_long_header_is_read_whole_and_no_further(hub, v4_folder):
+    data, long = hub.files[SHARD], 3_000_000
+    end = 8 + int.from_bytes(data[:8], "little")
+    hub.files[SHARD] = long.to_bytes(8, "little") + data[8:end].ljust(long) + data[end:]
+    assert experts_of(MODEL) == experts_of(v4_folder)
+    *others, longest = sorted(hub.range_ends)
+    assert longest == 8 + long - 1 and max(others) < 1 << 20
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_a_failed_request_for_a_header_or_a_size_is_repeated(hub, v4_folder, method):
+    hub.fail_once.add((method, SHARD))
+    assert experts_of(MODEL) == experts_of(v4_folder)
+    assert not hub.fail_once
 
 
 def test_a_download_that_does_not_fit_never_starts(hub, tmp_path, monkeypatch):
