@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ktlite.cache import PAGE_TOKENS, PrefixCache, PrefixKeys, SnapshotKind, Tiers
+from ktlite.engine.cache import PAGE_TOKENS, PrefixCache, PrefixKeys, SnapshotKind, Tiers
 
 PAGE_BYTES = 455_000
 SNAPSHOT_BYTES = 4_500_000

@@ -22,10 +22,10 @@ from ktlite.checkpoint.locate import locate
 from ktlite.cli.flags import config_flags, config_from
 from ktlite.engine.assembly import open_engine
 from ktlite.engine.engine import Engine
+from ktlite.engine.speculation.drafters import MOST_DRAFTS
+from ktlite.engine.speculation.policy import Policy
 from ktlite.logs import start_logging
 from ktlite.messages import Generate, Sampling
-from ktlite.speculation.drafters import MOST_DRAFTS
-from ktlite.speculation.policy import Policy
 
 PROFILED_STEPS = 20
 

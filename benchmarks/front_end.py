@@ -25,9 +25,9 @@ import msgspec
 import uvicorn
 import zmq
 
-from ktlite.client import EngineClient
+from ktlite.frontend.engine_client import EngineClient
 from ktlite.messages import Addresses, Generate, Output, Outputs, Ready
-from server import ServerSettings, create_app
+from ktlite.server import ServerSettings, create_app
 
 RESULT_CHARACTERS = 2000
 SYSTEM = "You are a coding agent. " * 400

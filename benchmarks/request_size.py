@@ -18,15 +18,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ktlite.chat.assembler import Assembler
-from ktlite.chat.prompter import Prompter
+from ktlite.frontend.assembler import Assembler
+from ktlite.frontend.prompter import Prompter
 from ktlite.messages import Output, Ready
-from server.backend import InvalidRequest
-from server.dialects.chat_request import ChatBody
-from server.dialects.messages_request import MessagesBody
-from server.dialects.responses_request import ResponsesBody
-from server.limits import MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS
-from server.wire import decode
+from ktlite.server.backend import InvalidRequest
+from ktlite.server.dialects.chat_request import ChatBody
+from ktlite.server.dialects.messages_request import MessagesBody
+from ktlite.server.dialects.responses_request import ResponsesBody
+from ktlite.server.limits import MAX_MESSAGES, MAX_STOP_STRINGS, MAX_TOOLS
+from ktlite.server.wire import decode
 
 BODIES: dict[str, Any] = {"chat": ChatBody, "messages": MessagesBody, "responses": ResponsesBody}
 USUAL = {"messages": 100, "tools": 20, "stop strings": 4}

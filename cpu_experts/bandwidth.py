@@ -8,9 +8,9 @@ from threading import Barrier
 
 import numpy as np
 
-from cpu_experts.intrinsics import address_of, fetch_add, prefetch
-from cpu_experts.native import entry
-from cpu_experts.simd import CACHE_LINE
+from cpu_experts.compiling.intrinsics import address_of, fetch_add, prefetch
+from cpu_experts.compiling.native import entry
+from cpu_experts.compiling.simd import CACHE_LINE
 from cpu_experts.topology import PoolSpec
 
 _CHUNK = 1 << 20  # threads claim this many bytes at a time

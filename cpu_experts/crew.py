@@ -14,10 +14,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from cpu_experts.intrinsics import await_value, call, fetch_add, load, sleep_while, spin, store, wake_all
-from cpu_experts.job import WORD_PITCH, aligned_zeros
-from cpu_experts.native import entry, inner
-from cpu_experts.simd import I64, Emitter
+from cpu_experts.compiling.intrinsics import await_value, call, fetch_add, load, sleep_while, spin, store, wake_all
+from cpu_experts.compiling.native import entry, inner
+from cpu_experts.compiling.simd import I64, Emitter
+from cpu_experts.kernels.job import WORD_PITCH, aligned_zeros
 
 # _ROUND is odd while a task is open. _TASK holds two addresses: a routine, and its arguments.
 _ROUND, _INSIDE, _ASLEEP, _DISMISSED, _CLAIMED, _TASK = np.arange(6) * WORD_PITCH

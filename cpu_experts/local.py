@@ -4,10 +4,10 @@ from itertools import accumulate
 
 import numpy as np
 
+from cpu_experts.compiling.native import entry, inner
 from cpu_experts.crew import Crew, together
-from cpu_experts.job import Job, create_job, plan, work
+from cpu_experts.kernels.job import Job, create_job, plan, work
 from cpu_experts.layout import ExpertLayout
-from cpu_experts.native import entry, inner
 from cpu_experts.tiers import Tier
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from cpu_experts.compiling.native import entry, inner
 from cpu_experts.layout import BLOCK
-from cpu_experts.native import entry, inner
 
 _INFINITY = 0x7F800000  # as float32 bits; every NaN is above it
 _PIECE = 2048  # weights handled in each pass, so that the passes share the L1 cache

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
-from gpu_attention.hyper_connection import STREAMS, HyperConnection
-from gpu_attention.norm import rms
+from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection
+from gpu_attention.dense.norm import rms
 from gpu_attention.tokens import FEW_TOKENS
 
 _CHAIN_WEIGHTS = 4096  # for each program. It has one warp, so that its sums need no shared memory

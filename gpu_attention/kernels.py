@@ -6,22 +6,22 @@ from importlib import import_module
 
 from torch import Tensor
 
-from gpu_attention.hyper_connection import Streams
+from gpu_attention.dense.hyper_connection import Streams
 
 _MODULES = {
-    "linear": ("linear", "gated_linear"),
-    "norm": ("rms_norm", "add_rms_norm"),
-    "hyper_connection": ("hyper_connect",),
-    "compressor": ("window_rows", "compress"),
-    "rings": ("remember",),
-    "indexer": ("select_entries",),
-    "sparse_attention": ("sparse_attention",),
-    "paged_attention": ("paged_attention",),
-    "router": ("route",),
-    "experts": ("mix_experts", "grouped_experts", "sum_pairs"),
+    "dense.linear": ("linear", "gated_linear"),
+    "dense.norm": ("rms_norm", "add_rms_norm"),
+    "dense.hyper_connection": ("hyper_connect",),
+    "attention.compressor": ("window_rows", "compress"),
+    "attention.rings": ("remember",),
+    "attention.indexer": ("select_entries",),
+    "attention.sparse_attention": ("sparse_attention",),
+    "attention.paged_attention": ("paged_attention",),
+    "experts.router": ("route",),
+    "experts.products": ("mix_experts", "grouped_experts", "sum_pairs"),
     "drafts": ("follow_draws", "chain_drafts", "draft_confidence"),
-    "doorbell": ("post_misses", "collect_answers"),
-    "transfer": ("fetch_experts", "copy_words"),
+    "experts.doorbell": ("post_misses", "collect_answers"),
+    "experts.transfer": ("fetch_experts", "copy_words"),
 }
 
 

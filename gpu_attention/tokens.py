@@ -12,6 +12,10 @@ FEW_TOKENS = 16  # up to here a batch may mix sequences, and its kernels can be 
 PADDING_LANE = 0
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 class Run(NamedTuple):
     """Consecutive tokens of one sequence."""
 

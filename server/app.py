@@ -6,15 +6,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from server.backend import Backend, BackendError
-from server.dashboard import Reports
-from server.errors import error_response
-from server.generation import Core
-from server.guard import Guard, listed_origins
-from server.metrics import Metrics
-from server.openapi import describe
-from server.routes import router
-from server.settings import ServerSettings
+from ktlite.server.backend import Backend, BackendError
+from ktlite.server.dashboard import Reports
+from ktlite.server.errors import error_response
+from ktlite.server.generation import Core
+from ktlite.server.guard import Guard, listed_origins
+from ktlite.server.metrics import Metrics
+from ktlite.server.openapi import describe
+from ktlite.server.routes import router
+from ktlite.server.settings import ServerSettings
 
 
 def create_app(backend: Backend, settings: ServerSettings, reports: Reports | None = None) -> FastAPI:

@@ -5,8 +5,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from server.backend import BackendError, ContextOverflow, InvalidRequest, Unavailable
-from server.wire import JsonResponse
+from ktlite.server.backend import BackendError, ContextOverflow, InvalidRequest, Unavailable
+from ktlite.server.wire import JsonResponse
 
 ERROR_TYPES = {
     401: "authentication_error",

@@ -9,11 +9,11 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from server.backend import Event
-from server.dialects.reply import Reply
-from server.generation import Core, Generation
-from server.settings import ServerSettings
-from server.wire import JsonResponse
+from ktlite.server.backend import Event
+from ktlite.server.dialects.reply import Reply
+from ktlite.server.generation import Core, Generation
+from ktlite.server.settings import ServerSettings
+from ktlite.server.wire import JsonResponse
 
 logger = logging.getLogger(__name__)
 

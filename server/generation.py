@@ -9,7 +9,7 @@ from contextlib import aclosing, asynccontextmanager
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 
-from server.backend import (
+from ktlite.server.backend import (
     Backend,
     BackendError,
     Delta,
@@ -20,8 +20,8 @@ from server.backend import (
     Prepared,
     Unavailable,
 )
-from server.limits import MAX_CHOICES
-from server.metrics import Metrics
+from ktlite.server.limits import MAX_CHOICES
+from ktlite.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 

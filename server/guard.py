@@ -7,9 +7,9 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from server import dashboard
-from server.errors import error_response
-from server.settings import ServerSettings
+from ktlite.server import dashboard
+from ktlite.server.errors import error_response
+from ktlite.server.settings import ServerSettings
 
 KEYLESS_PATHS = ("/health", "/metrics")
 

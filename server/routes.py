@@ -3,21 +3,21 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
-from server import dashboard
-from server.backend import Backend, Unavailable
-from server.dialects.chat_reply import ChatReply
-from server.dialects.chat_request import ChatBody
-from server.dialects.completions import CompletionBody, CompletionReply
-from server.dialects.messages_reply import MessagesReply
-from server.dialects.messages_request import MessagesBody, MessagesPrompt
-from server.dialects.reply import Reply
-from server.dialects.responses_reply import ResponsesReply
-from server.dialects.responses_request import ResponsesBody
-from server.dialects.tokens import DetokenizeBody, TokenizeBody
-from server.exchange import Exchange
-from server.generation import require_ready
-from server.openapi import takes
-from server.wire import JsonResponse, read_body
+from ktlite.server import dashboard
+from ktlite.server.backend import Backend, Unavailable
+from ktlite.server.dialects.chat_reply import ChatReply
+from ktlite.server.dialects.chat_request import ChatBody
+from ktlite.server.dialects.completions import CompletionBody, CompletionReply
+from ktlite.server.dialects.messages_reply import MessagesReply
+from ktlite.server.dialects.messages_request import MessagesBody, MessagesPrompt
+from ktlite.server.dialects.reply import Reply
+from ktlite.server.dialects.responses_reply import ResponsesReply
+from ktlite.server.dialects.responses_request import ResponsesBody
+from ktlite.server.dialects.tokens import DetokenizeBody, TokenizeBody
+from ktlite.server.exchange import Exchange
+from ktlite.server.generation import require_ready
+from ktlite.server.openapi import takes
+from ktlite.server.wire import JsonResponse, read_body
 
 router = APIRouter()
 

@@ -8,12 +8,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from cpu_experts.activations import exp
+from cpu_experts.compiling.intrinsics import address_of
+from cpu_experts.compiling.native import entry, inner
+from cpu_experts.compiling.simd import F32, I16, I32, I64, Emitter, Value, like
 from cpu_experts.crew import Crew, claim, together
 from cpu_experts.dense.tiles import STEP, blend, dot, emitted
-from cpu_experts.intrinsics import address_of
-from cpu_experts.native import entry, inner
-from cpu_experts.simd import F32, I16, I32, I64, Emitter, Value, like
+from cpu_experts.kernels.activations import exp
 
 PAGE_ROWS = 128
 _NAN = 0x7FC0  # in BF16; rounding could carry another NaN's bits round to zero

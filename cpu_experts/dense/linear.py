@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from cpu_experts.compiling.intrinsics import address_of
+from cpu_experts.compiling.native import entry, inner
 from cpu_experts.crew import Crew, claim, together
 from cpu_experts.dense.tiles import STEP, dot
-from cpu_experts.intrinsics import address_of
-from cpu_experts.native import entry, inner
 
 _CLAIM_BYTES = 128 << 10  # of weights: a long run for the prefetcher, which still fits the L2 cache
 _PREFETCH_BYTES = 1024

@@ -14,8 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from cpu_experts.native import inner
-from cpu_experts.simd import F32, I16, I32, I64, Emitter, Value, like
+from cpu_experts.compiling.native import inner
+from cpu_experts.compiling.simd import F32, I16, I32, I64, Emitter, Value, like
 from cpu_experts.tiers import Tier, best_tier
 
 STEP = 16  # a row's length is a multiple of this

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cpu_experts.native import entry
+from cpu_experts.compiling.native import entry
 
 
 @entry

@@ -65,7 +65,7 @@ def server(out: Path | None, **flags: Any) -> None:
 
     KTLITE_API_KEY is sent as its key.
     """
-    from ktlite.bench.sweep import Sweep, run_sweep
+    from ktlite.tools.bench.sweep import Sweep, run_sweep
 
     folder = out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
     run = run_sweep(Sweep(**flags), folder)
@@ -79,8 +79,8 @@ def server(out: Path | None, **flags: Any) -> None:
 @click.option("--out", type=click.File("w", "utf-8"), default="bench.svg", show_default=True, metavar="FILE")
 def plot(runs: tuple[Path, ...], out: TextIO) -> None:
     """Draw RUNS, the folders of earlier sweeps, over each other as SVG."""
-    from ktlite.bench.plot import draw
-    from ktlite.bench.results import load
+    from ktlite.tools.bench.plot import draw
+    from ktlite.tools.bench.results import load
 
     if Path(out.name).suffix not in ("", ".svg"):
         raise click.BadParameter("The picture is SVG, so its name ends in .svg.", param_hint="--out")
@@ -104,7 +104,7 @@ def plot(runs: tuple[Path, ...], out: TextIO) -> None:
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 def checkpoint(folder: Path, **choices: Any) -> None:
     """Write a synthetic DeepSeek-V4 checkpoint to FOLDER. It counts: "w500 w501" goes on "w502"."""
-    from ktlite.bench.synthetic import write_checkpoint
+    from ktlite.tools.synthetic import write_checkpoint
 
     write_checkpoint(folder, **choices)
 
@@ -120,7 +120,7 @@ def checkpoint(folder: Path, **choices: Any) -> None:
 def kernels(tokens: list[int], context: list[int], only: str, file: Path | None, **flags: str | None) -> None:
     """Give each kernel's GB/s beside this machine's limit."""
     config = load_config(file, **{name: value for name, value in flags.items() if value is not None})
-    from ktlite.bench.kernels.run import time_kernels
+    from ktlite.tools.bench.kernels.run import time_kernels
 
     for line in time_kernels(config, tokens, context, only):
         click.echo(line)

@@ -19,7 +19,7 @@ def command(device: str) -> None:
     start_logging("doctor")
     logging.getLogger().setLevel(logging.WARNING)
     click.echo(f"ktlite {__version__}")
-    from ktlite.tuning.doctor import examine
+    from ktlite.tools.doctor import examine
 
     failed = False
     for subject, verdict, text in examine(device):

@@ -12,10 +12,10 @@ def command(source: str, html: Path | None, as_json: bool) -> None:
 
     Give the FILE that `serve --profile` keeps, or the URL of a running server.
     """
-    from ktlite.reports.analysis import analyse
-    from ktlite.reports.page import write_page
-    from ktlite.reports.sources import load_profile
-    from ktlite.reports.summary import as_json_text, as_text
+    from ktlite.cli.profiles import load_profile
+    from ktlite.profile.report.analysis import analyse
+    from ktlite.profile.report.page import write_page
+    from ktlite.profile.report.summary import as_json_text, as_text
 
     report = analyse(load_profile(source))
     if html:

@@ -27,7 +27,7 @@ def command(config: Path | None, output: Path, force: bool, seconds: float, **fl
         raise ConfigError(f"{output} exists. Replace it with --force, or name another file with --output.")
     start_logging("tune")
     logging.getLogger().setLevel(logging.WARNING)  # each trial would log its loading
-    from ktlite.tuning.tune import tune
+    from ktlite.tools.tune.run import tune
 
     output.write_text(tune(settings, seconds, click.echo), "utf-8")
     click.echo(f"Wrote {output}. Use it with: ktlite serve --config {output}")

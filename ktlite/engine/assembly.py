@@ -9,25 +9,26 @@ from pathlib import Path
 
 import torch
 
-from ktlite.cache import PrefixCache, Tiers
 from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.checkpoint.unfinished import check_finished
 from ktlite.config import Config
+from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.engine import Engine
 from ktlite.engine.loading import load_runner
-from ktlite.engine.machine import CUDA_RUNTIME, GB, Machine, choose_device, confined_to, read_machine
-from ktlite.engine.plan import Plan, make_plan
-from ktlite.engine.plan.device import DeviceSizes
+from ktlite.engine.machine import choose_device, confined_to, read_machine
+from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.survey import Earlier, survey
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement
 from ktlite.experts.slots import Slots
-from ktlite.layers.family import PRECISIONS, Architecture, Numerics
-from ktlite.layers.state import State
+from ktlite.family.chat.constraint import Constraints
+from ktlite.family.contract import PRECISIONS, Architecture, Numerics
+from ktlite.family.state import State
 from ktlite.messages import Ready
 from ktlite.models import family_module
-from ktlite.scheduler.scheduler import Scheduler
-from ktlite.text.constraint import Constraints
+from ktlite.plan import Plan, make_plan
+from ktlite.plan.device import DeviceSizes
+from ktlite.plan.machine import CUDA_RUNTIME, GB, Machine
 
 log = logging.getLogger(__name__)
 

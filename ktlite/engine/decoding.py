@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ktlite.engine.outbox import Outbox
+from ktlite.engine.runner.decode import Forward
+from ktlite.engine.runner.inputs import LATEST, Feed
+from ktlite.engine.runner.runner import Runner
+from ktlite.engine.runner.sampler import Sample
+from ktlite.engine.scheduler.scheduler import Scheduler
+from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.errors import KtliteError
-from ktlite.runner.decode import Forward
-from ktlite.runner.inputs import LATEST, Feed
-from ktlite.runner.runner import Runner
-from ktlite.runner.sampler import Sample
-from ktlite.scheduler.scheduler import Scheduler
-from ktlite.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import msgspec
 from ktlite.engine.outbox import Outbox
 from ktlite.engine.prefilling import Prefilling
 from ktlite.engine.reply import Reply
-from ktlite.engine.speculation import Speculation
+from ktlite.engine.runner.runner import Runner
+from ktlite.engine.scheduler.scheduler import Scheduler
+from ktlite.engine.scheduler.sequence import Sequence
+from ktlite.engine.speculating import Speculation
+from ktlite.family.chat.constraint import Constraint
 from ktlite.messages import Generate, Output, Ready, Status, Steps, Survey
 from ktlite.profile.recorder import Recorder
-from ktlite.runner.runner import Runner
-from ktlite.scheduler.scheduler import Scheduler
-from ktlite.scheduler.sequence import Sequence
-from ktlite.text.constraint import Constraint
 
 _PREFILL_TURN_S = 0.1  # how long prefill may keep running streams waiting, give or take a layer
 _DECODE_SHARE = 0.2  # of the time that prefill took, what decode then gets

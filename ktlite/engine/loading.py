@@ -6,26 +6,26 @@ from dataclasses import replace
 import torch
 
 from cpu_experts.local import LocalExperts
-from gpu_attention.doorbell import collect_answers_twin, post_misses_twin
+from gpu_attention.experts.doorbell import collect_answers_twin, post_misses_twin
 from gpu_attention.kernels import Kernels
+from gpu_attention.tokens import pages_for
 from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
-from ktlite.checkpoint.weights import WeightReader
 from ktlite.config import Config
-from ktlite.engine.plan import TILE_TOKENS, MemoryPlan
+from ktlite.engine.runner.runner import Runner
+from ktlite.engine.runner.self_check import check_kernels
+from ktlite.engine.runner.watch import Watch
 from ktlite.experts.calibration import measure_rates
 from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
 from ktlite.experts.without_gpu import with_cpu_kernels
-from ktlite.layers.family import Architecture, Numerics
-from ktlite.layers.state import State
-from ktlite.layers.transfer import Uploader
-from ktlite.runner.runner import Runner
-from ktlite.runner.self_check import check_kernels
-from ktlite.runner.watch import Watch
-from ktlite.scheduler.sequence import pages_for
+from ktlite.family.contract import Architecture, Numerics
+from ktlite.family.state import State
+from ktlite.family.transfer import Uploader
+from ktlite.family.weights import WeightReader
+from ktlite.plan import TILE_TOKENS, MemoryPlan
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What this machine offers, as plain data for the plan."""
+"""Finding out what this machine offers, and choosing its device."""
 
 import logging
 import os
@@ -6,35 +6,19 @@ import shutil
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from cpu_experts.tiers import Tier, supported_tiers
-from cpu_experts.topology import Topology, read_topology
+from cpu_experts.tiers import supported_tiers
+from cpu_experts.topology import read_topology
 from ktlite.config import Config
 from ktlite.errors import ConfigError
+from ktlite.plan.machine import CUDA_RUNTIME, GB, Gpu, Machine
 
 log = logging.getLogger(__name__)
-
-GB = 1 << 30
-CUDA_RUNTIME = 640 << 20  # the context and the loaded kernels, which lie outside torch's allocator
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    memory: int  # bytes that we may use, CUDA's own included
-    node: int | None = None
-
-
-@dataclass(frozen=True)
-class Machine:
-    topology: Topology
-    tiers: tuple[Tier, ...]  # the fastest first
-    gpu: Gpu | None
 
 
 def choose_device(name: str) -> torch.device:

@@ -3,10 +3,10 @@
 import logging
 
 from ktlite.engine.reply import Reply
+from ktlite.engine.runner.sampler import UNREAD, Draw, Sample
+from ktlite.engine.scheduler.scheduler import Scheduler
+from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.messages import Output
-from ktlite.runner.sampler import UNREAD, Draw, Sample
-from ktlite.scheduler.scheduler import Scheduler
-from ktlite.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from gpu_attention.tokens import PAGE_TOKENS
-from ktlite.cache import SnapshotKind
+from ktlite.engine.cache import SnapshotKind
 from ktlite.engine.outbox import Outbox
-from ktlite.layers.batch import SnapshotOrder
-from ktlite.runner.prefill import Chunk
-from ktlite.runner.runner import Runner
-from ktlite.scheduler.chunking import Piece, long_pieces, short_pieces, snapshot_points
-from ktlite.scheduler.scheduler import Scheduler
-from ktlite.scheduler.sequence import Sequence
+from ktlite.engine.runner.prefill import Chunk
+from ktlite.engine.runner.runner import Runner
+from ktlite.engine.scheduler.chunking import Piece, long_pieces, short_pieces, snapshot_points
+from ktlite.engine.scheduler.scheduler import Scheduler
+from ktlite.engine.scheduler.sequence import Sequence
+from ktlite.family.batch import SnapshotOrder
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from ktlite.engine.runner.sampler import Draw
+from ktlite.family.chat.constraint import Constraint
 from ktlite.messages import Generate, Logprob
-from ktlite.runner.sampler import Draw
-from ktlite.text.constraint import Constraint
 
 
 class Reply:

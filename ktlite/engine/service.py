@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from cpu_experts.pools import PoolError
+from cpu_experts.pool.pools import PoolError
 from ktlite.config import Config
 from ktlite.engine.assembly import open_engine
 from ktlite.engine.engine import Engine

@@ -10,16 +10,16 @@ import numpy as np
 
 from cpu_experts.bandwidth import read_bandwidth
 from ktlite.config import Config
-from ktlite.engine.machine import Machine
-from ktlite.engine.plan import Plan
-from ktlite.engine.plan.device import DeviceSizes
+from ktlite.engine.runner.runner import Runner
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import with_draft_layers
-from ktlite.layers.family import Architecture
+from ktlite.family.contract import Architecture
 from ktlite.messages import Survey
+from ktlite.plan import Plan
+from ktlite.plan.device import DeviceSizes
+from ktlite.plan.machine import Machine
 from ktlite.profile.files import earlier_usage
 from ktlite.profile.format import Pool, Profile, Setup, Shape, Usage, encode
-from ktlite.runner.runner import Runner
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_attention.doorbell import EXPIRED, POSTED, TICKET, Doorbell, Fetches
+from gpu_attention.experts.doorbell import EXPIRED, POSTED, TICKET, Doorbell, Fetches
+from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
-from gpu_attention.router import Router, Routing
 from gpu_attention.tokens import FEW_TOKENS
 from ktlite.experts.host import HostExperts
 from ktlite.experts.slots import Slots
-from ktlite.layers.batch import Batch
+from ktlite.family.batch import Batch
 
 _DEADLINE_MS = 2000
 _EPOCH = 1 << 20  # tickets jump by this much after a failure, so that no late answer matches

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from cpu_experts.layout import ExpertLayout
-from cpu_experts.mailbox import Mailbox
-from cpu_experts.pools import Pools
+from cpu_experts.pool.mailbox import Mailbox
+from cpu_experts.pool.pools import Pools
 from cpu_experts.store import ExpertStore
 from cpu_experts.tiers import Tier
 from cpu_experts.topology import PoolSpec
 from ktlite.checkpoint.progress import progress
-from ktlite.layers.family import ExpertShape
+from ktlite.family.contract import ExpertShape
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from ktlite.experts.host import HostExperts
 from ktlite.experts.prefill import PrefillExperts, UploadRing
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates, fetch_shares, plan_layer
-from ktlite.layers.transfer import Uploader
+from ktlite.family.transfer import Uploader
 
 # In prefill the host waits for the pools, but not for uploads: behind those it can queue the next layer's kernels.
 _LAUNCH_S = 2e-3

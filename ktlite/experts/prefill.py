@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_attention.experts import pair_blocks
+from gpu_attention.experts.products import pair_blocks
+from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
-from gpu_attention.router import Router, Routing
 from ktlite.experts.host import HostExperts
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import LayerPlan
-from ktlite.layers.batch import Batch
-from ktlite.layers.transfer import Download, Uploader
+from ktlite.family.batch import Batch
+from ktlite.family.transfer import Download, Uploader
 
 Planner = Callable[[np.ndarray, np.ndarray], LayerPlan]  # of each expert's count, and whether it is resident
 Observer = Callable[[int, np.ndarray], None]  # of a layer and its experts [T, k]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpu_attention.experts import ExpertSlots
+from gpu_attention.experts.products import ExpertSlots
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement
 

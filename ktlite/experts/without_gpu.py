@@ -18,11 +18,11 @@ from cpu_experts.dense.attention import Places, attend
 from cpu_experts.dense.linear import multiply
 from cpu_experts.dense.tiles import STEP
 from cpu_experts.local import LocalExperts
-from gpu_attention.experts import ExpertSlots
+from gpu_attention.attention.paged_attention import paged_attention_twin
+from gpu_attention.dense.linear import Matrix, linear_twin, swiglu
+from gpu_attention.experts.products import ExpertSlots
+from gpu_attention.experts.router import Router, Routing, route_twin
 from gpu_attention.kernels import Kernels
-from gpu_attention.linear import Matrix, linear_twin, swiglu
-from gpu_attention.paged_attention import paged_attention_twin
-from gpu_attention.router import Router, Routing, route_twin
 from gpu_attention.tokens import PADDING_LANE, Tokens
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ import uvicorn
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from server.backend import Unavailable
-from server.errors import error_response
+from ktlite.server.backend import Unavailable
+from ktlite.server.errors import error_response
 
 _DOWNLOADING = "the model is still downloading"
 

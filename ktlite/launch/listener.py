@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ktlite.config import Config
 from ktlite.errors import ConfigError
-from server import ServerSettings
+from ktlite.server import ServerSettings
 
 
 def listen(config: Config) -> tuple[socket.socket, ServerSettings]:

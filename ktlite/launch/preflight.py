@@ -11,6 +11,7 @@ import msgspec
 from ktlite.checkpoint.headers import find_tensors
 from ktlite.checkpoint.locate import locate
 from ktlite.config import Config
+from ktlite.engine import rehearsal
 from ktlite.errors import ConfigError, KtliteError
 from ktlite.launch.sockets import socket_folder
 from ktlite.models import family_of
@@ -28,7 +29,7 @@ def _rehearse(config: Config) -> None:
     """A download can take hours, so plan first. That needs torch, which this process does without."""
     with socket_folder() as scratch:
         result = subprocess.run(
-            [sys.executable, "-P", "-m", "ktlite.tuning.rehearsal", str(os.getpid())],
+            [sys.executable, "-P", "-m", rehearsal.__name__, str(os.getpid())],
             input=msgspec.json.encode(config),
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(scratch)},

@@ -9,9 +9,9 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 
 from ktlite.checkpoint.locate import local_folder
-from ktlite.client import EngineClient
 from ktlite.config import Config
 from ktlite.errors import KtliteError
+from ktlite.frontend.engine_client import EngineClient
 from ktlite.launch.http import HttpServer, answering_downloading
 from ktlite.launch.listener import listen, url_of
 from ktlite.launch.preflight import obtain_model
@@ -19,8 +19,8 @@ from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
 from ktlite.launch.sockets import socket_folder
 from ktlite.launch.watching import SHUTDOWN_S, watch
 from ktlite.messages import Addresses
-from ktlite.reports.page import LiveReports
-from server import ServerSettings, create_app
+from ktlite.profile.report.page import LiveReports
+from ktlite.server import ServerSettings, create_app
 
 log = logging.getLogger(__name__)
 

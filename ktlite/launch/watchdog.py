@@ -35,11 +35,11 @@ STAGES = {
     "triton.compiler.compiler": _COMPILING,
     "triton.runtime.build": _COMPILING,
     "numba.core.dispatcher": _COMPILING,
-    "cpu_experts.pools": Stage("waiting for the expert pools", 1000),  # which have deadlines of their own
+    "cpu_experts.pool.pools": Stage("waiting for the expert pools", 1000),  # which have deadlines of their own
     "ktlite.engine.assembly": _LOADING,
     "ktlite.engine.prefilling": Stage("prefill", 180),
     "ktlite.engine.decoding": _DECODE,
-    "ktlite.engine.speculation": _DECODE,
+    "ktlite.engine.speculating": _DECODE,
     "ktlite.engine.service": Stage("scheduling", 60),
 }
 

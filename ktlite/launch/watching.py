@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ktlite.client import EngineClient
+from ktlite.frontend.engine_client import EngineClient
 from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
 from ktlite.launch.watchdog import TICK_S
 

@@ -13,15 +13,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
-from ktlite.client import EngineClient
 from ktlite.config import Config
 from ktlite.errors import KtliteError
+from ktlite.frontend.engine_client import EngineClient
 from ktlite.launch.scheduler import SchedulerProcess
 from ktlite.launch.sockets import socket_folder
 from ktlite.launch.watching import SHUTDOWN_S, watch
 from ktlite.messages import Addresses
-from server.backend import BackendError, Event, Finish, Prepared
-from server.generation import Job
+from ktlite.server.backend import BackendError, Event, Finish, Prepared
+from ktlite.server.generation import Job
 
 
 class Background:

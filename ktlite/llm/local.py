@@ -13,8 +13,8 @@ from ktlite.launch.preflight import obtain_model
 from ktlite.llm.background import Background
 from ktlite.llm.options import ChatOptions, Messages, Options, Prompt, chat_job, completion_job
 from ktlite.llm.replies import Piece, Reply
-from server.backend import CallArguments, CallStart, Delta, Event, Finish, Prepared
-from server.generation import Job
+from ktlite.server.backend import CallArguments, CallStart, Delta, Event, Finish, Prepared
+from ktlite.server.generation import Job
 
 _SERVE_ONLY = (
     "host",

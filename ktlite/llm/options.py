@@ -8,10 +8,10 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from ktlite.errors import KtliteError
-from server.backend import InvalidRequest
-from server.dialects.chat_request import ChatBody
-from server.dialects.completions import CompletionBody
-from server.generation import Job
+from ktlite.server.backend import InvalidRequest
+from ktlite.server.dialects.chat_request import ChatBody
+from ktlite.server.dialects.completions import CompletionBody
+from ktlite.server.generation import Job
 
 Prompt = str | list[int]
 Messages = str | Sequence[Mapping[str, Any]]

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from server.backend import CallStart, Delta, Finish
-from server.dialects.chat_request import ChatBody
-from server.dialects.choices import ChoicesReply
-from server.dialects.reply import Json, logprobs_entry
+from ktlite.server.backend import CallStart, Delta, Finish
+from ktlite.server.dialects.chat_request import ChatBody
+from ktlite.server.dialects.choices import ChoicesReply
+from ktlite.server.dialects.reply import Json, logprobs_entry
 
 
 @dataclass

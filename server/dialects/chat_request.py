@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from server.backend import Conversation, InvalidRequest, Message, ResponseFormat, Tool, ToolCall
-from server.dialects import fields
-from server.dialects.choices import ChoiceOptions
-from server.dialects.fields import EffortName, Name, Schema, ToolMode, first_given
-from server.generation import Job
+from ktlite.server.backend import Conversation, InvalidRequest, Message, ResponseFormat, Tool, ToolCall
+from ktlite.server.dialects import fields
+from ktlite.server.dialects.choices import ChoiceOptions
+from ktlite.server.dialects.fields import EffortName, Name, Schema, ToolMode, first_given
+from ktlite.server.generation import Job
 
 
 class CalledFunction(Struct):

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from server.backend import Delta
-from server.dialects.fields import Options, StopString, StopStrings
-from server.dialects.reply import Json, Reply
-from server.errors import openai_error
-from server.generation import Job
-from server.limits import MAX_CHOICES
+from ktlite.server.backend import Delta
+from ktlite.server.dialects.fields import Options, StopString, StopStrings
+from ktlite.server.dialects.reply import Json, Reply
+from ktlite.server.errors import openai_error
+from ktlite.server.generation import Job
+from ktlite.server.limits import MAX_CHOICES
 
 
 class StreamOptions(Struct):

@@ -4,12 +4,12 @@ import codecs
 from dataclasses import dataclass, field
 from typing import cast
 
-from server.backend import Delta, Echo, Finish, InvalidRequest, Logprobs, RawPrompt
-from server.dialects.choices import ChoiceOptions, ChoicesReply
-from server.dialects.fields import Count, Limit, TokenId, TopCount, first_given, refuse
-from server.dialects.reply import Json, finite_logprob, spelling
-from server.generation import Job
-from server.limits import MAX_CHOICES
+from ktlite.server.backend import Delta, Echo, Finish, InvalidRequest, Logprobs, RawPrompt
+from ktlite.server.dialects.choices import ChoiceOptions, ChoicesReply
+from ktlite.server.dialects.fields import Count, Limit, TokenId, TopCount, first_given, refuse
+from ktlite.server.dialects.reply import Json, finite_logprob, spelling
+from ktlite.server.generation import Job
+from ktlite.server.limits import MAX_CHOICES
 
 DEFAULT_MAX_TOKENS = 16
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from server import limits
-from server.backend import (
+from ktlite.server import limits
+from ktlite.server.backend import (
     MAX_TOP_LOGPROBS,
     Effort,
     GenerationRequest,
@@ -17,7 +17,7 @@ from server.backend import (
     Sampling,
     Tool,
 )
-from server.generation import Job
+from ktlite.server.generation import Job
 
 Schema = dict[str, Any]
 Count = Annotated[int, Meta(ge=0)]

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from server.backend import CallStart, Delta, Finish, Prepared, Usage
-from server.dialects.messages_request import MessagesBody
-from server.dialects.reply import Json, Reply
-from server.errors import anthropic_error
+from ktlite.server.backend import CallStart, Delta, Finish, Prepared, Usage
+from ktlite.server.dialects.messages_request import MessagesBody
+from ktlite.server.dialects.reply import Json, Reply
+from ktlite.server.errors import anthropic_error
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 DELTA_FIELDS = {

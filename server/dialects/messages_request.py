@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from server.backend import Conversation, Message, Tool, ToolCall
-from server.dialects import fields
-from server.dialects.fields import ToolMode, join_texts
-from server.generation import Job
+from ktlite.server.backend import Conversation, Message, Tool, ToolCall
+from ktlite.server.dialects import fields
+from ktlite.server.dialects.fields import ToolMode, join_texts
+from ktlite.server.generation import Job
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 WITHOUT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_reference", "tool_addition")

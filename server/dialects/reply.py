@@ -8,8 +8,19 @@ from typing import Any
 
 import msgspec
 
-from server.backend import CallArguments, CallStart, Candidate, Delta, Echo, Event, Finish, Logprobs, Prepared, Usage
-from server.generation import Job
+from ktlite.server.backend import (
+    CallArguments,
+    CallStart,
+    Candidate,
+    Delta,
+    Echo,
+    Event,
+    Finish,
+    Logprobs,
+    Prepared,
+    Usage,
+)
+from ktlite.server.generation import Job
 
 Json = dict[str, Any]
 

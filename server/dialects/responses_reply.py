@@ -6,12 +6,12 @@ from itertools import count
 
 import msgspec
 
-from server.backend import CallStart, Delta, Finish, Prepared
-from server.dialects.fields import arguments_text
-from server.dialects.reply import Json, Reply, logprobs_entry, new_id
-from server.dialects.responses_request import ResponsesBody
-from server.dialects.responses_tools import CUSTOM_INPUT, Callee
-from server.errors import message_of
+from ktlite.server.backend import CallStart, Delta, Finish, Prepared
+from ktlite.server.dialects.fields import arguments_text
+from ktlite.server.dialects.reply import Json, Reply, logprobs_entry, new_id
+from ktlite.server.dialects.responses_request import ResponsesBody
+from ktlite.server.dialects.responses_tools import CUSTOM_INPUT, Callee
+from ktlite.server.errors import message_of
 
 
 @dataclass

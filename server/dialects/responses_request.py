@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
-from server.dialects import fields
-from server.dialects.fields import Part, ToolMode, join_texts, text_of
-from server.dialects.responses_tools import CUSTOM_INPUT, Callee, ResponsesTool, flat_name
-from server.generation import Job
+from ktlite.server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
+from ktlite.server.dialects import fields
+from ktlite.server.dialects.fields import Part, ToolMode, join_texts, text_of
+from ktlite.server.dialects.responses_tools import CUSTOM_INPUT, Callee, ResponsesTool, flat_name
+from ktlite.server.generation import Job
 
 CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")

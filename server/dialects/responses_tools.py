@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from server.backend import Tool
-from server.dialects import fields
+from ktlite.server.backend import Tool
+from ktlite.server.dialects import fields
 
 ToolKind = Literal["function", "custom", "tool_search"]
 

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from server.backend import InvalidRequest, Prompt, RawPrompt
-from server.dialects.chat_request import ChatMessage, ChatOptions
-from server.dialects.fields import SOME_MESSAGES, TokenId
+from ktlite.server.backend import InvalidRequest, Prompt, RawPrompt
+from ktlite.server.dialects.chat_request import ChatMessage, ChatOptions
+from ktlite.server.dialects.fields import SOME_MESSAGES, TokenId
 
 
 class TokenizeBody(ChatOptions, kw_only=True):

@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import pytest
 
-from ktlite.text.tokenizer import Tokenizer
-from server import ServerSettings
+from ktlite.family.chat.tokenizer import Tokenizer
+from ktlite.server import ServerSettings
 from tests.clients.agents import AGENTS, CONTEXT, KEY
-from tests.ktlite.client.scripted_engine import scripted_server
-from tests.ktlite.text.checkpoints import real_v4, small_v4, spelt_out, vocab_size
+from tests.ktlite.family.chat.checkpoints import real_v4, small_v4, spelt_out, vocab_size
+from tests.ktlite.frontend.scripted_engine import scripted_server
 
 PING, FOLLOW_UP = "Ping the shell.", "Anything else?"
 ANSWER, FAREWELL = "The shell answered ✓", "Nothing else."

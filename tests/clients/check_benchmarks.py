@@ -14,7 +14,7 @@ import httpx
 import pytest
 
 from tests.clients.programs import from_pypi, run
-from tests.ktlite.text.checkpoints import real_granite
+from tests.ktlite.family.chat.checkpoints import real_granite
 
 NEW_TOKENS = 16
 

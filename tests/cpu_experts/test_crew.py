@@ -4,10 +4,10 @@ import time
 import numpy as np
 from numba import njit
 
+from cpu_experts.compiling.intrinsics import await_value, fetch_add
+from cpu_experts.compiling.native import inner
 from cpu_experts.crew import Crew, claim, together
 from cpu_experts.dense.linear import multiply
-from cpu_experts.intrinsics import await_value, fetch_add
-from cpu_experts.native import inner
 
 
 @inner

@@ -40,7 +40,7 @@ class Server:
 
     @property
     def pools(self):
-        return [child for child in self.scheduler.children() if "cpu_experts" in _or_gone(child.cmdline)]
+        return [child for child in self.scheduler.children() if "cpu_experts.pool" in _or_gone(child.cmdline)]
 
     def family(self):
         parent = psutil.Process(self.process.pid)

@@ -1,7 +1,7 @@
 """A random DeepSeek-V4 that can chat, and the flags under which its answers are exact."""
 
 from tests.checkpoints import write_v4
-from tests.ktlite.text.checkpoints import small_v4, vocab_size
+from tests.ktlite.family.chat.checkpoints import small_v4, vocab_size
 
 EXACT = ("--precision", "reference", "--gpu-experts", 3)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gpu_attention import drafts
-from gpu_attention.hyper_connection import HyperConnection
+from gpu_attention.dense.hyper_connection import HyperConnection
 from tests.gpu_attention.batches import BF16, DEVICE, F32, on_gpu
 from tests.gpu_attention.compilation import assert_fits_blackwell
 

@@ -5,7 +5,7 @@ import httpx
 import openai
 import pytest
 
-from server import ServerSettings
+from ktlite.server import ServerSettings
 from tests.server.live_server import serving, wait_until
 from tests.server.scripted_backend import ScriptedBackend
 

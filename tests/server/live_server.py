@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from server import create_app
+from ktlite.server import create_app
 
 
 def wait_until(condition, seconds=20):

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from dataclasses import dataclass
 
-from server.backend import (
+from ktlite.server.backend import (
     CallArguments,
     CallStart,
     Candidate,

@@ -2,7 +2,7 @@ import anthropic
 import openai
 import pytest
 
-from server.backend import BackendError
+from ktlite.server.backend import BackendError
 from tests.server.scripted_backend import say
 from tests.server.traffic import BODIES, HELLO, frames
 

@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from server.backend import Stats
+from ktlite.server.backend import Stats
 from tests.server.traffic import BODIES
 
 

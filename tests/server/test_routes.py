@@ -1,6 +1,6 @@
 import pytest
 
-from server.backend import Health
+from ktlite.server.backend import Health
 from tests.server.traffic import BODIES, HELLO
 
 

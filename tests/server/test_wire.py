@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server.backend import InvalidRequest
-from server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
-from server.wire import decode
+from ktlite.server.backend import InvalidRequest
+from ktlite.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from ktlite.server.wire import decode
 from tests.server.traffic import BODIES
 
 JSON = {"content-type": "application/json; charset=utf-8"}

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 from benchmarks.request_size import CASES, LIMITS, USUAL, handle, peak_bytes, request
-from ktlite.chat.prompter import Prompter
-from server.backend import InvalidRequest
-from tests.ktlite.text.checkpoints import small_v4
+from ktlite.frontend.prompter import Prompter
+from ktlite.server.backend import InvalidRequest
+from tests.ktlite.family.chat.checkpoints import small_v4
 
 
 @pytest.fixture(scope="module")

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from gpu_attention.compressor import Compressor
+from gpu_attention.attention.compressor import Compressor
+from gpu_attention.attention.sparse_attention import Memory
 from gpu_attention.kernels import Kernels
-from gpu_attention.sparse_attention import Memory
 from gpu_attention.tokens import Tokens
-from ktlite.checkpoint.weights import WeightReader
-from ktlite.layers.batch import Tile
-from ktlite.layers.state import State
+from ktlite.family.batch import Tile
+from ktlite.family.state import State
+from ktlite.family.weights import WeightReader
 from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config
 from ktlite.models.deepseek_v4.rope import rotary_frequencies
 

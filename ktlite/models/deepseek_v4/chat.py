@@ -5,13 +5,13 @@ from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
+from ktlite.family.chat.chat_format import ChatFormat, Piece, Rendered, Sampled, Schemas, in_call_order, shown_text
+from ktlite.family.chat.lark import Lark
+from ktlite.family.chat.reply import ReplySyntax
+from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.models.deepseek_v4 import dsml, dsml_reader
 from ktlite.models.deepseek_v4.chat_head import write_head
-from ktlite.text.chat_format import ChatFormat, Piece, Rendered, Sampled, Schemas, in_call_order, shown_text
-from ktlite.text.lark import Lark
-from ktlite.text.reply import ReplySyntax
-from ktlite.text.tokenizer import Tokenizer
-from server.backend import Conversation, Effort, Message
+from ktlite.server.backend import Conversation, Effort, Message
 
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"

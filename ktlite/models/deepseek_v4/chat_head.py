@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 
 import deepseek_recipe as recipe
 
-from ktlite.text.chat_format import Piece, list_tools
-from ktlite.text.json_text import to_json
-from server.backend import Effort, ResponseFormat, Tool
+from ktlite.family.chat.chat_format import Piece, list_tools
+from ktlite.family.chat.json_text import to_json
+from ktlite.server.backend import Effort, ResponseFormat, Tool
 
 _SYSTEM, _TOOL, _SCHEMA, _USER = "@system@", "@tool@", "@schema@", "@user@"
 _SLOT = re.compile(rf'({_SYSTEM})|^.*({_TOOL}).*$|\{{"({_SCHEMA})".*\}}', re.MULTILINE)

@@ -14,11 +14,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ktlite.text.calls import properties, required_names
-from ktlite.text.chat_format import Piece, Schemas
-from ktlite.text.json_text import from_json, to_json
-from ktlite.text.lark import Lark, control, literal, one_of
-from server.backend import ToolCall
+from ktlite.family.chat.calls import properties, required_names
+from ktlite.family.chat.chat_format import Piece, Schemas
+from ktlite.family.chat.json_text import from_json, to_json
+from ktlite.family.chat.lark import Lark, control, literal, one_of
+from ktlite.server.backend import ToolCall
 
 SPELLING = "｜DSML｜"
 CALLS_LEAD = "\n\n<"

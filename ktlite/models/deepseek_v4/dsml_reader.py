@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ktlite.family.chat.calls import Call, Markup, Reading, properties
+from ktlite.family.chat.reply import CALL_TOKEN, START
 from ktlite.models.deepseek_v4.dsml import CALLS_LEAD, SPELLING
 from ktlite.models.deepseek_v4.dsml_values import read_value
-from ktlite.text.calls import Call, Markup, Reading, properties
-from ktlite.text.reply import CALL_TOKEN, START
 
 OPENERS = tuple(CALLS_LEAD[skipped:] + CALL_TOKEN for skipped in range(len(CALLS_LEAD)))
 

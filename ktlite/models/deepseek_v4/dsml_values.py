@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ktlite.text.json_text import NOT_JSON, from_json
+from ktlite.family.chat.json_text import NOT_JSON, from_json
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from gpu_attention.sparse_attention import Memory
+from gpu_attention.attention.sparse_attention import Memory
 from gpu_attention.tokens import Tokens
-from ktlite.layers.batch import Batch, Tile
-from ktlite.layers.family import Drafts
+from ktlite.family.batch import Batch, Tile
+from ktlite.family.contract import Drafts
 from ktlite.models.deepseek_v4.attention import Attention
 from ktlite.models.deepseek_v4.layer import Carried, Layer, Parts, Vocabulary
 

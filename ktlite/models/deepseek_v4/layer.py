@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from gpu_attention.hyper_connection import STREAMS, HyperConnection, Streams
+from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection, Streams
+from gpu_attention.experts.router import Router
 from gpu_attention.kernels import Kernels
-from gpu_attention.router import Router
-from ktlite.checkpoint.weights import WeightReader
-from ktlite.layers.batch import Batch
-from ktlite.layers.state import State
+from ktlite.family.batch import Batch
+from ktlite.family.state import State
+from ktlite.family.weights import WeightReader
 from ktlite.models.deepseek_v4.attention import Attention
 from ktlite.models.deepseek_v4.config import Config
 

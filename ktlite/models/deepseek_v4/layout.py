@@ -2,11 +2,11 @@
 
 import torch
 
-from gpu_attention.cache_rows import key_row, vector_row
-from gpu_attention.hyper_connection import STREAMS
+from gpu_attention.attention.cache_rows import key_row, vector_row
+from gpu_attention.dense.hyper_connection import STREAMS
 from gpu_attention.tokens import PAGE_TOKENS
-from ktlite.layers.family import Numerics
-from ktlite.layers.state import Field, Ring, StateLayout
+from ktlite.family.contract import Numerics
+from ktlite.family.state import Field, Ring, StateLayout
 from ktlite.models.deepseek_v4.config import DENSE_RATIO, SPARSE_RATIO, Config, DraftKind, compressor_channels
 
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint.checkpoint import Checkpoint
-from ktlite.checkpoint.weights import WeightReader, not_finite
-from ktlite.layers.family import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
-from ktlite.layers.state import State, StateLayout
+from ktlite.family.contract import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
+from ktlite.family.state import State, StateLayout
+from ktlite.family.weights import WeightReader, not_finite
 from ktlite.models.deepseek_v4.config import Config, DraftKind
 from ktlite.models.deepseek_v4.layer import Parts
 from ktlite.models.deepseek_v4.layout import state_layout

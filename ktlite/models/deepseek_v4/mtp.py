@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_attention.hyper_connection import STREAMS, Streams
+from gpu_attention.dense.hyper_connection import STREAMS, Streams
 from gpu_attention.tokens import Tokens
-from ktlite.layers.batch import Batch, Tile
-from ktlite.layers.family import Drafts
+from ktlite.family.batch import Batch, Tile
+from ktlite.family.contract import Drafts
 from ktlite.models.deepseek_v4.layer import Carried, Layer, Parts, Vocabulary
 
 

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import torch
 from torch import Tensor
 
-from ktlite.layers.batch import Batch
+from ktlite.family.batch import Batch
 from ktlite.models.deepseek_v4.config import DraftKind
 from ktlite.models.deepseek_v4.dspark import DSpark
 from ktlite.models.deepseek_v4.layer import Carried, Layer, Parts, Vocabulary

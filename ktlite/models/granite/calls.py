@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ktlite.text.calls import Call, Markup, Reading
-from ktlite.text.chat_format import Schemas
-from ktlite.text.json_text import NOT_JSON, from_json, json_at, to_json
-from ktlite.text.lark import Lark, control, literal, one_of
-from ktlite.text.reply import CALL_TOKEN, START
-from server.backend import ToolCall
+from ktlite.family.chat.calls import Call, Markup, Reading
+from ktlite.family.chat.chat_format import Schemas
+from ktlite.family.chat.json_text import NOT_JSON, from_json, json_at, to_json
+from ktlite.family.chat.lark import Lark, control, literal, one_of
+from ktlite.family.chat.reply import CALL_TOKEN, START
+from ktlite.server.backend import ToolCall
 
 SPELLING = "<|tool_call|>"
 

@@ -5,14 +5,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ktlite.family.chat.chat_format import (
+    ChatFormat,
+    Rendered,
+    Sampled,
+    Schemas,
+    describe_tool,
+    in_call_order,
+    shown_text,
+)
+from ktlite.family.chat.json_text import to_json
+from ktlite.family.chat.lark import Lark
+from ktlite.family.chat.reply import ReplySyntax
+from ktlite.family.chat.template import ChatTemplate, Slots
+from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.models.granite import calls
-from ktlite.text.chat_format import ChatFormat, Rendered, Sampled, Schemas, describe_tool, in_call_order, shown_text
-from ktlite.text.json_text import to_json
-from ktlite.text.lark import Lark
-from ktlite.text.reply import ReplySyntax
-from ktlite.text.template import ChatTemplate, Slots
-from ktlite.text.tokenizer import Tokenizer
-from server.backend import Conversation, Message
+from ktlite.server.backend import Conversation, Message
 
 
 def chat_format(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> ChatFormat:

@@ -8,9 +8,9 @@ from cpu_experts.quantize import quantize_mxfp4
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.checkpoint.checkpoint import Checkpoint, Expected
-from ktlite.checkpoint.weights import WeightReader, not_finite
-from ktlite.layers.family import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
-from ktlite.layers.state import Field, State, StateLayout
+from ktlite.family.contract import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
+from ktlite.family.state import Field, State, StateLayout
+from ktlite.family.weights import WeightReader, not_finite
 from ktlite.models.granite.config import Config
 from ktlite.models.granite.network import Network
 

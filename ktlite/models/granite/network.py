@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from gpu_attention.experts.router import Router
 from gpu_attention.kernels import Kernels
-from gpu_attention.router import Router
-from ktlite.checkpoint.weights import WeightReader
-from ktlite.layers.batch import Batch
-from ktlite.layers.state import State
+from ktlite.family.batch import Batch
+from ktlite.family.state import State
+from ktlite.family.weights import WeightReader
 from ktlite.models.granite.config import Config
 
 

@@ -6,9 +6,9 @@ import time
 
 
 def install():
+    from ktlite.engine.runner.decode import Decoder
+    from ktlite.engine.runner.prefill import Prefiller
     from ktlite.launch.watchdog import STAGES
-    from ktlite.runner.decode import Decoder
-    from ktlite.runner.prefill import Prefiller
 
     STAGES["ktlite.engine.decoding"] = STAGES["ktlite.engine.decoding"]._replace(patience_s=1)
     start, forward, delays = Decoder.start, Prefiller.forward, [4]

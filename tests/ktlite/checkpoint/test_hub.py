@@ -7,9 +7,9 @@ from huggingface_hub import constants
 
 from ktlite.checkpoint.locate import locate
 from ktlite.config import Config
+from ktlite.engine.headers import describe_without_weights
 from ktlite.errors import CheckpointError
 from ktlite.models import family_of
-from ktlite.tuning.headers import describe_without_weights
 from tests.ktlite.checkpoint.stand_in_hub import MODEL, serving_hub
 
 SHARD = "model-00002-of-00004.safetensors"

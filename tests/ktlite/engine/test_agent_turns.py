@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
-from ktlite.text.tokenizer import Tokenizer
-from tests.ktlite.client import test_agent_turns as agents
-from tests.ktlite.client.scripted_engine import scripted_server
+from ktlite.family.chat.tokenizer import Tokenizer
 from tests.ktlite.engine.small_models import Model
-from tests.ktlite.text.checkpoints import small_granite, spelt_out, vocab_size
+from tests.ktlite.family.chat.checkpoints import small_granite, spelt_out, vocab_size
+from tests.ktlite.frontend import test_agent_turns as agents
+from tests.ktlite.frontend.scripted_engine import scripted_server
 
 
 @pytest.mark.parametrize("agent", [agents.chat_agent, agents.messages_agent, agents.responses_agent])

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ktlite.engine.machine import GB
-from ktlite.scheduler import chunking
+from ktlite.engine.scheduler import chunking
+from ktlite.plan.machine import GB
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.small_models import Model, cold_logits, flush_device, resume
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ktlite.bench.synthetic import write_checkpoint
 from ktlite.engine import loading
 from ktlite.errors import KtliteError
 from ktlite.messages import Sampling
+from ktlite.tools.synthetic import write_checkpoint
 from tests.checkpoints import V4, random_ids
 from tests.ktlite.engine.harness import DEVICES, running
 

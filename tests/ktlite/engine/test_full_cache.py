@@ -50,7 +50,7 @@ def test_a_reply_may_fill_the_whole_cache_and_context(cpu_model):
 
 
 def test_requests_that_are_set_aside_resume_with_the_same_tokens(model, caplog):
-    caplog.set_level(logging.INFO, "ktlite.scheduler")
+    caplog.set_level(logging.INFO, "ktlite.engine.scheduler")
     requests = [
         {"prompt": random_ids(120 + seed, seed), "sampling": Sampling(seed=seed, frequency_penalty=1), "logprobs": 0}
         for seed in range(4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ktlite.layers.family import Numerics
+from ktlite.family.contract import Numerics
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.harness import DEVICES, largest_error, median_error, running
 

@@ -11,11 +11,12 @@ from cpu_experts.topology import PoolSpec
 from ktlite.checkpoint.checkpoint import Checkpoint
 from ktlite.config import load_config
 from ktlite.engine.assembly import describe_model
-from ktlite.engine.machine import GB, choose_device, read_machine
-from ktlite.engine.plan import make_plan
+from ktlite.engine.machine import choose_device, read_machine
 from ktlite.errors import ConfigError
 from ktlite.experts.host import HostExperts
-from ktlite.layers.family import PRECISIONS, ExpertShape
+from ktlite.family.contract import PRECISIONS, ExpertShape
+from ktlite.plan import make_plan
+from ktlite.plan.machine import GB
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.harness import DEVICES, largest_error, running
 

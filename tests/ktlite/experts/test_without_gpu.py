@@ -9,9 +9,9 @@ import torch
 from cpu_experts.layout import ExpertLayout
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier
+from gpu_attention.dense.linear import Matrix
+from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
-from gpu_attention.linear import Matrix
-from gpu_attention.router import Router, Routing
 from gpu_attention.tokens import PADDING_LANE
 from ktlite.experts.without_gpu import with_cpu_kernels
 from tests.gpu_attention import batches

@@ -1,6 +1,6 @@
 import pytest
 
-from ktlite.bench.synthetic import write_checkpoint
+from ktlite.tools.synthetic import write_checkpoint
 
 
 @pytest.fixture(scope="session")

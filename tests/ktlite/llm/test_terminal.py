@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from ktlite.cli.chat import command
-from server import ServerSettings
-from server.backend import BackendError
+from ktlite.server import ServerSettings
+from ktlite.server.backend import BackendError
 from tests.server.live_server import serving, wait_until
 from tests.server.scripted_backend import ANSWER, ScriptedBackend, finish, say
 

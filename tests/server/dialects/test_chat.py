@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from server.backend import Delta, Message, ResponseFormat, Sampling, Tool, ToolCall
+from ktlite.server.backend import Delta, Message, ResponseFormat, Sampling, Tool, ToolCall
 from tests.server.scripted_backend import TWO_CALLS, WEATHER, finish, scored
 from tests.server.traffic import HELLO, frames
 

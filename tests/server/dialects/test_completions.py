@@ -1,6 +1,6 @@
 import pytest
 
-from server.backend import Delta, Echo, RawPrompt
+from ktlite.server.backend import Delta, Echo, RawPrompt
 from tests.server.scripted_backend import finish, say, scored
 from tests.server.traffic import frames
 

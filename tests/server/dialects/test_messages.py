@@ -1,6 +1,6 @@
 import pytest
 
-from server.backend import Message, ResponseFormat, Tool, ToolCall
+from ktlite.server.backend import Message, ResponseFormat, Tool, ToolCall
 from tests.server.scripted_backend import TWO_CALLS, WEATHER, finish, say
 from tests.server.traffic import HELLO, frames
 

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from server.backend import Delta, Message, ResponseFormat, Tool, ToolCall
+from ktlite.server.backend import Delta, Message, ResponseFormat, Tool, ToolCall
 from tests.server.scripted_backend import TWO_CALLS, WEATHER, call, finish, say, scored
 from tests.server.traffic import HELLO, frames
 

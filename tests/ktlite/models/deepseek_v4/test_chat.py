@@ -3,9 +3,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from server.backend import Message, ResponseFormat, Tool, ToolCall
-from tests.ktlite.chat.conversations import GREP, READ, TOOLS, FrontEnd, chat, user
-from tests.ktlite.text.checkpoints import V4_SPECIAL, V4_UNFLAGGED, real_v4, small_v4
+from ktlite.server.backend import Message, ResponseFormat, Tool, ToolCall
+from tests.ktlite.family.chat.checkpoints import V4_SPECIAL, V4_UNFLAGGED, real_v4, small_v4
+from tests.ktlite.frontend.conversations import GREP, READ, TOOLS, FrontEnd, chat, user
 
 BOS, EOS = V4_SPECIAL
 

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktlite.models.deepseek_v4.dsml import write_calls
-from server.backend import ToolCall
-from tests.ktlite.chat.conversations import TOOLS, FrontEnd, chat
-from tests.ktlite.text.checkpoints import small_v4, spelt_out
+from ktlite.server.backend import ToolCall
+from tests.ktlite.family.chat.checkpoints import small_v4, spelt_out
+from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
 
 D = "｜DSML｜"
 OPEN, CLOSE = f"\n\n<{D}tool_calls>\n", f"</{D}tool_calls>"

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ktlite.chat.conversations import TOOLS, FrontEnd, chat
-from tests.ktlite.text.checkpoints import small_granite, spelt_out
+from tests.ktlite.family.chat.checkpoints import small_granite, spelt_out
+from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
 
 T = "<|tool_call|>"
 GOOD = '{"name": "read_file", "arguments": {"path": "}]é"}}'

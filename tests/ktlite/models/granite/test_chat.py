@@ -3,10 +3,10 @@ import json
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ktlite.text.chat_format import describe_tool
-from server.backend import InvalidRequest, Message, Tool, ToolCall
-from tests.ktlite.chat.conversations import TOOLS, FrontEnd, chat, user
-from tests.ktlite.text.checkpoints import GRANITE_SPECIAL, real_granite, small_granite
+from ktlite.family.chat.chat_format import describe_tool
+from ktlite.server.backend import InvalidRequest, Message, Tool, ToolCall
+from tests.ktlite.family.chat.checkpoints import GRANITE_SPECIAL, real_granite, small_granite
+from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat, user
 
 SYSTEM = Message(role="system", content="Be brief. ")
 CALLING = Message(role="assistant", tool_calls=(ToolCall(id="a", name="grep", arguments='{"pattern":"<é>"}'),))

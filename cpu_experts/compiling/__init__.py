@@ -1,0 +1,1 @@
+"""What the kernels are written with: numba's settings, vector loops in LLVM, and atomic words."""

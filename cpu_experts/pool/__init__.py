@@ -1,0 +1,1 @@
+"""The pool processes, and the scheduler's handle on them."""

@@ -1,0 +1,86 @@
+"""A leader and its helper threads, who join each job that it opens.
+
+Helpers sleep on a futex, except during a burst, when they spin and the leader watches the doorbell. Nobody waits for
+a helper that has not joined, so one that is slow to wake or has lost its core holds nothing up.
+"""
+
+import numpy as np
+
+from cpu_experts.compiling.intrinsics import await_value, fetch_add, load, sleep_while, spin, store, wake_all
+from cpu_experts.compiling.native import entry
+from cpu_experts.kernels.job import WORD_PITCH, Job, aligned_zeros, plan, work
+
+RESTING, BURSTING, DISBANDED = range(3)
+
+# _ROUND changes whenever helpers should look up, and is odd while a job is open. _INSIDE counts those at work.
+_ROUND, _INSIDE, _MODE = np.arange(3) * WORD_PITCH
+
+
+def create_signals() -> np.ndarray:
+    return aligned_zeros(3 * WORD_PITCH, np.int32)
+
+
+@entry
+def set_mode(signals: np.ndarray, mode: int) -> None:
+    store(signals, _MODE, mode)
+    fetch_add(signals, _ROUND, 2)
+    wake_all(signals, _ROUND)
+
+
+@entry
+def lead(
+    signals: np.ndarray, job: Job, x: np.ndarray, experts: np.ndarray, weights: np.ndarray, out: np.ndarray
+) -> bool:
+    """Compute out[:len(experts)]. False, with nothing written, if an expert is out of range."""
+    if not plan(job, x, experts, weights):
+        return False
+    facts = job.facts[0]
+    shared = facts.threads > 1 and facts.groups > 0
+    if shared:
+        fetch_add(signals, _ROUND, 1)
+        if load(signals, _MODE) != BURSTING:
+            wake_all(signals, _ROUND)
+    work(job, np.int64(0), out)
+    if shared:
+        fetch_add(signals, _ROUND, 1)
+        nothing = np.int64(0)
+        await_value(signals, _INSIDE, nothing, nothing, nothing)
+    return True
+
+
+@entry
+def assist(signals: np.ndarray, job: Job, thread: int, out: np.ndarray) -> None:
+    """A helper's whole life."""
+    seen, spins = np.int32(0), np.int64(0)
+    while True:
+        current, mode = load(signals, _ROUND), load(signals, _MODE)
+        if mode == DISBANDED:
+            return
+        if current != seen and current & 1:
+            fetch_add(signals, _INSIDE, 1)
+            # The leader closes a job and then waits for _INSIDE to empty, so one still open now cannot be replaced.
+            if load(signals, _ROUND) == current:
+                work(job, thread, out)
+            fetch_add(signals, _INSIDE, -1)
+            seen, spins = current, np.int64(0)
+        elif mode == BURSTING:
+            spins = spin(spins)
+        else:
+            sleep_while(signals, _ROUND, current)
+
+
+@entry
+def answer_doorbell(signals: np.ndarray, job: Job, doorbell: tuple, payload: tuple, out: np.ndarray) -> None:
+    """Lead a job for each ticket that differs from the last one answered, until the burst ends."""
+    (request, tokens, done), (x, experts, weights) = doorbell, payload
+    spins = np.int64(0)
+    while load(signals, _MODE) == BURSTING:
+        ticket = load(request, 0)
+        if ticket == done[0]:
+            spins = spin(spins)
+            continue
+        count = load(tokens, 0)
+        if not (0 <= count <= len(x) and lead(signals, job, x, experts[:count], weights[:count], out)):
+            out[:] = np.nan
+        store(done, 0, ticket)
+        spins = np.int64(0)

@@ -1,0 +1,1 @@
+"""Attention and what it remembers: windows, pages, compressed entries and the indexer."""

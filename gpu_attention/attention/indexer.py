@@ -1,0 +1,169 @@
+"""The lightning indexer, which chooses the entries that a token attends to."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_attention.attention.cache_rows import load_keys, paged_rows, store_keys
+from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencies
+from gpu_attention.attention.row_codec import page_rows, read_keys, rounded_like_keys
+from gpu_attention.attention.top_entries import SEGMENT, Shortlists, keep_best
+from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
+
+
+class _Tile(NamedTuple):
+    keys: int
+    tokens: int  # that share the unpacked keys, in prefill
+    warps: int
+    stages: int
+
+
+_DECODE_TILE = _Tile(64, 1, 4, 1)
+_PREFILL_TILE = _Tile(128, 64, 4, 3)
+_FLOAT32_TILE = _Tile(32, 16, 8, 1)
+_DECODE_PROGRAMS = 512
+_DECODE_HEADS, _PREFILL_HEADS = 1, 8  # for each warp that turns queries
+_TWIN_KEYS = 1024
+
+
+def select_entries_twin(
+    queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, count: int
+) -> Tensor:
+    """The `count` best visible entries of each token, as int32 [T, count] in rising order, and then -1.
+
+    queries is [T, H, d], not yet turned, and head_weights float32 [T, H]; both may be ranges of wider rows.
+    keys is [pages, PAGE_TOKENS / ratio, row]. Of equal scores the earlier entry wins.
+    """
+    ratio, width = PAGE_TOKENS // keys.shape[1], queries.shape[2]
+    turned = load_keys(store_keys(rotate_tail(queries, tokens.positions, frequencies), keys.dtype), width)
+    selected = torch.full((len(tokens), count), -1, dtype=torch.int32, device=queries.device)
+    for run in tokens.runs:
+        stored = load_keys(paged_rows(keys, tokens.page_table, run, run.end // ratio), width)
+        weights = head_weights[run.span, :, None]
+        scores = torch.cat(
+            [((turned[run.span] @ part.T).relu() * weights).sum(1) for part in stored.split(_TWIN_KEYS)], 1
+        )
+        visible = (tokens.positions[run.span, None] + 1) // ratio
+        scores.masked_fill_(torch.arange(len(stored), device=keys.device) >= visible, -torch.inf)
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
+        selected[run.span, : best.shape[1]] = torch.where(best < visible, best, -1)
+    return selected
+
+
+def select_entries(
+    queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, count: int
+) -> Tensor:
+    """Decode scores all entries in one pass. Prefill takes a segment in each, so that its scratch does not grow."""
+    ratio, decoding = PAGE_TOKENS // keys.shape[1], len(tokens) <= FEW_TOKENS
+    most = max(tokens.longest // ratio, 1)
+    segments = triton.cdiv(most, SEGMENT) if decoding else 1
+    best = Shortlists.empty(segments + 1, len(tokens), count, queries.device)
+    scores = best.scores.new_empty((len(tokens), segments * SEGMENT))
+    turned = _turn_queries(queries, keys.dtype == torch.uint8, frequencies, tokens)
+    for first in range(0, most, scores.shape[1]):
+        _score(turned, head_weights, keys, tokens, count, first, min(most - first, scores.shape[1]), scores)
+        keep_best(best, scores, first, tokens.positions, ratio, decoding)
+    return best.entries[0]
+
+
+def _turn_queries(queries: Tensor, rounds: bool, frequencies: Tensor, tokens: Tokens) -> Tensor:
+    count, heads, width = queries.shape
+    turned = queries.new_empty(queries.shape, dtype=torch.bfloat16 if rounds else torch.float32)
+    head_block = _DECODE_HEADS if count <= FEW_TOKENS else _PREFILL_HEADS
+    _turn_kernel[(count, triton.cdiv(heads, head_block))](
+        queries, queries.stride(0), queries.stride(1), frequencies, tokens.positions, turned, heads, width,
+        2 * len(frequencies), triton.next_power_of_2(width), head_block, num_warps=1, launch_pdl=starts_early(),
+    )  # fmt: skip
+    return turned
+
+
+def _score(
+    turned: Tensor,
+    head_weights: Tensor,
+    keys: Tensor,
+    tokens: Tokens,
+    count: int,
+    first: int,
+    most: int,
+    out: Tensor,
+) -> None:
+    """Score entries `first` onward, of which no token sees more than `most`."""
+    (_, heads, width), decoding = turned.shape, len(tokens) <= FEW_TOKENS
+    tile = _FLOAT32_TILE if keys.dtype == torch.float32 else _DECODE_TILE if decoding else _PREFILL_TILE
+    group, programs = tile.tokens, triton.cdiv(most, tile.keys)
+    if decoding:
+        group, programs = 1, min(programs, triton.cdiv(_DECODE_PROGRAMS, len(tokens)))
+    _score_kernel[(programs, triton.cdiv(len(tokens), group))](
+        turned, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), tokens.positions,
+        tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out, len(tokens), first, out.shape[1],
+        COUNT=count, PAGE_ROWS=keys.shape[1], RATIO=PAGE_TOKENS // keys.shape[1], HEADS=heads, WIDTH=width,
+        HEAD_BLOCK=max(triton.next_power_of_2(heads), 16), BLOCK=max(triton.next_power_of_2(width), 16), KEYS=tile.keys,
+        GROUP=group, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _turn_kernel(
+    queries: tl.tensor, query_stride: int, head_stride: int, frequencies: tl.tensor, positions: tl.tensor,
+    turned: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    inside = (heads < HEADS) & (columns < WIDTH)
+    position, rates = tl.load(positions + token), tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
+    query = tl.load(queries + token * query_stride + heads * head_stride + columns, inside, 0.0).to(tl.float32)
+    query = rotated(query, position, rates)
+    if turned.dtype.element_ty != tl.float32:
+        query = rounded_like_keys(query)
+    tl.store(turned + (token * HEADS + heads) * WIDTH + columns, query, inside)
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "token_count", "first"],
+    do_not_specialize_on_alignment=["positions", "lanes", "page_table"],
+)
+def _score_kernel(
+    turned: tl.tensor, head_weights: tl.tensor, weight_stride: int, keys: tl.tensor, page_stride: int, row_stride: int,
+    positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int, scores: tl.tensor,
+    token_count: int, first: int, span: int, COUNT: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A group of one run's tokens, against every so many tiles of the keys that the last of them sees."""
+    await_inputs()
+    leader = tl.program_id(1).to(tl.int64) * GROUP
+    members = 1 if GROUP == 1 else tl.minimum(token_count - tl.program_id(1) * GROUP, GROUP)
+    visible = (tl.load(positions + leader) + members) // RATIO
+    table = page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
+    end = tl.where(visible > COUNT, tl.minimum(visible - first, span), 0)
+    for offset in range(tl.program_id(0) * KEYS, end, tl.num_programs(0) * KEYS):
+        places = offset + tl.arange(0, KEYS)
+        if GROUP == 1:  # A lone query is asked for first, so that it arrives with the keys.
+            query, weights = _load_query(turned, head_weights, weight_stride, leader, HEADS, WIDTH, HEAD_BLOCK, BLOCK)
+        rows = page_rows(keys, page_stride, row_stride, table, first + places, places < end, PAGE_ROWS)
+        tile = read_keys(rows, places < end, WIDTH, BLOCK)
+        for member in range(members):
+            token = leader + member
+            if GROUP > 1:
+                query, weights = _load_query(
+                    turned, head_weights, weight_stride, token, HEADS, WIDTH, HEAD_BLOCK, BLOCK
+                )
+            matches = tl.maximum(tl.dot(tile, query, input_precision="ieee"), 0.0)
+            totals = tl.sum(matches * weights, 1)
+            tl.store(scores + token * span + places, tl.where(totals == totals, totals, float("inf")))
+
+
+@triton.jit
+def _load_query(
+    turned: tl.tensor, head_weights: tl.tensor, weight_stride: int, token: tl.tensor, HEADS: tl.constexpr,
+    WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    heads, columns = tl.arange(0, HEAD_BLOCK)[None, :], tl.arange(0, BLOCK)[:, None]
+    query = tl.load(turned + (token * HEADS + heads) * WIDTH + columns, (heads < HEADS) & (columns < WIDTH), 0.0)
+    return query, tl.load(head_weights + token * weight_stride + heads, heads < HEADS, 0.0)

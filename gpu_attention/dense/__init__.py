@@ -1,0 +1,1 @@
+"""What every token passes through: dense products, norms and hyper-connections."""

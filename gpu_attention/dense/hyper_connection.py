@@ -1,0 +1,214 @@
+"""Hyper-connections: a token's state is four streams, which each sublayer reads from and writes to by learned gates."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_attention.attention.operands import computed_once
+from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.dense.norm import normed, rms
+from gpu_attention.dense.sinkhorn import sinkhorn, sinkhorn_twin
+from gpu_attention.tokens import FEW_TOKENS
+
+STREAMS = 4
+# A slice of the channels leaves a row of partial sums for each token: the 24 logits, then the sum of squares.
+_SUMS = tl.constexpr(32)
+_SQUARES = tl.constexpr(24)
+
+
+class _Tile(NamedTuple):
+    tokens: int
+    channels: int  # at a time
+    slices: int  # at most
+    gate_tokens: int  # for each program that runs Sinkhorn
+    write_warps: int
+    read_warps: int
+    stages: int
+
+
+_DECODE_TILE = _Tile(FEW_TOKENS, 32, 128, 1, 4, 4, 1)
+_PREFILL_TILE = _Tile(32, 32, 16, 32, 4, 8, 2)
+
+
+@dataclass(frozen=True)
+class HyperConnection:
+    """All float32. The 24 gates are 4 to read, 4 to write, and 4 × 4 to mix."""
+
+    projection: Tensor  # [24, 4 D]
+    base: Tensor  # [24]
+    scale: Tensor  # [3]
+    norm: Tensor  # [D]
+    norm_eps: float
+    gate_eps: float
+    sinkhorn_rounds: int
+
+
+class Streams(NamedTuple):
+    values: Tensor  # [T, 4, D]
+    gates: Tensor | None = None  # float32 [T, 20]: how the next update is written (4) and mixed (source × destination)
+
+
+def hyper_connect_twin(streams: Streams, update: Tensor | None, weights: HyperConnection) -> tuple[Streams, Tensor]:
+    """End one sublayer by writing its `update` [T, D] (float32 or the streams' type), and give the next its input."""
+    values = streams.values
+    if update is not None and streams.gates is not None:
+        write, mix = streams.gates[:, :STREAMS], streams.gates[:, STREAMS:].unflatten(1, (STREAMS, STREAMS))
+        values = (write[:, :, None] * update.float()[:, None] + mix.mT @ values.float()).to(values.dtype)
+
+    logits = rms(values.flatten(1), weights.norm_eps) @ weights.projection.T
+    sizes = [STREAMS, STREAMS, STREAMS * STREAMS]
+    read, write, mix = (
+        part * scale + base
+        for part, scale, base in zip(logits.split(sizes, 1), weights.scale, weights.base.split(sizes), strict=True)
+    )
+    x = ((read.sigmoid() + weights.gate_eps)[:, :, None] * values.float()).sum(1)
+    mix = sinkhorn_twin(mix.unflatten(1, (STREAMS, STREAMS)), weights.sinkhorn_rounds, weights.gate_eps)
+    gates = torch.cat([2 * write.sigmoid(), mix.flatten(1)], 1)
+    return Streams(values, gates), (rms(x, weights.norm_eps) * weights.norm).to(values.dtype)
+
+
+def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnection) -> tuple[Streams, Tensor]:
+    old, (count, _, width) = streams.values, streams.values.shape
+    tile = _DECODE_TILE if count <= FEW_TOKENS else _PREFILL_TILE
+    steps = triton.cdiv(width, tile.channels * tile.slices)
+    slices = triton.cdiv(width, tile.channels * steps)
+    if streams.gates is None:
+        update = None
+    values = old if update is None else old.new_empty(old.shape)
+    sums = old.new_empty((count, slices, _SUMS.value), dtype=torch.float32)
+    _write_kernel[(slices, triton.cdiv(count, tile.tokens))](
+        old, old.stride(0), old.stride(1), None if update is None else streams.gates, update,
+        0 if update is None else update.stride(0), values, weights.projection, sums, count, width, slices, steps,
+        tile.tokens, tile.channels, num_warps=tile.write_warps, num_stages=tile.stages, launch_pdl=starts_early(),
+    )  # fmt: skip
+    gates, x = sums.new_empty((count, 20)), old.new_empty((count, width))
+    gate_programs = triton.cdiv(count, tile.gate_tokens)
+    _read_kernel[(gate_programs + count,)](
+        values, values.stride(0), values.stride(1), sums, weights.base, weights.scale, weights.norm, weights.norm_eps,
+        weights.gate_eps, gates, x, count, weights.sinkhorn_rounds, width, triton.next_power_of_2(width), slices,
+        triton.next_power_of_2(slices), tile.gate_tokens, num_warps=tile.read_warps, launch_pdl=starts_early(),
+    )  # fmt: skip
+    return Streams(values, gates), x
+
+
+@triton.jit(do_not_specialize=["count"])
+def _write_kernel(
+    old: tl.tensor, token_stride: int, stream_stride: int, gates: tl.tensor, update: tl.tensor, update_stride: int,
+    new: tl.tensor, projection: tl.tensor, sums: tl.tensor, count: int, WIDTH: tl.constexpr, SLICES: tl.constexpr,
+    STEPS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the update into a slice of the streams' channels, and project that slice."""
+    await_inputs()
+    tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    present, outputs = tokens < count, tl.arange(0, _SUMS)[None, :]
+    if update is not None:
+        gate = _token_gates(gates + tokens * 20, present)
+    logits, squares = tl.zeros((TOKENS, _SUMS), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
+    for step in range(STEPS):
+        channels = (tl.program_id(0) * STEPS + step) * CHANNELS + tl.arange(0, CHANNELS)
+        columns, inside = channels[None, :], present & (channels[None, :] < WIDTH)
+        sources = projection + outputs * (4 * WIDTH) + channels[:, None]
+        matrices = _four_loads(sources, WIDTH, (outputs < _SQUARES) & (channels[:, None] < WIDTH))
+        streams = _four_loads(old + tokens * token_stride + columns, stream_stride, inside)
+        if update is not None:
+            change = tl.load(update + tokens * update_stride + columns, inside, 0.0).to(tl.float32)
+        for j in tl.static_range(4):
+            if update is None:
+                stream = streams[j]
+            else:
+                mixed = gate[j] * change
+                for i in tl.static_range(4):
+                    mixed += gate[4 + 4 * i + j] * streams[i].to(tl.float32)
+                stream = mixed.to(new.dtype.element_ty)
+                tl.store(new + (tokens * 4 + j) * WIDTH + columns, stream, inside)
+            squares += stream.to(tl.float32) * stream.to(tl.float32)
+            logits = _project(computed_once(stream), matrices[j], logits)
+    logits = tl.where(outputs == _SQUARES, tl.sum(squares, 1, keep_dims=True), logits)
+    tl.store(sums + (tokens * SLICES + tl.program_id(0)) * _SUMS + outputs, logits, present)
+
+
+@triton.jit
+def _token_gates(rows: tl.tensor, present: tl.tensor) -> tl.tuple:
+    gates = _four_loads(rows, 1, present)
+    for source in tl.static_range(4):
+        gates += _four_loads(rows + 4 + 4 * source, 1, present)
+    return gates
+
+
+@triton.jit
+def _four_loads(first: tl.tensor, stride: int, inside: tl.tensor) -> tl.tuple:
+    return (
+        tl.load(first, inside, 0.0),
+        tl.load(first + stride, inside, 0.0),
+        tl.load(first + 2 * stride, inside, 0.0),
+        tl.load(first + 3 * stride, inside, 0.0),
+    )
+
+
+@triton.jit
+def _project(stream: tl.tensor, matrix: tl.tensor, logits: tl.tensor) -> tl.tensor:
+    if stream.dtype == tl.float32:
+        logits = tl.dot(stream, matrix, logits, input_precision="ieee")
+    else:
+        # Two bfloat16 terms keep 16 bits of each weight.
+        coarse = matrix.to(stream.dtype)
+        fine = (matrix - coarse.to(tl.float32)).to(stream.dtype)
+        logits = tl.dot(stream, computed_once(fine), tl.dot(stream, computed_once(coarse), logits))
+    return logits
+
+
+@triton.jit(do_not_specialize=["count"])
+def _read_kernel(
+    values: tl.tensor, token_stride: int, stream_stride: int, sums: tl.tensor, base: tl.tensor, scale: tl.tensor,
+    norm: tl.tensor, norm_eps: float, gate_eps: float, gates: tl.tensor, x: tl.tensor, count: int,
+    ROUNDS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SLICES: tl.constexpr, SLICE_BLOCK: tl.constexpr,
+    GATE_TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first programs make the next gates, which is a long chain of small steps. The others each read a token."""
+    await_inputs()
+    program = tl.program_id(0).to(tl.int64)
+    token = program - tl.cdiv(count, GATE_TOKENS)
+    outputs = tl.arange(0, _SUMS)[None, :]
+    if token < 0:
+        tokens = program * GATE_TOKENS + tl.arange(0, GATE_TOKENS)
+        present = tokens < count
+        logits = _logits(sums, tl.minimum(tokens, count - 1), base, scale, norm_eps, WIDTH, SLICES, SLICE_BLOCK)
+        writes = present[:, None] & (outputs >= 4) & (outputs < 8)
+        tl.store(gates + tokens[:, None] * 20 + (outputs - 4), 2 * tl.sigmoid(logits), writes)
+        mix = sinkhorn(logits, 8, ROUNDS, gate_eps)
+        for cell in tl.static_range(16):
+            tl.store(gates + tokens * 20 + 4 + cell, mix[cell], present)
+    else:
+        columns = tl.arange(0, BLOCK)
+        streams = _four_loads(values + token * token_stride + columns, stream_stride, columns < WIDTH)
+        gains = tl.load(norm + columns, columns < WIDTH)
+        own = _logits(sums, token + tl.arange(0, 1), base, scale, norm_eps, WIDTH, SLICES, SLICE_BLOCK)
+        reads = tl.sigmoid(own) + gate_eps
+        total = tl.zeros((BLOCK,), tl.float32)
+        for i in tl.static_range(4):
+            total += tl.sum(tl.sum(tl.where(outputs == i, reads, 0.0), 1), 0) * streams[i].to(tl.float32)
+        tl.store(x + token * WIDTH + columns, normed(total, norm_eps, WIDTH) * gains, columns < WIDTH)
+
+
+@triton.jit
+def _logits(
+    sums: tl.tensor, tokens: tl.tensor, base: tl.tensor, scale: tl.tensor, eps: float, WIDTH: tl.constexpr,
+    SLICES: tl.constexpr, SLICE_BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[tokens, _SUMS], of which the first 24 columns are the gates' logits."""
+    outputs = tl.arange(0, _SUMS)[None, :]
+    offsets, gains = tl.load(base + outputs, outputs < _SQUARES, 0.0), tl.load(scale + tl.minimum(outputs // 4, 2))
+    sums += tokens[:, None] * (SLICES * _SUMS) + outputs
+    if tokens.shape[0] == 1:
+        slices = tl.arange(0, SLICE_BLOCK)[:, None]
+        totals = tl.sum(tl.load(sums + slices * _SUMS, slices < SLICES, 0.0), 0, keep_dims=True)
+    else:  # One slice at a time, so that it is the tokens that Triton spreads over the threads.
+        totals = tl.load(sums)
+        for later in tl.static_range(1, SLICES):
+            totals += tl.load(sums + later * _SUMS)
+    squares = tl.sum(tl.where(outputs == _SQUARES, totals, 0.0), 1, keep_dims=True)
+    return totals * tl.rsqrt(squares / (4 * WIDTH) + eps) * gains + offsets

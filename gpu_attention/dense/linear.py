@@ -1,0 +1,140 @@
+"""Products with dense weights, which stay in the type they were stored in."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpu_attention.dense.linear_kernels import matrix_product, vector_product
+from gpu_attention.formats.numbers import expand_scales
+from gpu_attention.tokens import FEW_TOKENS
+
+_SLAB_WEIGHTS = 1 << 24  # that the twin expands at a time. A whole head would take gigabytes
+
+
+@dataclass(frozen=True)
+class Matrix:
+    values: Tensor  # [out, in]: float8_e4m3fn, bfloat16, float16 or float32
+    scales: Tensor | None = None  # for FP8, E8M0 bytes [out / block, in / block]
+
+    def expand(self, rows: slice = slice(None)) -> Tensor:
+        values = self.values[rows].float()
+        if self.scales is None:
+            return values
+        scales = expand_scales(self.scales).repeat_interleave(len(self.values) // len(self.scales), 0)[rows]
+        return (values.view(*scales.shape, -1) * scales[:, :, None]).flatten(1)
+
+
+def linear_twin(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
+    """x [T, groups × in] to [T, out]. Each group of inputs meets its own share of the rows."""
+    outputs, width = matrix.values.shape
+    share, slab = outputs // groups, _SLAB_WEIGHTS // width
+    y = x.new_empty(len(x), outputs, dtype=dtype)
+    for group, inputs in enumerate(x.float().chunk(groups, 1)):
+        for first in range(group * share, (group + 1) * share, slab):
+            rows = slice(first, min(first + slab, (group + 1) * share))
+            y[:, rows] = inputs @ matrix.expand(rows).T
+    return y
+
+
+def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def gated_linear_twin(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
+    """SwiGLU of a matrix that holds the gate's rows and then as many up rows."""
+    gate, up = linear_twin(x, matrix, torch.float32).chunk(2, 1)
+    return swiglu(gate, up, limit).to(x.dtype)
+
+
+def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
+    return _product(x, matrix, dtype or x.dtype, groups, None)
+
+
+def gated_linear(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
+    return _product(x, matrix, x.dtype, 1, float(limit))
+
+
+class VectorTile(NamedTuple):
+    rows: int
+    warps: int
+    chunk: int
+
+
+class MatrixTile(NamedTuple):
+    rows: int
+    tokens: int
+    step: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def _vector_tile(matrix: Matrix, parts: int) -> VectorTile:
+    rows, width = matrix.values.shape
+    if matrix.scales is None:
+        return VectorTile(rows=parts, warps=4 if width > 1024 else 2, chunk=8)
+    return VectorTile(rows=4 if rows >= 2048 else 2, warps=1 if width <= 1024 else 2 if width <= 2048 else 4, chunk=16)
+
+
+def _matrix_tile(x: Tensor, matrix: Matrix) -> MatrixTile:
+    """Runs of 8, 16, 17, 128 and 2,048 tokens reach every tile that a matrix can get."""
+    count, rows, size = len(x), len(matrix.values), matrix.values.itemsize
+    if x.dtype == torch.float32 or size == 4:
+        return MatrixTile(64, 32, 32, 1, 4, 2)
+    if count <= FEW_TOKENS:
+        tokens = 8 if count <= 8 else 16
+        if rows > 8192:
+            return MatrixTile(64, tokens, 256 // size, 1, 4, 3)
+        return (
+            MatrixTile(32, tokens, 512 // size, 4, 4, 3)
+            if rows > 4096
+            else MatrixTile(16, tokens, 512 // size, 4, 4, 5)
+        )
+    if count <= 64 and rows <= 8192:
+        return MatrixTile(32, 32, 512 // size, 4, 4, 3)
+    if count > 128 and min(count, 2048) * rows >= 90 * 128 * 256:  # enough large tiles to occupy most of a card
+        return MatrixTile(128, 256, 64, 1, 8, 3)
+    if count > 64 and rows > 2048:
+        return MatrixTile(64, 128, 128 // size, 1, 4, 3)
+    return MatrixTile(64, 64, 128 // size, 1, 4, 4)
+
+
+def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
+    if (matrix.values.dtype == torch.float8_e4m3fn) != (matrix.scales is not None):
+        raise ValueError("FP8 weights need scales, and no other weights have them")
+    if matrix.scales is None:
+        return None
+    (rows, spare_rows), (columns, spare_columns) = map(divmod, matrix.values.shape, matrix.scales.shape)
+    if spare_rows or spare_columns or columns < 16 or columns.bit_count() != 1 or not matrix.scales.is_contiguous():
+        raise ValueError(
+            f"scales {list(matrix.scales.shape)} must be contiguous and cut weights {list(matrix.values.shape)} "
+            "into equal blocks whose width is a power of two from 16 on"
+        )
+    return rows, columns
+
+
+def _product(x: Tensor, matrix: Matrix, dtype: torch.dtype, groups: int, limit: float | None) -> Tensor:
+    (rows, width), count, parts = matrix.values.shape, len(x), 1 if limit is None else 2
+    if x.shape[1:] != (groups * width,) or rows % (groups * parts):
+        raise ValueError(f"inputs {list(x.shape)} do not fit weights {[rows, width]} in {groups * parts} share(s)")
+    if x.stride(1) != 1 or not matrix.values.is_contiguous():
+        raise ValueError("a product needs contiguous weights, and inputs with contiguous rows")
+    outputs, block = rows // (groups * parts), _scale_block(matrix)
+    y = torch.empty(count, groups * outputs, dtype=dtype, device=x.device)
+    tile = _vector_tile(matrix, parts) if count == 1 else _matrix_tile(x, matrix)
+    tiles = -(-outputs * parts // tile.rows)
+    operands = x, matrix.values, matrix.scales, y, limit
+    alike = math.gcd(block[0], outputs, tile.rows // parts) if block else 1
+    shape = outputs, width, block, alike, tile.rows
+    if isinstance(tile, VectorTile):
+        step = min(32 * tile.warps * tile.chunk, max(1 << (width - 1).bit_length(), tile.chunk))
+        vector_product[tiles, groups](*operands, *shape, step, tile.chunk, num_warps=tile.warps)
+    else:
+        matrix_product[-(-count // tile.tokens), tiles, groups](
+            *operands, count, x.stride(0), *shape, tile.step, tile.tokens, tile.splits,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return y

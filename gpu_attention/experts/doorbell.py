@@ -1,0 +1,233 @@
+"""Handing a few tokens' missed experts to the CPU pools, and taking their answers, from inside a CUDA graph."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_attention.experts.router import Routing
+
+# The words of `Doorbell.state`. POSTED has a bit for each token with work for the pools; only their rows cross PCIe.
+# EXPIRED stays set, and skips every later wait, until the host clears it.
+TICKET, POSTED, EXPIRED = 0, 1, 2
+_TICKET, _POSTED, _EXPIRED = tl.constexpr(TICKET), tl.constexpr(POSTED), tl.constexpr(EXPIRED)
+_COLLECT_SPAN = 1024
+
+
+@dataclass(frozen=True)
+class Doorbell:
+    """All but `state` is pinned host memory that the pools share. Without `request` and `done`, the host rings."""
+
+    state: Tensor  # int32 [3]
+    request: Tensor | None  # int32 [1]: the ticket of the posted work
+    done: Tensor | None  # int32 [pools, line]: first, the ticket that each pool answered last
+    tokens: Tensor  # int32 [1]
+    experts: Tensor  # int32 [capacity, k]: places in the store, or -1
+    weights: Tensor  # float32 [capacity, k]
+    x: Tensor  # float32 [capacity, D]
+    answers: Tensor  # float32 [pools, capacity, D]
+    deadline_ms: int
+
+
+@dataclass(frozen=True)
+class Fetches:
+    """The misses that cross PCIe instead, into the slots from `first_slot` on."""
+
+    share: Tensor  # int32 [T × k + 1]: how many to fetch, by the number of distinct missed experts
+    orders: Tensor  # int32 [1 + slots]: how many to fetch now, and then their places in the store
+    first_slot: int
+
+
+def post_misses_twin(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
+    """Share the misses between PCIe and the pools, and give the places with the fetched experts' slots filled in.
+
+    `homes` (int32 [experts]) holds the places of the layer's experts in the store.
+    """
+    experts, places = routing.experts.cpu().numpy(), routing.places.cpu().numpy().copy()
+    home_of = homes.cpu().numpy()
+    for_pools = (experts >= 0) & (places < 0)
+    missed = list(dict.fromkeys(experts[for_pools].tolist()))
+    fetches.orders[0] = fetched = int(fetches.share[len(missed)])
+    for rank, expert in enumerate(missed[:fetched]):
+        fetches.orders[1 + rank] = int(home_of[expert])
+        places[for_pools & (experts == expert)] = fetches.first_slot + rank
+    for_pools &= places < 0
+    posted = [] if int(bell.state[EXPIRED]) else np.flatnonzero(for_pools.any(1)).tolist()
+    bell.state[POSTED] = sum(1 << token for token in posted)
+    if posted:
+        bell.tokens[0] = len(x)
+        bell.experts.numpy()[: len(x)] = (home_of[experts] + 1) * for_pools - 1
+        bell.weights[: len(x)] = routing.weights
+        for token in posted:
+            bell.x[token] = x[token]
+        if bell.request is not None:
+            bell.state[TICKET] += 1
+            bell.request[0] = bell.state[TICKET]
+    return torch.from_numpy(places).to(x.device)
+
+
+def collect_answers_twin(bell: Doorbell, out: Tensor) -> None:
+    """Wait for the pools, if anything was posted, and add their answers to `out` (float32 [T, D])."""
+    ticket, posted, _ = bell.state.tolist()
+    if not posted:
+        return
+    deadline = time.monotonic() + bell.deadline_ms / 1000
+    while bell.done is not None and (bell.done.numpy()[:, 0] != ticket).any():
+        if time.monotonic() > deadline:
+            bell.state[EXPIRED] = 1
+            return
+        time.sleep(0)
+    for token in (token for token in range(len(out)) if posted >> token & 1):
+        for answer in bell.answers[:, token]:
+            out[token] += answer.to(out.device)
+
+
+@triton.jit
+def _system_fence() -> None:
+    tl.inline_asm_elementwise("fence.acq_rel.sys; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _nanoseconds() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, is_pure=False, pack=1)
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "first_slot"],
+    do_not_specialize_on_alignment=["experts_in", "places_in", "weights_in", "homes", "share"],
+)
+def _post_misses(
+    x: tl.tensor,
+    experts_in: tl.tensor,
+    places_in: tl.tensor,
+    weights_in: tl.tensor,
+    homes: tl.tensor,
+    places_out: tl.tensor,
+    share: tl.tensor,
+    orders: tl.tensor,
+    state: tl.tensor,
+    request: tl.tensor,
+    mail_tokens: tl.tensor,
+    mail_experts: tl.tensor,
+    mail_weights: tl.tensor,
+    mail_x: tl.tensor,
+    tokens: int,
+    first_slot: int,
+    TOP_K: tl.constexpr,
+    PAIR_SPAN: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    HIDDEN_SPAN: tl.constexpr,
+) -> None:
+    pairs = tl.arange(0, PAIR_SPAN)
+    real = pairs < tokens * TOP_K
+    experts, places = tl.load(experts_in + pairs, real, -1), tl.load(places_in + pairs, real, -1)
+    weights = tl.load(weights_in + pairs, real)
+    ticket, expired = tl.load(state + _TICKET) + 1, tl.load(state + _EXPIRED)
+    missed = (experts >= 0) & (places < 0)
+    home = tl.load(homes + experts, missed, -1)
+    # An expert is ranked by its first missed pair. One promoted during routing may have both hits and misses.
+    alike = missed[None, :] & (experts[:, None] == experts[None, :])
+    first = tl.min(tl.where(alike, pairs[None, :], PAIR_SPAN), 1)
+    leads = missed & (first == pairs)
+    rank = tl.sum((leads[None, :] & (pairs[None, :] < first[:, None])).to(tl.int32), 1)
+    fetched = tl.load(share + tl.sum(leads.to(tl.int32)))
+    tl.store(orders, fetched)
+    tl.store(orders + 1 + rank, home, leads & (rank < fetched))
+    tl.store(places_out + pairs, tl.where(missed & (rank < fetched), first_slot + rank, places), real)
+
+    for_pools = missed & (rank >= fetched) & (expired == 0)
+    posted = tl.reduce_or(tl.where(for_pools, 1 << (pairs // TOP_K), 0), 0)
+    tl.store(state + _POSTED, posted)
+    if posted != 0:
+        tl.store(mail_tokens, tokens)
+        tl.store(mail_experts + pairs, tl.where(for_pools, home, -1), real)
+        tl.store(mail_weights + pairs, weights, real)
+        channels = tl.arange(0, HIDDEN_SPAN)
+        for token in range(tokens):
+            if (posted >> token) & 1:
+                at = token * HIDDEN + channels
+                tl.store(mail_x + at, tl.load(x + at, channels < HIDDEN).to(tl.float32), channels < HIDDEN)
+        if request is not None:
+            _system_fence()
+            tl.debug_barrier()
+            tl.store(state + _TICKET, ticket)
+            tl.store(request, ticket)
+
+
+@triton.jit(do_not_specialize=["deadline_ms"])
+def _collect_answers(
+    state: tl.tensor,
+    done: tl.tensor,
+    answers: tl.tensor,
+    out: tl.tensor,
+    hidden: int,
+    done_stride: int,
+    answer_stride: int,
+    deadline_ms: int,
+    POOLS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    token, channels = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    if (tl.load(state + _POSTED) >> token) & 1:
+        if done is not None:
+            ticket = tl.load(state + _TICKET)
+            deadline = _nanoseconds() + deadline_ms.to(tl.int64) * 1_000_000  # type: ignore[attr-defined]
+            for pool in tl.static_range(POOLS):
+                answered = tl.load(done + pool * done_stride, volatile=True)
+                while (answered != ticket) & (_nanoseconds() < deadline):
+                    answered = tl.load(done + pool * done_stride, volatile=True)
+                tl.store(state + _EXPIRED, 1, answered != ticket)
+        at, inside = token * hidden + channels, channels < hidden
+        total = tl.load(out + at, inside)
+        for pool in tl.static_range(POOLS):
+            total += tl.load(answers + pool * answer_stride + at, inside, volatile=True)
+        tl.store(out + at, total, inside)
+
+
+def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
+    (tokens, hidden), top_k = x.shape, routing.experts.shape[1]
+    places = torch.empty_like(routing.places)
+    _post_misses[(1,)](
+        x,
+        *routing,
+        homes,
+        places,
+        fetches.share,
+        fetches.orders,
+        bell.state,
+        bell.request,
+        bell.tokens,
+        bell.experts,
+        bell.weights,
+        bell.x,
+        tokens,
+        fetches.first_slot,
+        top_k,
+        triton.next_power_of_2(tokens) * triton.next_power_of_2(top_k),
+        hidden,
+        triton.next_power_of_2(hidden),
+        num_warps=8,
+    )
+    return places
+
+
+def collect_answers(bell: Doorbell, out: Tensor) -> None:
+    tokens, hidden = out.shape
+    # Every warp polls across PCIe, so there are few of them.
+    _collect_answers[(triton.cdiv(hidden, _COLLECT_SPAN), tokens)](
+        bell.state,
+        bell.done,
+        bell.answers,
+        out,
+        hidden,
+        0 if bell.done is None else bell.done.stride(0),
+        bell.answers.stride(0),
+        bell.deadline_ms,
+        len(bell.answers),
+        _COLLECT_SPAN,
+        num_warps=1,
+    )

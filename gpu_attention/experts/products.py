@@ -1,0 +1,224 @@
+"""MXFP4 experts in the GPU's slots."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_attention.dense.linear import swiglu
+from gpu_attention.experts import one_token
+from gpu_attention.experts import pair_kernels as kernels
+from gpu_attention.experts.slot_layout import padded
+from gpu_attention.formats.numbers import FP4_BLOCK, unpack_fp4
+from gpu_attention.tokens import FEW_TOKENS
+
+logger = logging.getLogger(__name__)
+
+BLOCK_PAIRS = 128
+
+
+@dataclass(frozen=True)
+class ExpertSlots:
+    """A slot is an expert's slices end to end. Each slice is a small expert, and their outputs add up.
+
+    A slice of width w holds gate [w, D], up [w, D] and down [D, w] as FP4 codes, and then their scales in that order.
+    """
+
+    memory: Tensor  # uint8 [slots, bytes]
+    hidden: int
+    widths: tuple[int, ...]  # multiples of 32
+    limit: float  # SwiGLU's clamp, or infinity
+
+    def expand(self, slot: int) -> Iterator[list[Tensor]]:
+        """Each slice's gate, up and down in float32."""
+        sizes = [width * self.hidden // per_byte for width in self.widths for per_byte in [2] * 3 + [FP4_BLOCK] * 3]
+        parts = self.memory[slot].split(sizes)
+        for index, width in enumerate(self.widths):
+            codes, scales = parts[6 * index : 6 * index + 3], parts[6 * index + 3 : 6 * index + 6]
+            yield [
+                unpack_fp4(matrix.view(rows, -1), exponents.view(rows, -1))
+                for matrix, exponents, rows in zip(codes, scales, (width, width, self.hidden), strict=True)
+            ]
+
+
+def _expert(x: Tensor, weights: Tensor, slots: ExpertSlots, slot: int) -> Tensor:
+    x = x.float()
+    y = torch.zeros_like(x)
+    for gate, up, down in slots.expand(slot):
+        y += (weights[:, None] * swiglu(x @ gate.T, x @ up.T, slots.limit)) @ down.T
+    return y
+
+
+def mix_experts_twin(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    """For few tokens: add to `out` (float32 [T, D]) the experts in slots `places` (int32 [T, k], negative for none)."""
+    for slot in places[places >= 0].unique().tolist():
+        tokens, choices = torch.nonzero(places == slot, as_tuple=True)
+        out.index_add_(0, tokens, _expert(x[tokens], weights[tokens, choices], slots, slot))
+
+
+def pair_blocks(slots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Cut runs of pairs, `counts[i]` for `slots[i]`, into int32 rows of (slot, first pair, pairs) of one block each."""
+    blocks = -(-counts // BLOCK_PAIRS)
+    owner = np.repeat(np.arange(len(slots)), blocks)
+    skipped = (np.arange(len(owner)) - (np.cumsum(blocks) - blocks)[owner]) * BLOCK_PAIRS
+    first = (np.cumsum(counts) - counts)[owner] + skipped
+    return np.stack([slots[owner], first, np.minimum(counts[owner] - skipped, BLOCK_PAIRS)], 1).astype(np.int32)
+
+
+def grouped_experts_twin(
+    x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+) -> None:
+    """For many tokens: write each pair's weighted expert output to its row of `out` ([T × k, D], of x's type).
+
+    A pair is token × k + choice. `pairs` (int32) are sorted by expert, and `blocks` come from `pair_blocks`.
+    """
+    for slot, first, count in blocks.tolist():
+        chosen = pairs[first : first + count].long()
+        out[chosen] = _expert(x[chosen // weights.shape[1]], weights.flatten()[chosen], slots, slot).to(out.dtype)
+
+
+def sum_pairs_twin(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
+    """Add to `out` (float32 [T, D]) the rows of `grouped_experts` that are `written` (int32 [T, k], 0 or 1)."""
+    rows = pair_outputs.unflatten(0, written.shape).float()
+    out += torch.where(written[:, :, None] != 0, rows, 0).sum(1)
+
+
+class PairTile(NamedTuple):
+    pairs: int
+    rows: int
+    step: int
+    warps: int
+    stages: int
+
+
+class TokenTile(NamedTuple):
+    rows: int
+    warps: int
+
+
+_MIX_TILE = PairTile(8, 64, 256, 4, 3)
+# A block goes to the first tile that holds its pairs.
+_GROUPED_TILES = _MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
+_GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 1), TokenTile(8, 2)
+_BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
+
+
+def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    """A single bfloat16 token is rounded to int8 for each 32 values before both products, as in the CPU pools."""
+    _check(x, slots, places, weights, out)
+    if len(x) > FEW_TOKENS:
+        raise ValueError(f"mix_experts takes up to {FEW_TOKENS} tokens, not {len(x)}: use grouped_experts")
+    if len(x) == 1:
+        _mix_one_token(x, places, weights, slots, out)
+        return
+    tile, count = _MIX_TILE, places.numel()
+    blocks, pairs = places.new_empty(count, 3), places.new_empty(count)
+    inputs = x.new_empty(count, tile.pairs, padded(slots.hidden))
+    kernels.plan_mix[count,](
+        x, places, blocks, pairs, inputs, count, slots.hidden, places.shape[1], tile.pairs,
+        1 << (FEW_TOKENS * places.shape[1] - 1).bit_length(),
+    )  # fmt: skip
+    pair_outputs = out.new_empty(count, slots.hidden)
+    _run_blocks(inputs, pairs, blocks, weights, slots, pair_outputs, (tile,))
+    _sum_pairs(pair_outputs, places, 0, out)
+
+
+def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    _check(x, slots, pairs, blocks, weights, out)
+    for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
+        some = blocks[first : first + _BLOCKS_AT_ONCE]
+        inputs = x.new_empty(len(some), BLOCK_PAIRS, padded(slots.hidden))
+        kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](x, pairs, some, inputs, slots.hidden, weights.shape[1], 4)
+        _run_blocks(inputs, pairs, some, weights, slots, out, _GROUPED_TILES)
+
+
+def sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
+    _require_contiguous(pair_outputs, written, out)
+    _sum_pairs(pair_outputs, written, 1, out)
+
+
+def _sum_pairs(pair_outputs: Tensor, marks: Tensor, least_mark: int, out: Tensor) -> None:
+    (count, hidden), step = out.shape, 1024
+    kernels.add_pairs[count, -(-hidden // step)](pair_outputs, marks, out, hidden, marks.shape[1], least_mark, step)
+
+
+def _require_contiguous(*tensors: Tensor) -> None:
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        raise ValueError("the expert kernels need contiguous tensors")
+
+
+def _check(x: Tensor, slots: ExpertSlots, *others: Tensor) -> None:
+    _require_contiguous(x, *others)
+    if x.shape[1] != slots.hidden or any(size % FP4_BLOCK for size in (slots.hidden, *slots.widths)):
+        raise ValueError(
+            f"inputs {list(x.shape)} must be {slots.hidden} wide, and that and the slices' widths {slots.widths} "
+            f"must be multiples of {FP4_BLOCK}"
+        )
+    memory, size = slots.memory, 3 * sum(slots.widths) * slots.hidden // FP4_BLOCK * 17
+    if memory.shape[1] != size or memory.stride(1) != 1 or memory.stride(0) % 16 or memory.data_ptr() % 16:
+        raise ValueError(f"each slot must be {size} contiguous bytes that start at a multiple of 16")
+
+
+def _mix_one_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    choices, width = places.shape[1], sum(slots.widths)
+    layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths
+    activations = x.new_empty(choices, width)
+    tile = _GATE_UP_TILE
+    one_token.token_gate_up[2 * width // tile.rows, choices](
+        x,
+        places,
+        weights,
+        activations,
+        float(slots.limit),
+        *layout,
+        width,
+        tile.rows,
+        32 * tile.warps,
+        num_warps=tile.warps,
+    )
+    tile = _DOWN_TILE
+    one_token.token_down[slots.hidden // tile.rows,](
+        activations, places, out, *layout, width, choices, tile.rows, 32 * tile.warps, num_warps=tile.warps
+    )
+
+
+def _run_blocks(
+    inputs: Tensor,
+    pairs: Tensor,
+    blocks: Tensor,
+    weights: Tensor,
+    slots: ExpertSlots,
+    out: Tensor,
+    tiles: tuple[PairTile, ...],
+) -> None:
+    width, room = sum(map(padded, slots.widths)), inputs.shape[1]
+    layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths, width, room
+    activations = inputs.new_empty(len(blocks), room, width)
+    if inputs.dtype == torch.float32:
+        tiles = (PairTile(room, 32, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
+    fewest = 1
+    for tile in tiles:
+        up, down = _tile_for_rows(tile, (slots.hidden,)), _tile_for_rows(tile, slots.widths)
+        kernels.pairs_gate_up[2 * width // up.rows, len(blocks)](
+            inputs, pairs, blocks, weights, activations, float(slots.limit), *layout, fewest, *up[:3],
+            num_warps=up.warps, num_stages=up.stages,
+        )  # fmt: skip
+        kernels.pairs_down[-(-slots.hidden // down.rows), len(blocks)](
+            activations, pairs, blocks, out, *layout, fewest, *down[:3], num_warps=down.warps, num_stages=down.stages
+        )
+        fewest = tile.pairs + 1
+
+
+@cache
+def _tile_for_rows(tile: PairTile, widths: tuple[int, ...]) -> PairTile:
+    """Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory."""
+    if tile.rows <= 32 or all(width % 128 == 0 for width in widths):
+        return tile
+    if tile.pairs == BLOCK_PAIRS:
+        logger.warning("Expert widths %s are not all multiples of 128, so their GPU products use smaller tiles", widths)
+    return PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)

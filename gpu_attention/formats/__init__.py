@@ -1,0 +1,1 @@
+"""Quantised numbers, and how kernels unpack them."""

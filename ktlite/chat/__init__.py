@@ -1,1 +1,0 @@
-"""From a request to the scheduler's tokens and back, for any model family."""

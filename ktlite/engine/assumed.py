@@ -1,0 +1,52 @@
+"""The machine that `ktlite plan` plans for: this one, or one that its user does not own yet."""
+
+from dataclasses import replace
+from itertools import count, islice
+
+import torch
+
+from cpu_experts.tiers import Tier
+from cpu_experts.topology import Core, Node, Topology, parse_cpu_list
+from ktlite.config import Config, Pool
+from ktlite.engine.machine import choose_device, read_machine
+from ktlite.plan.machine import GB, Assumed, Gpu, Machine
+
+_USUAL_CORES = 16  # of a node
+_USUAL_GPU_BANDWIDTH = 1e12
+
+
+def assume_machine(config: Config) -> Assumed:
+    """`--gpu-memory` and `--ram` are taken at their word, whatever is installed or in use."""
+    wants_gpu = config.gpu_memory is not None and config.device != "cpu"
+    device = choose_device("cpu" if wants_gpu else config.device)
+    machine, bandwidth, assumptions = read_machine(config, device), _USUAL_GPU_BANDWIDTH, []
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        bandwidth = 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8
+    elif wants_gpu:
+        machine = replace(machine, gpu=Gpu("a GPU", int((config.gpu_memory or 0) * GB)))
+        assumptions.append(f"a GPU with {config.gpu_memory:g} GB free")
+    if config.ram is not None:
+        ram = int(config.ram * GB)
+        assumptions.append(f"{config.ram:g} GB of RAM free")
+        # The kernel keeps a few percent of what is installed out of the nodes' totals.
+        if ram <= 1.05 * sum(node.memory for node in machine.topology.nodes):
+            machine = replace(machine, topology=replace(machine.topology, available_memory=ram))
+        else:
+            machine = Machine(_made_up(config, ram), tuple(Tier), machine.gpu and replace(machine.gpu, node=None))
+            nodes = machine.topology.nodes
+            cores = sum(len(node.cores) for node in nodes)
+            assumptions.append(f"{cores} cores on {len(nodes)} NUMA node{'s' * (len(nodes) > 1)}")
+    return Assumed(machine, bandwidth, tuple(assumptions))
+
+
+def _made_up(config: Config, ram: int) -> Topology:
+    """Just the nodes and cores that the config's pools ask for."""
+    pools = config.pools or (Pool(threads=config.cpu_threads),)
+    cpus: dict[int, set[int]] = {pool.node or 0: set() for pool in pools}
+    named = {cpu for pool in pools for cpu in parse_cpu_list(pool.cores or "")}
+    unnamed = (cpu for cpu in count() if cpu not in named)
+    for pool in pools:
+        cpus[pool.node or 0].update(parse_cpu_list(pool.cores or "") or islice(unnamed, pool.threads or _USUAL_CORES))
+    nodes = [Node(node, ram // len(cpus), tuple(Core((cpu,)) for cpu in sorted(cpus[node]))) for node in sorted(cpus)]
+    return Topology(tuple(nodes), ram)

@@ -1,0 +1,8 @@
+"""The page allocator and the prefix cache over three tiers: the device, RAM and a folder. It knows no model."""
+
+from ktlite.engine.cache.index import SnapshotKind
+from ktlite.engine.cache.keys import PAGE_TOKENS, PrefixKeys
+from ktlite.engine.cache.prefix_cache import Hit, Match, PrefixCache
+from ktlite.engine.cache.tiers import Tiers
+
+__all__ = ["PAGE_TOKENS", "Hit", "Match", "PrefixCache", "PrefixKeys", "SnapshotKind", "Tiers"]

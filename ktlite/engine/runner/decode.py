@@ -1,0 +1,83 @@
+"""The forward pass of a decode step, on inputs of fixed shape so that it can be replayed from a graph."""
+
+from collections.abc import Generator, Sequence
+from itertools import cycle, product
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ktlite.engine.runner.drafting import Drafting
+from ktlite.engine.runner.graphs import Graphs
+from ktlite.engine.runner.inputs import DRAFTED, LATEST, Feed, Inputs
+from ktlite.engine.runner.sampler import Sampler
+from ktlite.experts.hybrid import HybridExperts
+from ktlite.family.contract import Model
+from ktlite.family.transfer import Download
+
+Result = TypeVar("Result")
+
+
+class Forward(NamedTuple):
+    tokens: int
+    record: Download
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: Model,
+        experts: HybridExperts,
+        sampler: Sampler,
+        drafting: Drafting | None,
+        inputs: Inputs,
+        sizes: Sequence[int],
+        graphs: Graphs,
+    ) -> None:
+        self._model, self._experts, self._sampler, self._drafting = model, experts, sampler, drafting
+        self.inputs, self._graphs, self.sizes = inputs, graphs, sizes
+        self._records = cycle([Download(experts.decode.record) for _ in range(2)])  # two steps may be queued
+
+    def start(self, feeds: Sequence[Feed], for_drafts: bool = True) -> Forward:
+        """Queue the pass. It leaves a row of the sampler's logits for each token fed."""
+        count, end = self.inputs.send(feeds), 0
+        for lane, _, ids in feeds:
+            end += len(ids)
+            if self._drafting and ids[-1] == DRAFTED:
+                self._drafting.copy_drafts(lane, self.inputs.ids[end - ids.count(DRAFTED) : end])
+        self._experts.decode.begin_burst()
+        size = next(size for size in self.sizes if size >= count)
+        self._graphs.run(self._forward, size, for_drafts and self._drafting is not None)
+        return Forward(count, next(self._records).start())
+
+    def finish(self, forward: Forward) -> bool:
+        """Wait for the pass, and learn from its routing. False means that a pool failed it."""
+        routing = self._experts.decode.read(forward.record.wait()[0], forward.tokens)
+        if routing is not None:
+            self._experts.observe(*routing)
+        return routing is not None
+
+    def warm_up(self, capture: bool) -> None:
+        """Padding tokens reach every kernel but choose no expert, so the pools are not rung."""
+        self.inputs.send([])
+        # The largest first, whose scratch the others then reuse.
+        for size, for_drafts in product(reversed(self.sizes), (True, False) if self._drafting else (False,)):
+            self._forward(size, for_drafts)
+            if capture:
+                self._graphs.capture(self._forward, size, for_drafts)
+        if self._drafting:
+            self._drafting.warm_up(capture)
+
+    def _forward(self, size: int, for_drafts: bool) -> None:
+        ids, lanes = self.inputs.ids[:size], self.inputs.lanes[:size]
+        batch = self.inputs.batch(
+            torch.where(ids == LATEST, self._sampler.latest.index_select(0, lanes), ids), for_drafts
+        )
+        self._sampler.logits[:size] = self._model.logits(exhaust(self._model.forward(batch)))
+
+
+def exhaust(steps: Generator[None, None, Result]) -> Result:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value

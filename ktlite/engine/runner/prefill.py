@@ -1,0 +1,69 @@
+"""The forward pass of prompts' chunks."""
+
+from collections.abc import Generator, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gpu_attention.tokens import Tokens
+from ktlite.engine.runner.sampler import logprob_table, read_logprob
+from ktlite.experts.hybrid import HybridExperts
+from ktlite.family.batch import Batch, SnapshotOrder, Tile
+from ktlite.family.contract import Model
+from ktlite.family.state import State
+from ktlite.family.transfer import Uploader
+from ktlite.messages import Logprob
+
+SCORED_ROWS = 128  # of logits at a time
+
+
+class Chunk(NamedTuple):
+    lane: int
+    start: int
+    ids: Sequence[int]
+    following: int = 0  # how many tokens of the prompt come after these
+    snapshots: Sequence[SnapshotOrder] = ()
+
+
+class Prefiller:
+    def __init__(
+        self, model: Model, state: State, experts: HybridExperts, uploader: Uploader, tile_tokens: int
+    ) -> None:
+        self._model, self._state, self._experts, self._uploader = model, state, experts, uploader
+        self.tile_tokens = tile_tokens
+
+    def forward(self, chunks: Sequence[Chunk]) -> Generator[None, None, list[Tensor]]:
+        """Pauses after each layer, and returns the head's input for each chunk's tokens."""
+        lengths = [len(chunk.ids) for chunk in chunks]
+        ids = self._uploader.integers(np.concatenate([chunk.ids for chunk in chunks]))
+        lanes = self._uploader.integers(np.repeat([chunk.lane for chunk in chunks], lengths))
+        ages = np.concatenate([chunk.following + np.arange(len(chunk.ids))[::-1] for chunk in chunks])
+        tiles = [tile for chunk in chunks for tile in self._tiles(chunk)]
+        hidden = yield from self._model.forward(Batch(tiles, ids, lanes, self._experts.for_prefill(ages)))
+        return list(hidden.split(lengths))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._model.logits(hidden)
+
+    def score(self, hidden: Tensor, following: Sequence[int], alternatives: int) -> list[Logprob]:
+        """The log-probabilities of the tokens that follow the first rows of `hidden`."""
+        scores = []
+        for first in range(0, len(following), SCORED_ROWS):
+            tokens = self._uploader.integers(following[first : first + SCORED_ROWS])
+            table = logprob_table(self.logits(hidden[first : first + len(tokens)]), tokens)
+            scores += [read_logprob(row, alternatives) for row in table.cpu().numpy()]
+        return scores
+
+    def _tiles(self, chunk: Chunk) -> Iterator[Tile]:
+        """A tile ends wherever a snapshot is due, because the rings then hold what it needs."""
+        end, due = chunk.start + len(chunk.ids), {order.position: order for order in chunk.snapshots}
+        for first, last in pairwise(sorted({*range(chunk.start, end, self.tile_tokens), *due, end})):
+            count = last - first
+            inputs = np.zeros((5, 4 * -(-count // 4)), np.int32)  # rows of whole 16-byte vectors
+            inputs[0, :count] = chunk.ids[first - chunk.start : last - chunk.start]
+            inputs[1, :count] = np.arange(first, last)
+            inputs[2:] = [[first], [last], [chunk.lane]]
+            ids, positions, starts, ends, lanes = self._uploader.integers(inputs)[:, :count]
+            yield Tile(ids, Tokens(positions, starts, ends, lanes, self._state.page_table, last), due.get(last))

@@ -1,0 +1,74 @@
+"""The device's side of the engine, in one place."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from gpu_attention.kernels import Kernels
+from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, PAGE_TOKENS
+from ktlite.engine.runner.decode import Decoder, exhaust
+from ktlite.engine.runner.drafting import Drafting
+from ktlite.engine.runner.graphs import Graphs
+from ktlite.engine.runner.inputs import Inputs
+from ktlite.engine.runner.prefill import Chunk, Prefiller
+from ktlite.engine.runner.sampler import Sampler
+from ktlite.experts.hybrid import HybridExperts
+from ktlite.family.batch import SnapshotOrder
+from ktlite.family.contract import Model
+from ktlite.family.state import State
+from ktlite.family.transfer import Uploader
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        state: State,
+        experts: HybridExperts,
+        kernels: Kernels,
+        uploader: Uploader,
+        *,
+        vocabulary: int,
+        max_sequences: int,
+        tile_tokens: int,
+        speculate: str,
+    ) -> None:
+        self.state, self.experts, self._uploader = state, experts, uploader
+        self.speculate = speculate
+        step_tokens = min(max_sequences, FEW_TOKENS) if speculate == "off" else FEW_TOKENS
+        sizes, graphs = _batch_sizes(step_tokens, uploader.device), Graphs()
+        self.sampler = Sampler(vocabulary, sizes, len(state.page_table), uploader, graphs)
+        head, inputs = model.draft_head, partial(Inputs, state.page_table, experts.decode, uploader)
+        self.drafting = Drafting(head, experts, kernels, inputs(), sizes, graphs) if head else None
+        self.decoder = Decoder(model, experts, self.sampler, self.drafting, inputs(), sizes, graphs)
+        self.prefiller = Prefiller(model, state, experts, uploader, tile_tokens)
+
+    def map_pages(self, lane: int, first: int, pages: Sequence[int]) -> None:
+        self._uploader.send(np.array(pages, np.int32), self.state.page_table[lane, first : first + len(pages)])
+
+    def save(self, order: SnapshotOrder) -> None:
+        self.state.save(order)
+
+    def restore(self, order: SnapshotOrder) -> None:
+        self.state.restore(order)
+
+    def warm_up(self) -> None:
+        """On a GPU, before any request: compile every variant of every kernel."""
+        self.decoder.warm_up(capture=False)
+        # Any lane will do, for none has pages yet: all its writes go to page 0.
+        lane, longest = PADDING_LANE + 1, min(self.prefiller.tile_tokens, self.state.page_table.shape[1] * PAGE_TOKENS)
+        vocabulary = self.sampler.logits.shape[1]
+        for length in sorted({min(length, longest) for length in (1, 2, 4, 8, 16, 17, 128, longest)}):
+            # So far from a prompt's end, its routing teaches the placement nothing.
+            chunk = Chunk(lane, 0, [token % vocabulary for token in range(length)], following=1 << 30)
+            hidden = exhaust(self.prefiller.forward([chunk]))[0]
+            self.prefiller.score(hidden, [0] * min(length, 128), 0)
+
+
+def _batch_sizes(most: int, device: torch.device) -> list[int]:
+    """A GPU pads to a power of two, which keeps graphs and kernel variants few. A CPU would pay for the padding."""
+    if device.type == "cpu":
+        return list(range(1, most + 1))
+    return [1 << power for power in range((most - 1).bit_length() + 1)]

@@ -1,0 +1,112 @@
+"""The drafters: a model's own draft head, and look-up in the sequence itself."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ktlite.engine.runner.runner import Runner
+from ktlite.engine.scheduler.sequence import Sequence
+from ktlite.family.state import RING_SLACK
+
+MOST_DRAFTS = RING_SLACK // 2 - 1
+
+
+class Proposal(NamedTuple):
+    tokens: list[int]
+    confidences: list[float]  # the drafter's own chance that each is right, if those before it are
+
+
+Pending = Callable[[], list[Proposal] | None]  # waits for what `propose` would give
+
+
+class Drafter(Protocol):
+    def may_propose(self, sequence: Sequence) -> bool:
+        """A quick guess, made while the newest token may still be on the device."""
+
+    def propose(self, sequences: list[Sequence]) -> list[Proposal] | None:
+        """What follows each sequence's tokens. None means that an expert pool missed its deadline."""
+
+    def propose_ahead(self, sequences: list[Sequence]) -> Pending | None:
+        """The same after the step whose draws have just been queued, if the device can do that without the host."""
+
+
+class HeadDrafter:
+    def __init__(self, runner: Runner, ahead: bool) -> None:
+        """Drafting `ahead` pays only on a device that works while the host does."""
+        assert runner.drafting is not None
+        self._most_ahead = runner.drafting.most_sequences if ahead else 0
+        self._drafting, self._last_step = runner.drafting, (runner.decoder.inputs.table, runner.sampler.drawn)
+
+    def may_propose(self, sequence: Sequence) -> bool:
+        return True
+
+    def propose(self, sequences: list[Sequence]) -> list[Proposal] | None:
+        newest = [(each.lane, each.computed, each.tokens[-1]) for each in sequences]
+        at_once, proposals = self._drafting.most_sequences, list[Proposal]()
+        for first in range(0, len(newest), at_once):
+            more = _proposals(self._drafting.start(newest[first : first + at_once])())
+            if more is None:
+                return None
+            proposals += more
+        return proposals
+
+    def propose_ahead(self, sequences: list[Sequence]) -> Pending | None:
+        if len(sequences) > self._most_ahead:
+            return None
+        wait = self._drafting.start([(each.lane, each.computed + 1, 0) for each in sequences], self._last_step)
+        return lambda: _proposals(wait())
+
+
+def _proposals(drafts: tuple[np.ndarray, np.ndarray] | None) -> list[Proposal] | None:
+    if drafts is None:
+        return None
+    return [
+        Proposal(tokens, [0 if math.isnan(each) else (1 + math.tanh(each / 2)) / 2 for each in log_odds])
+        for tokens, log_odds in zip(drafts[0].tolist(), drafts[1].tolist(), strict=True)
+    ]
+
+
+class LookupDrafter:
+    """Proposes what followed the longest earlier match of the last tokens, which suits copying and editing."""
+
+    _SHORTEST, _LONGEST = 3, 12
+
+    def __init__(self) -> None:
+        self._arrays: WeakKeyDictionary[Sequence, tuple[np.ndarray, int]] = WeakKeyDictionary()
+
+    def may_propose(self, sequence: Sequence) -> bool:
+        return self._match(sequence)[1] >= self._SHORTEST
+
+    def propose(self, sequences: list[Sequence]) -> list[Proposal]:
+        proposals = []
+        for sequence in sequences:
+            following, length = self._match(sequence)
+            tokens = sequence.tokens[following : following + MOST_DRAFTS] if length >= self._SHORTEST else []
+            # Each draft that is right makes the match one longer.
+            proposals.append(Proposal(tokens, [1 - 1.5 / (length + place) for place in range(len(tokens))]))
+        return proposals
+
+    def propose_ahead(self, sequences: list[Sequence]) -> None:
+        """Matching is the host's work."""
+
+    def _match(self, sequence: Sequence) -> tuple[int, int]:
+        """Where the latest of the longest matches ends, and its length."""
+        tokens = self._array(sequence)
+        ends, best = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1, (0, 0)
+        for length in range(1, self._LONGEST + 1):
+            if not len(ends):
+                break
+            best = int(ends[-1]), length
+            ends = ends[ends > length]
+            ends = ends[tokens[ends - length - 1] == tokens[-length - 1]]
+        return best
+
+    def _array(self, sequence: Sequence) -> np.ndarray:
+        request = sequence.request
+        array, known = self._arrays.get(sequence) or (np.empty(len(request.prompt) + request.max_tokens, np.int32), 0)
+        array[known : len(sequence.tokens)] = sequence.tokens[known:]
+        self._arrays[sequence] = array, len(sequence.tokens)
+        return array[: len(sequence.tokens)]

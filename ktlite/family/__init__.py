@@ -1,0 +1,1 @@
+"""What a model family must give, and what it may build from."""

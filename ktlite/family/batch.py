@@ -1,0 +1,51 @@
+"""One forward pass's input."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gpu_attention.experts.router import Router
+from gpu_attention.tokens import Tokens
+
+
+class SnapshotOrder(NamedTuple):
+    lane: int
+    position: int
+    slot: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Tokens that pass through attention together. Its size bounds attention's scratch memory."""
+
+    ids: Tensor  # int32 [T]
+    tokens: Tokens
+    snapshot: SnapshotOrder | None = None  # to be taken at the tile's end
+
+
+class RoutedExperts(Protocol):
+    """The experts of every layer, wherever they live. Between the two calls a model does its shared expert."""
+
+    def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: "Batch") -> None: ...
+
+    def finish(self, out: Tensor) -> None:
+        """Add the weighted outputs to `out`, float32 [T, D]."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Experts see all the tiles at once, so that each is read or uploaded only once."""
+
+    tiles: list[Tile]
+    ids: Tensor  # int32 [T], of all tiles
+    lanes: Tensor  # int32 [T]
+    experts: RoutedExperts
+    for_drafts: bool = True  # whether a draft head takes these tokens into its window
+
+    def join(self, parts: list[Tensor]) -> Tensor:
+        return parts[0] if len(self.tiles) == 1 else torch.cat(parts)
+
+    def split(self, whole: Tensor) -> list[Tensor]:
+        return list(whole.split([len(tile.ids) for tile in self.tiles]))

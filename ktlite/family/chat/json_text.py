@@ -1,0 +1,49 @@
+"""JSON as prompts write it, as replies must hold it, and as checkpoints store it."""
+
+import json
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ktlite.errors import CheckpointError
+from ktlite.family.chat.tokenizer import well_formed
+
+NOT_JSON = object()
+
+
+def to_json(value: Any) -> str:
+    return well_formed(json.dumps(value, ensure_ascii=False))
+
+
+def from_json(text: str) -> Any:
+    """`NOT_JSON` unless any client could parse the text too."""
+    value, end = json_at(text, len(text) - len(text.lstrip(" \t\r\n")))
+    return NOT_JSON if text[end:].strip(" \t\r\n") else value
+
+
+def json_at(text: str, start: int) -> tuple[Any, int]:
+    """The value that begins at `start`, or `NOT_JSON`, and where it ends."""
+    try:
+        return json.JSONDecoder(parse_constant=_refuse, parse_float=_finite).raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return NOT_JSON, start
+
+
+def read_settings(path: Path, *, required: bool = False) -> dict[str, Any]:
+    if not required and not path.exists() and not path.is_symlink():
+        return {}
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not readable JSON ({error}). Download it again.") from None
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object. Download it again.")
+    return settings
+
+
+def _finite(number: str) -> float:
+    value = float(number)
+    return value if abs(value) != float("inf") else _refuse(number)
+
+
+def _refuse(number: str) -> NoReturn:
+    raise ValueError(f"{number} is not a JSON number")

@@ -1,0 +1,152 @@
+"""Turns the scheduler's outputs for one choice into the server's events."""
+
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ktlite.family.chat.json_text import to_json
+from ktlite.family.chat.reply import ReplyParser
+from ktlite.family.chat.scanner import Scanner
+from ktlite.family.chat.tokenizer import Detokenizer
+from ktlite.frontend.prompter import Job, Prompter
+from ktlite.messages import Logprob, Output
+from ktlite.server.backend import (
+    CallArguments,
+    CallStart,
+    Candidate,
+    Conversation,
+    Delta,
+    Echo,
+    Event,
+    Finish,
+    FinishReason,
+    Logprobs,
+    Message,
+    RawPrompt,
+    TokenKind,
+    ToolCall,
+    Usage,
+)
+
+
+class Assembler:
+    """Stop strings end the answer's text only: reasoning and the arguments of calls may hold them."""
+
+    def __init__(self, prompter: Prompter, job: Job, repairs: Counter[str]) -> None:
+        self._job = job
+        self._tokenizer = prompter.tokenizer
+        self._replays = prompter.replays
+        self._repairs = repairs
+        self._detokenizer = Detokenizer(prompter.tokenizer)
+        self._stops = Scanner(job.request.stop)
+        self._parser = None
+        if isinstance(job.request.prompt, Conversation):
+            self._parser = ReplyParser(prompter.chat.syntax, job.request.prompt.tools, job.starts_in_reasoning)
+        self._tokens: list[int] = []
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+        self._reasoning_tokens = 0
+        self._cached_tokens = 0
+
+    def echo(self, first: Output) -> Echo:
+        prompt, tokens = self._job.request.prompt, self._job.generate.prompt
+        if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
+            text = prompt.content
+        else:
+            text = self._tokenizer.decode(tokens) if self._tokenizer else ""
+        if not self._job.generate.prompt_logprobs:
+            return Echo(text)
+        scored = map(self._logprobs, tokens[1:], first.prompt_logprobs)
+        return Echo(text, (Logprobs(Candidate(self._piece(tokens[0]), None)), *scored))
+
+    def events(self, output: Output) -> Iterator[Event]:
+        """A `Finish` is the last, and comes before the scheduler's own ending if a stop string matches."""
+        self._cached_tokens = max(self._cached_tokens, output.cached_tokens)
+        for index, token in enumerate(output.tokens):
+            is_stop = output.finish == "stop" and index == len(output.tokens) - 1
+            kind = self._kind(token, is_stop)
+            reasoning, text = self._read(token, is_stop)
+            logprobs = self._logprobs(token, output.logprobs[index]) if output.logprobs else None
+            yield Delta(token=token, kind=kind, reasoning=reasoning, text=text, logprobs=logprobs)
+            if self._stops.found:
+                yield self._finish("stop", self._stops.found)
+                return
+        if output.finish:
+            yield from self._end(cut_off=output.finish == "length")
+
+    def _kind(self, token: int, is_stop: bool) -> TokenKind:
+        if is_stop or self._detokenizer.is_silent(token):
+            return "silent"
+        return "reasoning" if self._parser and self._parser.in_reasoning else "text"
+
+    def _read(self, token: int, is_stop: bool) -> tuple[str, str]:
+        self._tokens.append(token)
+        if is_stop:
+            return "", ""
+        if self._parser is None:
+            return self._release("", self._detokenizer.push(token))
+        self._reasoning_tokens += self._parser.in_reasoning
+        marker = self._parser.markers.get(token)
+        return self._release(
+            *self._parser.push(self._detokenizer.flush() + marker if marker else self._detokenizer.push(token))
+        )
+
+    def _release(self, reasoning: str, text: str) -> tuple[str, str]:
+        if text and len(self._tokens) > self._job.generate.min_tokens:
+            text = self._stops.push(text)
+        self._reasoning.append(reasoning)
+        self._text.append(text)
+        return reasoning, text
+
+    def _end(self, cut_off: bool) -> Iterator[Event]:
+        reasoning, text = "", self._detokenizer.flush()
+        if self._parser:
+            reasoning, text = map(str.__add__, self._parser.push(text), self._parser.finish(cut_off))
+        reasoning, text = self._release(reasoning, text)
+        stop_string = self._stops.found
+        if not stop_string:
+            self._text.append(self._stops.flush())
+            text += self._text[-1]
+        if reasoning or text:
+            yield Delta(reasoning=reasoning, text=text)
+        if stop_string:
+            yield self._finish("stop", stop_string)
+            return
+        calls = self._settle_calls(cut_off)
+        for call in calls:
+            yield from (CallStart(call.id, call.name), CallArguments(call.arguments))
+        yield self._finish("length" if cut_off else "tool_calls" if calls else "stop")
+
+    def _settle_calls(self, cut_off: bool) -> Sequence[ToolCall]:
+        """Gives the calls their ids, and remembers the reply before any client can send it back."""
+        conversation = self._job.request.prompt
+        if self._parser is None or not isinstance(conversation, Conversation):
+            return ()
+        kept = self._parser.calls if conversation.parallel_tool_calls else self._parser.calls[:1]
+        self._repairs.update(repair for call in kept for repair in call.repairs)
+        calls = tuple(
+            ToolCall(id=f"call_{secrets.token_hex(12)}", name=call.name, arguments=to_json(call.arguments))
+            for call in kept
+        )
+        if not cut_off and not conversation.continue_final_message and len(kept) == len(self._parser.calls):
+            reasoning, text = "".join(self._reasoning), "".join(self._text)
+            reply = Message(role="assistant", content=text, reasoning=reasoning, tool_calls=calls)
+            self._replays.remember(conversation.messages[-1], reply, self._tokens[:-1], self._job.starts_in_reasoning)
+        return calls
+
+    def _finish(self, reason: FinishReason, stop_string: str | None = None) -> Finish:
+        usage = Usage(
+            prompt_tokens=len(self._job.generate.prompt),
+            completion_tokens=len(self._tokens),
+            cached_tokens=self._cached_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+        )
+        return Finish(reason=reason, usage=usage, stop_string=stop_string)
+
+    def _logprobs(self, token: int, scores: Logprob) -> Logprobs:
+        top = tuple(Candidate(self._piece(other), logprob) for other, logprob in scores.top)
+        return Logprobs(Candidate(self._piece(token), scores.chosen), top)
+
+    def _piece(self, token: int) -> bytes:
+        """Never empty, because completions key their alternatives by it."""
+        return (self._tokenizer and self._tokenizer.token_bytes(token)) or f"token_id:{token}".encode()

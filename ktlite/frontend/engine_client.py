@@ -1,0 +1,138 @@
+"""The HTTP server's backend: text on one side, the scheduler's tokens on the other."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from ktlite.errors import KtliteError
+from ktlite.frontend.assembler import Assembler
+from ktlite.frontend.link import Link
+from ktlite.frontend.prompter import Job, Prompter
+from ktlite.messages import Addresses, Ready, Shutdown
+from ktlite.server.backend import (
+    Event,
+    Finish,
+    GenerationRequest,
+    Health,
+    ModelInfo,
+    Prepared,
+    Prompt,
+    Stats,
+    Unavailable,
+)
+
+_SHUTTING_DOWN = "The server is shutting down."
+
+
+class EngineClient:
+    """Implements `server.backend.Backend`. Its owner keeps `run` going on the server's event loop."""
+
+    def __init__(self, folder: Path, model_name: str, addresses: Addresses) -> None:
+        self._folder = folder
+        self._name = model_name
+        self._prompter = Prompter(folder)
+        self._link = Link(addresses)
+        self._repairs: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        await self._link.receive()
+
+    async def wait_ready(self) -> Ready:
+        await self._link.settled.wait()
+        if self._link.down or self._link.ready is None:
+            raise KtliteError(self._link.down)
+        return self._link.ready
+
+    async def wait_failed(self) -> str:
+        """Does not return after `shutdown_engine`, which is no failure."""
+        await self._link.failed.wait()
+        return self._link.down or ""
+
+    @property
+    def silence(self) -> float:
+        """Seconds since the scheduler's last message."""
+        return time.monotonic() - self._link.last_heard
+
+    def fail(self, message: str) -> None:
+        """Ends every open request with this error, and takes no more."""
+        self._link.fail(message)
+
+    def shutdown_engine(self) -> None:
+        self._link.go_down(_SHUTTING_DOWN)
+        self._link.send(Shutdown())
+
+    def close(self) -> None:
+        self._link.close()
+
+    def model(self) -> ModelInfo:
+        ready = self._link.ready
+        return ModelInfo(name=self._name, root=str(self._folder), max_model_len=ready.max_model_len if ready else None)
+
+    def health(self) -> Health:
+        if self._link.down:
+            return Health("dead", self._link.down)
+        return Health("ready" if self._link.ready else "loading")
+
+    def stats(self) -> Stats:
+        return Stats(**asdict(self._link.status), repairs=dict(self._repairs))
+
+    async def profile(self) -> bytes:
+        """As `--profile` would write it now."""
+        if self._link.keeper is None:
+            raise Unavailable(self._link.down or "The model is still loading.")
+        return await asyncio.wrap_future(self._link.keeper.profile())
+
+    async def prepare(self, request: GenerationRequest) -> Prepared:
+        job = await asyncio.to_thread(self._prompter.prepare, request, self._engine())
+        return _Prepared(job, self._prompter, self._link, self._repairs)
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return await asyncio.to_thread(self._prompter.tokenize, prompt)
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return await asyncio.to_thread(self._prompter.detokenize, tokens, self._engine().vocab_size)
+
+    def _engine(self) -> Ready:
+        if self._link.down or self._link.ready is None:
+            raise Unavailable(self._link.down or "The model is still loading.")
+        return self._link.ready
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    job: Job
+    prompter: Prompter
+    link: Link
+    repairs: Counter[str]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.job.generate.prompt)
+
+    @property
+    def starts_in_reasoning(self) -> bool:
+        return self.job.starts_in_reasoning
+
+    async def generate(self, request_id: str, seed: int | None) -> AsyncGenerator[Event, None]:
+        request = replace(self.job.generate, id=request_id, sampling=replace(self.job.generate.sampling, seed=seed))
+        assembler = Assembler(self.prompter, self.job, self.repairs)
+        with self.link.inbox(request_id) as inbox:
+            await self.link.submit(request)
+            output = await inbox.get()
+            if self.job.request.echo:
+                yield await asyncio.to_thread(assembler.echo, output)
+            while True:
+                events = list(assembler.events(output))
+                if events and isinstance(events[-1], Finish):
+                    break
+                for event in events:
+                    yield event
+                output = await inbox.get()
+        # Outside the block, so that a stop string aborts the request without waiting for the client to read.
+        for event in events:
+            yield event

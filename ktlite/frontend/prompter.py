@@ -1,0 +1,151 @@
+"""Turns a request into the scheduler's `Generate`. Everything here may run on a worker thread."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ktlite.errors import CheckpointError
+from ktlite.family.chat.chat_format import ChatFormat, Rendered
+from ktlite.family.chat.json_text import read_settings
+from ktlite.family.chat.tokenizer import FILE, Tokenizer
+from ktlite.frontend.defaults import Defaults
+from ktlite.frontend.encoder import PieceEncoder, refuse_huge
+from ktlite.frontend.grammar import reply_grammar
+from ktlite.frontend.replay import Replays
+from ktlite.messages import Generate, Ready
+from ktlite.models import family_module
+from ktlite.server.backend import ContextOverflow, Conversation, GenerationRequest, InvalidRequest, Prompt, RawPrompt
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A valid request. Each of its choices sends `generate` with an id and a seed of its own."""
+
+    request: GenerationRequest  # without the tools that the model is not shown
+    generate: Generate
+    starts_in_reasoning: bool = False
+
+
+class Prompter:
+    def __init__(self, folder: Path) -> None:
+        config = read_settings(folder / "config.json", required=True)
+        family = family_module(config, "chat")
+        self._defaults = Defaults.read(folder, config)
+        self.replays = Replays()
+        self.tokenizer = Tokenizer(folder) if (folder / FILE).exists() or (folder / FILE).is_symlink() else None
+        self._chat: ChatFormat | None = None
+        self._no_chat = f"it has no {FILE}"
+        if self.tokenizer:
+            self._encoder = PieceEncoder(self.tokenizer)
+            try:
+                self._chat = family.chat_format(folder, config, self.tokenizer)
+            except CheckpointError as error:
+                self._no_chat = str(error)
+        if self._chat is None:
+            logger.warning("This model serves /v1/completions only, because %s", self._no_chat)
+
+    @property
+    def chat(self) -> ChatFormat:
+        if self._chat is None:
+            raise InvalidRequest(f"This model cannot chat, because {self._no_chat}. Use /v1/completions.", "messages")
+        return self._chat
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, RawPrompt):
+            return self._encode_raw(prompt)
+        rendered = self._render(_as_shown(prompt))
+        return self._encoder.encode(rendered.head) + self._encoder.encode(rendered.turns)
+
+    def detokenize(self, tokens: list[int], vocab_size: int) -> str:
+        _check_ids(tokens, vocab_size, "tokens")
+        return self._tokenizer_for("tokens").decode(tokens)
+
+    def prepare(self, request: GenerationRequest, engine: Ready) -> Job:
+        _check_ids(request.sampling.logit_bias, engine.vocab_size, "logit_bias")
+        if request.stop:
+            self._tokenizer_for("stop")
+        if isinstance(request.prompt, Conversation):
+            return self._prepare_chat(request, _as_shown(request.prompt), engine)
+        if isinstance(request.prompt.content, str):
+            refuse_huge(self._tokenizer_for("prompt"), [request.prompt.content], engine.max_model_len)
+        return Job(request, self._generate(request, self._encode_raw(request.prompt), [], engine))
+
+    def _prepare_chat(self, request: GenerationRequest, conversation: Conversation, engine: Ready) -> Job:
+        rendered = self._render(conversation)
+        refuse_huge(self._tokenizer_for("messages"), [*rendered.head, *rendered.turns], engine.max_model_len)
+        head = self._encoder.encode(rendered.head)
+        generate = self._generate(request, head + self._encoder.encode(rendered.turns), [self.chat.end_of_turn], engine)
+        generate.cache_marks = [len(head)] if 0 < len(head) < len(generate.prompt) else []
+        generate.grammar = reply_grammar(self.chat, conversation, rendered.ends_in_reasoning)
+        if generate.grammar:
+            _check_grammar_may_rule(request, conversation)
+        return Job(replace(request, prompt=conversation), generate, rendered.ends_in_reasoning)
+
+    def _generate(self, request: GenerationRequest, prompt: list[int], stops: list[int], engine: Ready) -> Generate:
+        if not prompt:
+            raise InvalidRequest("The prompt is empty: it needs at least one token.", "prompt")
+        room = engine.max_model_len - len(prompt)
+        if room < (0 if request.max_tokens == 0 else 1):
+            raise ContextOverflow(len(prompt), engine.max_model_len)
+        given_as_ids = isinstance(request.prompt, RawPrompt) and isinstance(request.prompt.content, list)
+        if given_as_ids or self._tokenizer_for("prompt").size > engine.vocab_size:
+            _check_ids(prompt, engine.vocab_size, "prompt")
+        max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        stop_tokens = {token for token in self._defaults.stop_tokens + stops if 0 <= token < engine.vocab_size}
+        return Generate(
+            id="",
+            prompt=prompt,
+            max_tokens=max_tokens,
+            min_tokens=min(request.min_tokens, max_tokens),
+            stop_tokens=[] if request.ignore_eos else sorted(stop_tokens),
+            sampling=self._defaults.fill(request.sampling),
+            logprobs=request.logprobs,
+            prompt_logprobs=request.echo and request.logprobs is not None,
+            use_cache=request.cache_prompt,
+            cache_salt=request.cache_salt.encode(errors="backslashreplace").decode(),
+        )
+
+    def _render(self, conversation: Conversation) -> Rendered:
+        # A message that is to be continued must end exactly where the client ended it.
+        finished = conversation.messages[:-1] if conversation.continue_final_message else conversation.messages
+        try:
+            return self.chat.render(conversation, self.replays.find(finished))
+        except RecursionError:
+            raise InvalidRequest("The arguments of a tool call are nested too deeply.", "messages") from None
+
+    def _encode_raw(self, prompt: RawPrompt) -> list[int]:
+        if isinstance(prompt.content, str):
+            return self._tokenizer_for("prompt").encode_raw(prompt.content, prompt.add_special_tokens)
+        return prompt.content
+
+    def _tokenizer_for(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequest(f"This model has no {FILE}, so it takes token ids and no text in {param}.", param)
+        return self.tokenizer
+
+
+def _as_shown(conversation: Conversation) -> Conversation:
+    return replace(conversation, tools=()) if conversation.tool_choice == "none" else conversation
+
+
+def _check_ids(ids: Collection[int], vocab_size: int, param: str) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            raise InvalidRequest(f"Token id {token} in {param} is outside the vocabulary of {vocab_size}.", param)
+
+
+def _check_grammar_may_rule(request: GenerationRequest, conversation: Conversation) -> None:
+    """A grammar covers the reply from its first token, and decides where it ends."""
+    conflicts = {
+        "ignore_eos": request.ignore_eos,
+        "min_tokens": request.min_tokens > 0,
+        "continue_final_message": conversation.continue_final_message,
+    }
+    for param, conflicting in conflicts.items():
+        if conflicting:
+            raise InvalidRequest(f"{param} cannot go with a response format, strict tools or a forced call.", param)

@@ -1,0 +1,187 @@
+"""The device's memory: the context, the prefill chunk and the hot experts share what the dense weights leave."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gpu_attention.tokens import PAGE_TOKENS, pages_for
+from ktlite.config import Config
+from ktlite.errors import ConfigError
+from ktlite.family.contract import Architecture, Numerics
+from ktlite.plan.machine import CUDA_RUNTIME, GB
+
+TILE_TOKENS = 2048
+SHORT_TOKENS = 2048  # a prompt with no more than this left to compute runs beside a long one, not behind it
+
+_STAGING_SLOTS = 16
+_LONGEST_CHUNK, _SHORTEST_CHUNK = 32768, 512
+_USUAL_CONTEXT, _SHORTEST_CONTEXT = 131072, 4096
+_GPU_RESERVE = 600 << 20  # the graphs' and the indexer's scratch, logits, and the allocator's waste
+# Shares of the free memory that the automatic choices may take from the hot experts.
+_CONTEXT_SHARE, _CHUNK_SHARE = 0.05, 0.15
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    budget: int
+    gpu_experts: int
+    most_gpu_experts: int  # that fit beside this context, with the shortest chunk that the config allows
+    hot_slots: int
+    staging_slots: int
+    max_model_len: int
+    pages: int  # with the one for padding
+    snapshots: int
+    chunk: int
+    parts: dict[str, int]  # bytes
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Choice:
+    experts: int  # slots for each layer
+    context: int
+    chunk: int
+
+
+class DeviceSizes:
+    """The bytes that each choice takes."""
+
+    def __init__(self, model: Architecture, numerics: Numerics, config: Config, on_gpu: bool) -> None:
+        self.shape, self.max_positions, self.on_gpu = model.experts, model.max_positions, on_gpu
+        layout, self._footprint = model.state_layout(numerics), model.footprint(numerics)
+        self.page_bytes = layout.page_bytes
+        self.snapshots = 16 + 2 * config.max_num_seqs if layout.snapshot_bytes and config.prefix_cache else 0
+        self._windows = (config.max_num_seqs + 1) * layout.lane_bytes + self.snapshots * layout.snapshot_bytes
+        self._pairs_of_token = self.shape.top_k * (self.shape.hidden + self.shape.inter) * numerics.activations.itemsize
+        self._uploads = on_gpu or config.pcie_share not in ("auto", 0)
+
+    def parts(self, choice: Choice, extra_pages: int = 0) -> dict[str, int]:
+        return {
+            "dense weights": self._footprint.weights,
+            "hot experts": sum(self.slots(choice.experts)) * self.shape.expert_bytes,
+            "cache": (1 + pages_for(choice.context) + extra_pages) * self.page_bytes,
+            "windows and snapshots": self._windows,
+            "prefill": self._scratch(_usable_chunk(choice)),
+            "CUDA itself": CUDA_RUNTIME * self.on_gpu,
+            "reserve": _GPU_RESERVE * self.on_gpu,
+        }
+
+    def total(self, choice: Choice) -> int:
+        return sum(self.parts(choice).values())
+
+    def slots(self, per_layer: int) -> tuple[int, int]:
+        """Hot and staging. The staging slots count among those asked for, unless they would be a large part."""
+        slots = per_layer * self.shape.layers
+        if slots == self.shape.count or not self._uploads:
+            return slots, 0
+        return (slots - _STAGING_SLOTS if slots >= 8 * _STAGING_SLOTS else slots), _STAGING_SLOTS
+
+    def most_experts(self, choice: Choice, limit: float) -> int | None:
+        return self._last_fit(range(self.shape.per_layer + 1), lambda count: replace(choice, experts=count), limit)
+
+    def longest_context(self, choice: Choice, limit: float) -> int | None:
+        lengths = [*range(PAGE_TOKENS, self.max_positions, PAGE_TOKENS), self.max_positions]
+        return self._last_fit(lengths, lambda length: replace(choice, context=length), limit)
+
+    def longest_chunk(self, choice: Choice, limit: float) -> int | None:
+        lengths = range(_SHORTEST_CHUNK, _LONGEST_CHUNK + 1, _SHORTEST_CHUNK)
+        return self._last_fit(lengths, lambda length: replace(choice, chunk=length), limit)
+
+    def _last_fit(self, values: range | list[int], choose: Callable[[int], Choice], limit: float) -> int | None:
+        return next((value for value in reversed(values) if self.total(choose(value)) <= limit), None)
+
+    def _scratch(self, chunk: int) -> int:
+        # A batch of short prompts may be paused beside a long prompt's chunk.
+        lasting = (chunk + min(chunk, SHORT_TOKENS)) * self._footprint.per_chunk_token
+        return lasting + chunk * self._pairs_of_token + min(chunk, TILE_TOKENS) * self._footprint.per_tile_token
+
+
+def plan_device(sizes: DeviceSizes, config: Config, budget: int, least_hot: int) -> MemoryPlan:
+    """`least_hot` experts have no room in RAM, and need a slot."""
+    needed = next(count for count in range(sizes.shape.per_layer + 1) if sizes.slots(count)[0] >= least_hot)
+    least = _least_choice(sizes, config, needed)
+    if least.experts < needed or sizes.total(least) > budget:
+        raise ConfigError(_refusal(sizes, least, budget, needed, least_hot))
+    choice = _grow(sizes, config, least, budget)
+    # Without a GPU the rest of the machine needs the RAM too.
+    left = (budget - sizes.total(choice)) // (1 if sizes.on_gpu else 4)
+    useful_pages = config.max_num_seqs * pages_for(min(choice.context, _USUAL_CONTEXT))
+    extra_pages = min(left // max(sizes.page_bytes, 1), useful_pages)
+    return MemoryPlan(
+        budget,
+        choice.experts,
+        sizes.most_experts(replace(choice, chunk=least.chunk), budget) or 0,
+        *sizes.slots(choice.experts),
+        max_model_len=choice.context,
+        pages=1 + pages_for(choice.context) + extra_pages,
+        snapshots=sizes.snapshots,
+        chunk=_usable_chunk(choice),
+        parts=sizes.parts(choice, extra_pages),
+    )
+
+
+def _usable_chunk(choice: Choice) -> int:
+    return min(choice.chunk, pages_for(choice.context) * PAGE_TOKENS)
+
+
+def _least_choice(sizes: DeviceSizes, config: Config, needed_experts: int) -> Choice:
+    """What was asked for, and the least that each automatic setting could mean."""
+    least = Choice(
+        needed_experts if config.gpu_experts == "auto" else config.gpu_experts,
+        config.max_model_len or min(sizes.max_positions, _SHORTEST_CONTEXT),
+        _SHORTEST_CHUNK if config.prefill_chunk == "auto" else config.prefill_chunk,
+    )
+    if least.context > sizes.max_positions:
+        raise ConfigError(f"--max-model-len {least.context} is beyond the model's own {sizes.max_positions}.")
+    if least.experts > sizes.shape.per_layer:
+        raise ConfigError(f"--gpu-experts {least.experts} is more than the {sizes.shape.per_layer} that a layer has.")
+    return least
+
+
+def _grow(sizes: DeviceSizes, config: Config, choice: Choice, budget: int) -> Choice:
+    """The context and then the chunk take a small share, or more if the experts have no use for it."""
+    experts_grow = config.gpu_experts == "auto" and sizes.on_gpu
+    most_wanted = sizes.shape.per_layer if experts_grow else choice.experts
+
+    def limit(share_of_free: float, share_of_unwanted: float) -> float:
+        taken, with_experts = sizes.total(choice), sizes.total(replace(choice, experts=most_wanted))
+        unwanted = budget - max(with_experts, taken)
+        return taken + max(share_of_free * (budget - taken), share_of_unwanted * unwanted)
+
+    if config.max_model_len is None:
+        usual = min(sizes.longest_context(choice, limit(0.5, 0.5)) or 0, _USUAL_CONTEXT)
+        choice = replace(choice, context=max(usual, sizes.longest_context(choice, limit(_CONTEXT_SHARE, 0.5)) or 0))
+    if config.prefill_chunk == "auto" and sizes.on_gpu:
+        choice = replace(choice, chunk=sizes.longest_chunk(choice, limit(_CHUNK_SHARE, 1)) or choice.chunk)
+    return replace(choice, experts=sizes.most_experts(choice, budget) or 0) if experts_grow else choice
+
+
+def _refusal(sizes: DeviceSizes, asked: Choice, budget: int, needed: int, least_hot: int) -> str:
+    ram_lacks = least_hot * sizes.shape.expert_bytes / GB
+    if asked.experts < needed:
+        problem = f"{ram_lacks:.1f} GB of experts have no room in RAM, and --gpu-experts {asked.experts} is too few."
+    else:
+        kind = "GPU memory" if sizes.on_gpu else "RAM beside the cold experts"
+        problem = f"These settings need {sizes.total(asked) / GB:.1f} GB of {kind}, and {budget / GB:.1f} GB is free."
+        if least_hot:
+            problem += f" That includes {ram_lacks:.1f} GB of experts that have no room in RAM."
+    return f"{problem} {_remedy(sizes, asked, budget, needed)}"
+
+
+def _remedy(sizes: DeviceSizes, asked: Choice, budget: int, needed: int) -> str:
+    most = sizes.most_experts(asked, budget)
+    if most is not None and most >= needed:
+        return f"--gpu-experts {most} would fit."
+    fewest = replace(asked, experts=needed)
+    beside = f", with --gpu-experts {needed}" if asked.experts != needed else ""
+    if chunk := sizes.longest_chunk(fewest, budget):
+        return f"--prefill-chunk {chunk} would fit{beside}."
+    if context := sizes.longest_context(fewest, budget):
+        return f"--max-model-len {context} would fit{beside}."
+    lacking = sizes.total(Choice(needed, PAGE_TOKENS, PAGE_TOKENS)) - budget
+    if lacking <= 0:
+        return "Lower --prefill-chunk and --max-model-len."
+    either = "RAM or GPU memory" if needed else "memory"
+    return f"Even the shortest context takes {lacking / GB:.1f} GB more {either}. Free some, or lower --max-num-seqs."

@@ -1,0 +1,30 @@
+"""What a machine offers, as plain data."""
+
+from dataclasses import dataclass
+
+from cpu_experts.tiers import Tier
+from cpu_experts.topology import Topology
+
+GB = 1 << 30
+CUDA_RUNTIME = 640 << 20  # the context and the loaded kernels, which lie outside torch's allocator
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int  # bytes that we may use, CUDA's own included
+    node: int | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    topology: Topology
+    tiers: tuple[Tier, ...]  # the fastest first
+    gpu: Gpu | None
+
+
+@dataclass(frozen=True)
+class Assumed:
+    machine: Machine
+    gpu_bandwidth: float  # bytes per second, nominal
+    assumptions: tuple[str, ...]

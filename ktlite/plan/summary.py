@@ -1,0 +1,101 @@
+"""The plan as `ktlite plan` shows it: plain data, and that data as text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ktlite.config import Config
+from ktlite.family.contract import PRECISIONS, Architecture
+from ktlite.plan import GB, make_plan
+from ktlite.plan.cores import format_cpu_list
+from ktlite.plan.estimate import estimate_decode
+from ktlite.plan.machine import Assumed
+
+SUMMARY_VERSION = 1
+
+
+def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str, Any]:
+    """Sizes are in bytes."""
+    machine, shape = assumed.machine, model.experts
+    plan = make_plan(model, PRECISIONS[config.precision], config, machine)
+    device, host = plan.device, plan.host
+    pools = [
+        {
+            "node": pool.node,
+            "cores": format_cpu_list(pool.cpus),
+            "threads": len(pool.cpus),
+            "width": width,
+            "bytes": host.parts["experts"] * width // shape.inter,
+        }
+        for pool, width in zip(plan.cores.pools, plan.cores.widths, strict=True)
+    ]
+    return {
+        "version": SUMMARY_VERSION,
+        "model": {"name": model.name, "layers": shape.layers, "experts": shape.per_layer, "width": shape.inter},
+        "assumptions": assumed.assumptions,
+        "gpu": machine.gpu.name if machine.gpu else None,
+        "device": {"budget": device.budget, "total": device.total, "parts": device.parts},
+        "ram": {"budget": host.budget, "total": host.total, "parts": host.parts},
+        "pools": pools,
+        "cpu_tier": plan.tier,
+        "spare_cores": format_cpu_list(plan.cores.spare),
+        "gpu_experts": device.gpu_experts,
+        "most_gpu_experts": device.most_gpu_experts,
+        "hot_experts": device.hot_slots,
+        "gpu_only_experts": host.gpu_only,
+        "max_model_len": device.max_model_len,
+        "prefill_chunk": device.chunk,
+        "decode_estimate": vars(estimate_decode(shape, plan, assumed.gpu_bandwidth if machine.gpu else None)),
+        "notices": plan.notices,
+    }
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    model = summary["model"]
+    heading = [f"{model['name']}: {model['layers']} layers of {model['experts']} experts"]
+    if summary["assumptions"]:
+        heading.append(f"Assumed: {', '.join(summary['assumptions'])}")
+    sections = [
+        heading,
+        _memory(f"On {summary['gpu'] or 'the CPU device'}", summary["device"]),
+        _memory("In RAM", summary["ram"]),
+        _pools(summary),
+        _settings(summary),
+        _estimate(summary["decode_estimate"]),
+        [f"Note: {notice}" for notice in summary["notices"]],
+    ]
+    return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
+
+
+def _memory(title: str, memory: dict[str, Any]) -> Iterator[str]:
+    yield f"{title}: {memory['total'] / GB:.2f} of {memory['budget'] / GB:.2f} GB"
+    yield from (f"  {part:<22}{size / GB:8.2f} GB" for part, size in memory["parts"].items() if size)
+
+
+def _pools(summary: dict[str, Any]) -> Iterator[str]:
+    yield f"Pools, with {summary['cpu_tier']} kernels:"
+    for pool in summary["pools"]:
+        node = "any node" if pool["node"] is None else f"node {pool['node']}"
+        yield (
+            f"  {node}: {pool['bytes'] / GB:.2f} GB, {pool['width']} of each expert's {summary['model']['width']} "
+            f"channels, {pool['threads']} threads on cores {pool['cores']}"
+        )
+    if summary["spare_cores"]:
+        yield f"  left for the scheduler: cores {summary['spare_cores']}"
+
+
+def _settings(summary: dict[str, Any]) -> Iterator[str]:
+    hot = summary["hot_experts"] / (summary["model"]["layers"] * summary["model"]["experts"])
+    yield "Settings:"
+    yield (
+        f"  --gpu-experts {summary['gpu_experts']} ({hot:.0%} are hot; "
+        f"the most that fits beside this context is {summary['most_gpu_experts']})"
+    )
+    yield f"  --max-model-len {summary['max_model_len']}"
+    yield f"  --prefill-chunk {summary['prefill_chunk']}"
+
+
+def _estimate(estimate: dict[str, float]) -> Iterator[str]:
+    speed, pools = estimate["tokens_per_second"], estimate["pool_bandwidth"] / 1e9
+    gpu = f"a GPU of {estimate['gpu_bandwidth'] / 1e9:.0f} GB/s, " if estimate["gpu_bandwidth"] else ""
+    yield f"Decode estimate, not a measurement: about {float(f'{speed:.2g}'):g} tokens/s for one stream, without drafts"
+    yield f"  It assumes {gpu}cores that read {pools:.0f} GB/s, and {estimate['hit_rate']:.0%} hits."

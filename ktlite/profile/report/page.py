@@ -1,0 +1,64 @@
+"""A report as one HTML page, which loads nothing and runs no script."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from ktlite.errors import KtliteError
+from ktlite.profile.format import decode
+from ktlite.profile.ledger import LEAST_TOKENS
+from ktlite.profile.report import charts, units
+from ktlite.profile.report.analysis import analyse
+from ktlite.profile.report.figures import Report
+
+_CODE = re.compile(r"(`[^`]+`|--[a-z-]+(?: (?:\d+|dynamic|lookup))?)")
+
+
+def render(report: Report) -> str:
+    return _template().render(report=report, shape=report.shape, setup=report.setup, decoding=report.decoding)
+
+
+def write_page(report: Report, path: Path) -> None:
+    try:
+        if path.is_file() and _is_json(path):
+            raise KtliteError(f"{path} may be a profile, so it was left as it is. Give --html another file.")
+        path.write_text(render(report), encoding="utf-8")
+    except OSError as error:
+        raise KtliteError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+class LiveReports:
+    """Implements `server.dashboard.Reports`."""
+
+    def __init__(self, profile: Callable[[], Awaitable[bytes]]) -> None:
+        self._profile = profile
+
+    async def profile(self) -> bytes:
+        return await self._profile()
+
+    async def page(self) -> str:
+        data = await self._profile()
+        return await asyncio.to_thread(lambda: render(analyse(decode(data, "The server's profile"))))
+
+
+def _is_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == b"{"
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    formats = (units.number, units.percent, units.milliseconds, units.bandwidth, units.size)
+    environment.filters |= {each.__name__: each for each in formats} | {"split_at_code": _CODE.split}
+    return environment.get_template("page.html", globals={"charts": charts, "least_tokens": LEAST_TOKENS})

@@ -1,0 +1,1 @@
+"""What users run beside the server: benchmarks, the tuner and the doctor."""

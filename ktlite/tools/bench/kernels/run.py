@@ -1,0 +1,36 @@
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ktlite.config import Config
+from ktlite.engine.machine import choose_device, read_machine
+from ktlite.errors import KtliteError
+from ktlite.tools.bench.kernels import card
+from ktlite.tools.bench.kernels.attention import CONTEXT_LIMIT, attention_cases
+from ktlite.tools.bench.kernels.cases import FLASH, HEADINGS, Cases
+from ktlite.tools.bench.kernels.pool import time_pools
+from ktlite.tools.bench.kernels.products import product_cases
+
+
+def time_kernels(config: Config, counts: Sequence[int], contexts: Sequence[int], only: str) -> Iterator[str]:
+    """Gives the report a line at a time. `only` is a part of the wanted cases' names."""
+
+    def wanted(cases: Cases) -> Cases:
+        return {name: case for name, case in cases.items() if only in name}
+
+    if (longest := max(*counts, *contexts)) > CONTEXT_LIMIT:
+        raise KtliteError(f"No context is longer than {CONTEXT_LIMIT} tokens, so {longest} is too many.")
+    in_memory = wanted(product_cases(counts) | attention_cases(counts, contexts))
+    over_link = wanted({"fetch_experts": card.fetch})
+    if not (only in "pool" or in_memory or over_link):
+        raise KtliteError(f"No case has {only!r} in its name. Try pool, linear, experts or attention.")
+    device = choose_device(config.device if torch.cuda.is_available() or config.device != "auto" else "cpu")
+    machine = read_machine(config, device)
+    yield HEADINGS
+    if only in "pool":
+        yield from time_pools(config, machine, FLASH, counts)
+    if machine.gpu is None:
+        yield "No GPU is in use, so its kernels are not timed."
+        return
+    yield from card.time_cases(device, "PCIe. The limit is an upload from pinned memory", card.upload, over_link)
+    yield from card.time_cases(device, f"{machine.gpu.name}. The limit is a copy", card.copy, in_memory)

@@ -1,0 +1,62 @@
+"""Runs side by side in one picture. A colour is a run, and a kind of dash is a concurrency."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ktlite.tools.bench.results import Case, Figures, Run, Sample
+from ktlite.tools.bench.svg import COLOURS, DASHES, Line, Panel, picture
+
+Recorded = tuple[Run, Sequence[Sample]]
+
+_BY_PROMPT: dict[str, Callable[[Figures], float | None]] = {
+    "First token, median s": lambda figures: figures.first_token_s.p50,
+    "Time per token, median ms": lambda figures: figures.per_token_ms.p50 if figures.per_token_ms else None,
+    "Decode, tokens a second in all": lambda figures: figures.decode_tok_s,
+    "Prefill, tokens a second in all": lambda figures: figures.prefill_tok_s,
+}
+_OVER_TIME = {
+    "gpu_power_w": "GPU power, W",
+    "gpu_busy_percent": "GPU busy, %",
+    "pcie_to_gpu_gb_s": "PCIe to the GPU, GB/s",
+    "cache_use_percent": "Cache in use, %",
+    "expert_hit_percent": "Expert hits, %",
+}
+
+
+def draw(runs: Sequence[Recorded]) -> str:
+    colours = [COLOURS[number % len(COLOURS)] for number in range(len(runs))]
+    levels = sorted({case.concurrency for run, _ in runs for case in run.cases})
+    dashes = {level: DASHES[number % len(DASHES)] for number, level in enumerate(levels)}
+    measured = [([case for case in run.cases if case.figures], c) for (run, _), c in zip(runs, colours, strict=True)]
+    panels = [
+        Panel(title, "prompt tokens", list(_by_prompt(measured, dashes, figure)), is_sweep=True)
+        for title, figure in _BY_PROMPT.items()
+    ]
+    panels.append(_by_concurrency(measured))
+    for field, title in _OVER_TIME.items():
+        series = [[(sample.seconds, getattr(sample, field)) for sample in samples] for _, samples in runs]
+        panels.append(Panel(title, "seconds", [_line(*pair) for pair in zip(series, colours, strict=True)]))
+    legend = [(f"{run.name}: {run.model}", colour, "") for (run, _), colour in zip(runs, colours, strict=True)]
+    legend += [(f"{level} at once", "#555", dash) for level, dash in dashes.items()]
+    return picture([panel for panel in panels if any(line.points for line in panel.lines)], legend)
+
+
+def _by_prompt(
+    measured: list[tuple[list[Case], str]], dashes: dict[int, str], figure: Callable[[Figures], float | None]
+) -> Iterator[Line]:
+    for cases, colour in measured:
+        for level, dash in dashes.items():
+            chosen = [(c.prompt_tokens, figure(c.figures)) for c in cases if c.figures and c.concurrency == level]
+            yield _line(chosen, colour, dash)
+
+
+def _by_concurrency(measured: list[tuple[list[Case], str]]) -> Panel:
+    length = min((case.prompt_tokens for cases, _ in measured for case in cases), default=0)
+    lines = [
+        _line([(c.concurrency, c.figures.output_tok_s) for c in cases if c.figures and c.prompt_tokens == length], hue)
+        for cases, hue in measured
+    ]
+    return Panel(f"Output after {length:,}-token prompts, tokens a second", "requests at once", lines, is_sweep=True)
+
+
+def _line(points: Sequence[tuple[float, float | None]], colour: str, dash: str = "") -> Line:
+    return Line(sorted((x, y) for x, y in points if y is not None), colour, dash)

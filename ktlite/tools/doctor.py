@@ -1,0 +1,189 @@
+"""`ktlite doctor`: what this machine has, and whether every kernel is right on it."""
+
+import mmap
+import platform
+import re
+import resource
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from cpu_experts import linux
+from cpu_experts.layout import ExpertLayout
+from cpu_experts.local import LocalExperts
+from cpu_experts.store import ExpertStore
+from cpu_experts.tiers import Tier, best_tier
+from cpu_experts.topology import read_topology
+from ktlite.config import Config
+from ktlite.engine.assembly import open_engine
+from ktlite.engine.engine import Engine
+from ktlite.engine.machine import choose_device
+from ktlite.errors import KtliteError
+from ktlite.messages import Generate, Sampling
+from ktlite.plan.cores import format_cpu_list
+from ktlite.plan.machine import GB
+from ktlite.tools.synthetic import write_checkpoint
+from ktlite.tools.synthetic.trials import random_expert
+
+_PACKAGES = ("torch", "triton", "numba", "numpy", "pyzmq")
+_OLDEST_CARD = (8, 0)  # for bfloat16
+_TIER_TOLERANCE = 0.03  # rounding activations to 8 bits costs about 0.012
+
+Verdict = Literal["ok", "warning", "FAILED"]
+Result = tuple[Verdict, str]
+
+
+class Finding(NamedTuple):
+    subject: str
+    verdict: Verdict
+    text: str
+
+
+def examine(device: str) -> Iterator[Finding]:
+    """A check that fails does not stop the others."""
+    checks: dict[str, Callable[[], Result]] = {
+        "software": _software,
+        "driver": _driver,
+        "card": lambda: _card(device),
+        "CPU": _cpu,
+        "NUMA": _numa,
+        "limits": _limits,
+        "huge pages": _huge_pages,
+        "CPU kernels": _cpu_kernels,
+        "engine": lambda: _engine(device),
+    }
+    for subject, check in checks.items():
+        try:
+            yield Finding(subject, *check())
+        except KtliteError as error:
+            yield Finding(subject, "FAILED", str(error))
+        except Exception as error:  # a broken installation fails in any way, and that is what the report is for
+            yield Finding(subject, "FAILED", f"{type(error).__name__}: {error}")
+
+
+def _software() -> Result:
+    packages = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
+    return "ok", f"Python {platform.python_version()}, {packages}, {platform.system()} {platform.release()}"
+
+
+def _driver() -> Result:
+    found = re.search(r" (\d{3,}\.[\d.]+) ", _text("/proc/driver/nvidia/version"))
+    if torch.cuda.is_available():
+        return "ok", f"NVIDIA {found[1] if found else 'of unknown version'}, with torch for CUDA {torch.version.cuda}"
+    if not found:
+        return "warning", "no NVIDIA driver is loaded"
+    if not torch.version.cuda:
+        return "warning", f"NVIDIA {found[1]}, but this build of torch has no CUDA. Install one that has."
+    return "warning", (
+        f"NVIDIA {found[1]}, but torch finds no card. "
+        f"Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for CUDA {torch.version.cuda}."
+    )
+
+
+def _card(name: str) -> Result:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return "warning", "none is used; the CPU device suits only small models"
+    device = choose_device(name)
+    card, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
+    text = f"{card.name}, sm_{card.major}{card.minor}, {free / GB:.1f} of {total / GB:.1f} GB free"
+    if (card.major, card.minor) < _OLDEST_CARD:
+        return "FAILED", f"{text}. The kernels need bfloat16, which came with sm_80."
+    return "ok", text
+
+
+def _cpu() -> Result:
+    name = re.search(r"model name\s*: (.*)", _text("/proc/cpuinfo"))
+    text = f"{name[1] if name else platform.machine()}, {best_tier()} kernels"
+    return ("warning", f"{text}, which are several times slower") if best_tier() == Tier.PORTABLE else ("ok", text)
+
+
+def _numa() -> Result:
+    nodes = read_topology().nodes
+    text = "; ".join(
+        f"node {node.id or 0}: {node.memory / GB:.0f} GB, {len(node.cores)} cores "
+        f"({format_cpu_list(cpu for core in node.cores for cpu in core.cpus)})"
+        for node in nodes
+    )
+    try:
+        for node in nodes:
+            if node.id is not None and node.memory and len(nodes) > 1:
+                linux.bind_to_node(np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8), node.id)
+    except OSError as error:
+        return "warning", (
+            f"{text}. Binding memory to a node is denied ({error.strerror}), which can halve the pools' speed. "
+            "A container needs CAP_SYS_NICE."
+        )
+    return "ok", text
+
+
+def _limits() -> Result:
+    topology, locked = read_topology(), resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    quota = "no CPU quota" if topology.cpu_limit is None else f"a quota of {topology.cpu_limit:g} cores"
+    lock = "unlimited" if locked == resource.RLIM_INFINITY else f"{locked >> 10} kB"
+    return "ok", f"{topology.available_memory / GB:.1f} GB of RAM available, {quota}, ulimit -l {lock}"
+
+
+def _huge_pages() -> Result:
+    layout = ExpertLayout(1024, (1024,), np.inf)
+    with closing(ExpertStore(layout, 1, [None])) as store:
+        store.write(0, *random_expert(layout.hidden, layout.inter, np.random.default_rng(0)))
+        if store.huge_pages:
+            return "ok", "shared memory gets them"
+    return "warning", "shared memory gets none, so the pools lose a little speed. Linux 6.1 and later can give them."
+
+
+def _cpu_kernels() -> Result:
+    """The best tier's against the portable one, which computes in float32."""
+    if best_tier() == Tier.PORTABLE:
+        return "ok", "only the portable ones, which the engine's check runs"
+    layout, rng = ExpertLayout(256, (160,), 10.0), np.random.default_rng(0)
+    with closing(ExpertStore(layout, 1, [None], huge_pages=False)) as store:
+        store.write(0, *random_expert(layout.hidden, layout.inter, rng))
+        slots = store.slice(0, 0)[None].copy()
+    work = rng.standard_normal((7, layout.hidden)), np.zeros((7, 1)), np.ones((7, 1))
+    fast, exact = (LocalExperts(slots, layout, tier).compute(*work) for tier in (best_tier(), Tier.PORTABLE))
+    error = np.linalg.norm(fast - exact) / np.linalg.norm(exact)
+    return "ok" if error < _TIER_TOLERANCE else "FAILED", f"{best_tier()} is {error:.1%} from float32"
+
+
+def _engine(device: str) -> Result:
+    """On a GPU, start-up compares each kernel with its twin, and names any that differs."""
+    config = Config(device=device, gpu_experts=8, max_model_len=1024, max_num_seqs=2, cpu_threads=1)
+    if device == "auto" and not torch.cuda.is_available():
+        config = replace(config, device="cpu")
+    with tempfile.TemporaryDirectory(prefix="ktlite-") as folder:
+        model = write_checkpoint(Path(folder) / "model", "tiny")
+        with open_engine(config, model, Path(folder)) as engine:
+            _count(engine, prompt=list(range(100, 250)), new=8)
+            pinned = engine.runner.experts.host.pinned
+    if config.device == "cpu":
+        return "ok", "a small model counts correctly on the CPU device"
+    if not pinned:
+        return "warning", "a small model counts correctly, but pinning memory is denied, which costs much speed"
+    return "ok", "each of DeepSeek-V4's GPU kernels agrees with its twin, and a small model counts correctly"
+
+
+def _count(engine: Engine, prompt: list[int], new: int) -> None:
+    engine.add(Generate(id="doctor", prompt=prompt, max_tokens=new, sampling=Sampling(temperature=0)))
+    tokens, expected = [], list(range(prompt[-1] + 1, prompt[-1] + 1 + new))
+    while engine.has_work:
+        for output in engine.step():
+            if output.error:
+                raise KtliteError(output.error)
+            tokens += output.tokens
+    if tokens != expected:
+        raise KtliteError(f"A model that counts gave {tokens}, not {expected}.")
+
+
+def _text(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

@@ -1,1 +1,0 @@
-"""Fitting ktlite to a machine: what `ktlite plan`, `ktlite tune` and `ktlite doctor` do."""

@@ -1,0 +1,191 @@
+import math
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from gpu_attention.experts import products as experts
+from gpu_attention.experts.products import BLOCK_PAIRS, ExpertSlots, pair_blocks
+from gpu_attention.formats.numbers import pack_fp4, unpack_fp4
+from tests.gpu_attention.compilation import assert_fits_blackwell
+from tests.gpu_attention.products import (
+    DEVICE,
+    PRECISIONS,
+    TOLERANCES,
+    assert_rows_close,
+    meta,
+    random_bytes,
+    seeded_and_poisoned,  # noqa: F401
+)
+
+BF16 = torch.bfloat16
+FLASH_SLOT_BYTES, GRANITE_SLOT_BYTES = 13_369_344, 1_671_168
+INT8_TOLERANCE = 0.03  # for one bfloat16 token
+SMALL_SHAPES = pytest.mark.parametrize(
+    ("hidden", "widths"),
+    [pytest.param(160, (96, 32), id="sliced"), pytest.param(256, (256,), id="whole", marks=pytest.mark.gpu)],
+)
+
+
+def random_slots(count, hidden, widths):
+    parts, scale = [], 126 - hidden.bit_length() // 2
+    for width in widths:
+        parts.append(random_bytes(0, 256, count, 3 * width * hidden // 2))
+        parts.append(random_bytes(scale - 2, scale + 2, count, 3 * width * hidden // 32))
+    return ExpertSlots(torch.cat(parts, 1), hidden, widths, 4.0)
+
+
+def random_tokens(count, choices, hidden, dtype):
+    """Inputs and routing weights. The second token has a NaN."""
+    x = torch.randn(count, hidden, device=DEVICE).to(dtype)
+    x[1:2, 5] = torch.nan
+    return x, torch.rand(count, choices, device=DEVICE) + 0.1
+
+
+def check_mix(places, slots, dtype):
+    places = torch.as_tensor(places, dtype=torch.int32, device=DEVICE)
+    x, weights = random_tokens(*places.shape, slots.hidden, dtype)
+    got = torch.randn(x.shape, device=DEVICE) / 8
+    want = got.clone()
+    experts.mix_experts(x, places, weights, slots, got)
+    experts.mix_experts_twin(x, places, weights, slots, want)
+    assert_rows_close(got, want, INT8_TOLERANCE if (len(x), dtype) == (1, BF16) else TOLERANCES[dtype])
+
+
+def check_grouped(counts, slots, dtype):
+    """The experts take the last slots, and some pairs belong to none of them."""
+    x, weights = random_tokens(sum(counts) // 3 + 2, 3, slots.hidden, dtype)
+    pairs = torch.randperm(weights.numel(), dtype=torch.int32, device=DEVICE)[1:]
+    blocks = pair_blocks(len(slots.memory) - 1 - np.arange(len(counts)), np.array(counts))
+    got, want = torch.ones(2, weights.numel(), slots.hidden, dtype=dtype, device=DEVICE)
+    for run, out in (experts.grouped_experts, got), (experts.grouped_experts_twin, want):
+        run(x, pairs, torch.from_numpy(blocks).to(DEVICE), weights, slots, out)
+    assert_rows_close(got, want, TOLERANCES[dtype])
+
+
+def test_the_twin_adds_slices_up_to_the_whole_expert():
+    gate, up, down = (torch.randn(shape) / 4 for shape in [(128, 64), (128, 64), (64, 128)])
+    parts = []
+    for span in slice(0, 96), slice(96, 128):
+        codes, scales = zip(*map(pack_fp4, (gate[span], up[span], down[:, span])), strict=True)
+        parts += [part.flatten() for part in codes + scales]
+    x, out = torch.randn(1, 64), torch.ones(1, 64)
+    slots = ExpertSlots(torch.cat(parts)[None], 64, (96, 32), math.inf)
+    experts.mix_experts_twin(x, torch.tensor([[0, -1]]), torch.tensor([[0.5, 9.0]]), slots, out)
+    gate, up, down = (unpack_fp4(*pack_fp4(matrix)).double() for matrix in (gate, up, down))
+    want = 1 + 0.5 * (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+    assert_rows_close(out, want.float(), 1e-5)
+
+
+def test_real_weights_give_the_golden_product(shared_data):
+    golden = load_file(shared_data / "deepseek-v4" / "ops.safetensors")
+    weights = unpack_fp4(golden["real.fp4.weight"].view(torch.uint8), golden["real.fp4.scale"].view(torch.uint8))
+    assert_rows_close(golden["real.fp4.x"].float()[None] @ weights.T, golden["real.fp4.y_plain"][None], 1e-5)
+
+
+def test_long_runs_are_cut_into_blocks():
+    blocks = pair_blocks(np.array([7, 4, 9]), np.array([BLOCK_PAIRS + 1, 0, 3]))
+    assert blocks.tolist() == [[7, 0, BLOCK_PAIRS], [7, BLOCK_PAIRS, 1], [9, BLOCK_PAIRS + 1, 3]]
+
+
+@SMALL_SHAPES
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize(
+    "places",
+    [[[2, -1, 2]], [[-1, -1, -1]], [[0, 2, -1], [2, -1, -1], [-1, -1, -1], [2, 0, 2]], [[1, 1, 1]] * 3],
+    ids=["one token", "nothing", "shared slots", "more pairs than a block"],
+)
+def test_mix_experts_meets_its_twin(dtype, places, hidden, widths):
+    check_mix(places, random_slots(3, hidden, widths), dtype)
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_a_nan_in_a_single_token_comes_out(dtype):
+    x, weights = random_tokens(2, 3, 96, dtype)
+    out, places = torch.zeros(1, 96, device=DEVICE), torch.zeros(1, 3, dtype=torch.int32, device=DEVICE)
+    experts.mix_experts(x[1:], places, weights[1:], random_slots(1, 96, (32,)), out)
+    assert out.isnan().all()
+
+
+@SMALL_SHAPES
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_grouped_experts_meets_its_twin(dtype, hidden, widths, monkeypatch):
+    monkeypatch.setattr(experts, "_BLOCKS_AT_ONCE", 2)
+    check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, hidden, widths), dtype)
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_sum_pairs_meets_its_twin(dtype):
+    written = torch.randint(2, (7, 3), dtype=torch.int32, device=DEVICE)
+    rows = torch.randn(21, 1056, device=DEVICE).to(dtype).masked_fill(written.view(21, 1) == 0, torch.nan)
+    got, want = torch.randn(7, 1056, device=DEVICE).repeat(2, 1, 1)
+    experts.sum_pairs(rows, written, got)
+    experts.sum_pairs_twin(rows, written, want)
+    assert_rows_close(got, want, 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("hidden", "widths", "dtype"),
+    [
+        (4096, (2048,), BF16),
+        (4096, (512,) * 4, BF16),
+        (7168, (1568, 1504), BF16),
+        (1024, (1024,), BF16),
+        (4096, (2048,), torch.float32),
+    ],
+)
+def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype):
+    slots = random_slots(8, hidden, widths)
+    memory = slots.memory.new_empty(2**31 // slots.memory.shape[1] + 9, slots.memory.shape[1])
+    memory[-8:] = slots.memory
+    slots = replace(slots, memory=memory)
+    for count, choices in (1, 6), (1, 8), (7, 6), (16, 6), (16, 8):
+        places = torch.randint(len(memory) - 8, len(memory), (count, choices))
+        check_mix(places.masked_fill(torch.rand(count, choices) < 0.2, -1), slots, dtype)
+    check_grouped([1, 8, 9, 32, 0, 33, 801], slots, dtype)
+
+
+def flash_slots(widths=(2048,)):
+    return ExpertSlots(meta(200, FLASH_SLOT_BYTES, dtype=torch.uint8), 4096, widths, 10.0)
+
+
+def launch_mix(count, slots, choices=6):
+    places, weights = meta(count, choices, dtype=torch.int32), meta(count, choices, dtype=torch.float32)
+    x, out = meta(count, slots.hidden, dtype=BF16), meta(count, slots.hidden, dtype=torch.float32)
+    experts.mix_experts(x, places, weights, slots, out)
+
+
+@pytest.mark.parametrize(
+    ("count", "widths", "cause"),
+    [(17, (2048,), "up to 16 tokens"), (1, (2000, 48), "multiples of 32"), (1, (1024,), "each slot must be")],
+)
+def test_unusable_operands_are_refused(count, widths, cause):
+    with pytest.raises(ValueError, match=cause):
+        launch_mix(count, flash_slots(widths))
+
+
+def launch_grouped(slots, dtype=BF16):
+    x, out, weights = meta(99, 4096, dtype=dtype), meta(594, 4096, dtype=dtype), meta(99, 6, dtype=torch.float32)
+    experts.grouped_experts(x, meta(594, dtype=torch.int32), meta(9, 3, dtype=torch.int32), weights, slots, out)
+
+
+def launch_every_tile():
+    launch_mix(1, flash_slots())
+    launch_mix(16, flash_slots())
+    granite = ExpertSlots(meta(200, GRANITE_SLOT_BYTES, dtype=torch.uint8), 1024, (1024,), math.inf)
+    launch_mix(1, granite, 8)
+    launch_mix(16, granite, 8)
+    launch_grouped(flash_slots())
+    launch_grouped(flash_slots(), torch.float32)
+    # Ragged slices get one tile, which is largest for the most pairs.
+    with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
+        launch_grouped(flash_slots((704, 672, 672)))
+    experts.sum_pairs(meta(594, 4096), meta(99, 6, dtype=torch.int32), meta(99, 4096, dtype=torch.float32))
+
+
+def test_every_tile_fits_blackwell():
+    assert_fits_blackwell(launch_every_tile)

@@ -1,0 +1,94 @@
+"""Short ways to build requests, and to read a reply with no sockets in between."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+
+from ktlite.frontend.assembler import Assembler
+from ktlite.frontend.prompter import Prompter
+from ktlite.messages import Output, Ready
+from ktlite.server.backend import (
+    CallArguments,
+    CallStart,
+    Conversation,
+    Delta,
+    GenerationRequest,
+    Message,
+    Tool,
+    ToolCall,
+)
+from tests.ktlite.family.chat.checkpoints import vocab_size
+
+
+def schema(required, **properties):
+    return {"type": "object", "properties": properties, "required": required}
+
+
+READ = Tool(
+    name="read_file",
+    description="Read a file",
+    parameters=schema(["path"], path={"type": "string"}, limit={"type": "integer"}),
+)
+GREP = Tool(
+    name="grep",
+    parameters=schema([], pattern={"type": "string"}, globs={"type": "array"}, ignore_case={"type": "boolean"}),
+)
+TOOLS = (READ, GREP)
+
+
+def user(text):
+    return Message(role="user", content=text)
+
+
+def chat(*messages, **options):
+    return Conversation(messages=messages or (user("Hi"),), **options)
+
+
+@dataclass
+class Reply:
+    events: list
+    repairs: Counter
+
+    @property
+    def text(self):
+        return "".join(event.text for event in self.events if isinstance(event, Delta))
+
+    @property
+    def reasoning(self):
+        return "".join(event.reasoning for event in self.events if isinstance(event, Delta))
+
+    @property
+    def calls(self):
+        return [(call.name, json.loads(call.arguments)) for call in self.message.tool_calls]
+
+    @property
+    def finish(self):
+        return self.events[-1]
+
+    @property
+    def message(self):
+        starts = [event for event in self.events if isinstance(event, CallStart)]
+        arguments = [event.text for event in self.events if isinstance(event, CallArguments)]
+        calls = (ToolCall(id=s.id, name=s.name, arguments=text) for s, text in zip(starts, arguments, strict=True))
+        return Message(role="assistant", content=self.text, reasoning=self.reasoning, tool_calls=tuple(calls))
+
+
+class FrontEnd:
+    def __init__(self, folder, max_model_len=1 << 16):
+        self.prompter = Prompter(folder)
+        self.tokenizer = self.prompter.tokenizer
+        self.engine = Ready(max_model_len=max_model_len, vocab_size=vocab_size(folder) if self.tokenizer else 100)
+
+    def prepare(self, prompt, **options):
+        return self.prompter.prepare(GenerationRequest(prompt=prompt, **options), self.engine)
+
+    def prompt_text(self, conversation):
+        return self.tokenizer.decode(self.prompter.tokenize(conversation))
+
+    def reply(self, prompt, sampled, cut_off=False, **options):
+        """`sampled` is token ids, or text with its control tokens spelt out."""
+        job, repairs = self.prepare(prompt, **options), Counter()
+        tokens = self.tokenizer.encode_raw(sampled) if isinstance(sampled, str) else sampled
+        ending = [] if cut_off else job.generate.stop_tokens[:1]
+        output = Output(id="", tokens=tokens + ending, finish="length" if cut_off else "stop")
+        return Reply(list(Assembler(self.prompter, job, repairs).events(output)), repairs)

@@ -1,0 +1,145 @@
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from ktlite.config import load_config
+from ktlite.engine.headers import describe_without_weights
+from ktlite.errors import ConfigError
+from ktlite.family.contract import PRECISIONS
+from ktlite.plan import GB, make_plan
+from tests.ktlite.checkpoint.hollow import write_from_config, write_from_manifest
+from tests.ktlite.plan.machines import machine
+
+CONFIGS = Path(__file__).parents[3] / "configs"
+EXPERT = 13_369_344  # bytes, in Flash
+
+
+def describe(folder):
+    return describe_without_weights(load_config(model=str(folder), speculate="off"))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return cache(lambda *size: describe(write_from_config(tmp_path_factory.mktemp("hollow"), *size)))
+
+
+def plan_of(model, hardware, file=None, **settings):
+    plan = make_plan(model, PRECISIONS["fast"], load_config(file, **settings), hardware)
+    assert plan.device.total <= plan.device.budget
+    assert plan.host.total <= hardware.topology.available_memory
+    assert plan.host.gpu_only <= plan.device.hot_slots
+    assert (plan.device.pages - 1) * 128 >= plan.device.max_model_len
+    return plan
+
+
+@pytest.mark.parametrize(("release", "gpu", "ram", "experts"), [("flash", 24, 192, 147.2e9), ("pro", 96, 1024, 822e9)])
+def test_the_published_checkpoints(shared_data, tmp_path, release, gpu, ram, experts):
+    real = describe(write_from_manifest(tmp_path, shared_data / "deepseek-v4" / release))
+    plan = plan_of(real, machine(gpu, ram), max_model_len="128K")
+    assert plan.device.gpu_experts >= 16 and plan.device.chunk >= 8192 and not plan.host.gpu_only
+    assert plan.host.parts["experts"] == pytest.approx(experts, rel=1e-3)
+
+
+@pytest.mark.parametrize("nodes", [1, 4, 8])
+def test_flash_fills_a_small_card_and_takes_one_copy_and_six_gigabytes_of_ram(model, nodes):
+    plan = plan_of(model("flash"), machine(24, 192, nodes))
+    assert plan.device.max_model_len >= 131072
+    assert plan.device.total > 24 * GB - 43 * EXPERT
+    assert plan.host.parts["experts"] == 11008 * EXPERT
+    assert plan.host.cache_ram > 0 and plan.host.total <= 11008 * EXPERT + 6e9
+
+
+def test_where_ram_is_short_just_enough_experts_leave_it(model):
+    plan = plan_of(model("flash"), machine(96, 128))
+    assert 120 * GB < plan.host.parts["experts"] == (11008 - plan.host.gpu_only) * EXPERT
+    assert "RAM is short" in plan.notices[0]
+
+
+def test_a_full_node_counts_as_short_ram(model):
+    pools = [{"node": 0, "share": 1}, {"node": 1, "share": 1}]
+    plan = plan_of(model("flash"), machine(96, node_ram=[64, 256]), pools=pools)
+    assert 60 * GB < plan.host.parts["experts"] / 2 < 64 * GB
+
+
+@pytest.mark.parametrize(("asked", "hot", "staging"), [(0, 0, 16), (43, 500, 16), (128, 1520, 16), (256, 3072, 0)])
+def test_gpu_experts_are_slots_for_each_layer(model, asked, hot, staging):
+    device = plan_of(model("flash", 12), machine(140), gpu_experts=asked).device
+    assert (device.hot_slots, device.staging_slots, device.chunk) == (hot, staging, 32768)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "hot"),
+    [(machine(None, 26), 256), (machine(None, 25), 0), (machine(None, 256, nodes=2), 0)],
+    ids=["small model", "over an eighth of the RAM", "two pools"],
+)
+def test_without_a_gpu_all_experts_are_hot_or_none(model, hardware, hot):
+    assert plan_of(model("flash", 1), hardware).device.gpu_experts == hot
+
+
+def test_a_million_tokens_on_a_small_budget(model):
+    device = plan_of(model("flash", 12), machine(9), gpu_experts=10, max_model_len=1000200).device
+    assert (device.hot_slots, device.max_model_len) == (120, 1000200) and device.chunk >= 2048
+
+
+def test_the_most_experts_is_exactly_the_most(model):
+    flash, card = model("flash"), machine(32)
+    most = plan_of(flash, card, max_model_len="256K").device.most_gpu_experts
+    assert plan_of(flash, card, max_model_len="256K", gpu_experts=most).device.gpu_experts == most
+    with pytest.raises(ConfigError, match=f"--gpu-experts {most} would fit"):
+        plan_of(flash, card, max_model_len="256K", gpu_experts=most + 1)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "settings", "named"),
+    [
+        (machine(24), {"gpu_experts": 100}, "gpu_experts"),
+        (machine(12), {"max_model_len": "1M"}, "max_model_len"),
+        (machine(12), {"max_model_len": "1M", "gpu_experts": 8}, "max_model_len"),
+        (machine(12), {"max_model_len": "64K", "prefill_chunk": "32K"}, "prefill_chunk"),
+        (machine(96, 128), {"gpu_experts": 4}, "gpu_experts"),
+        (machine(96, 192), {"cache_ram": 500}, "cache_ram"),
+        (machine(24, 192), {"cache_ram": 100}, "cache_ram"),
+    ],
+)
+def test_a_refusal_names_values_that_work(model, hardware, settings, named):
+    with pytest.raises(ConfigError) as refusal:
+        plan_of(model("flash"), hardware, **settings)
+    remedy = str(refusal.value).rpartition(". ")[2]
+    advised = {flag.replace("-", "_"): value for flag, value in re.findall(r"--([a-z-]+) (\d+(?:\.\d+)?)", remedy)}
+    assert named in advised
+    plan_of(model("flash"), hardware, **settings | advised)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "settings", "message"),
+    [
+        (machine(8), {}, r"GB more memory"),
+        (machine(24, 64), {}, "no room in RAM.*more RAM or GPU memory"),
+        (machine(None, 64), {}, "need 138.1 GB of RAM"),
+        (machine(96), {"gpu_experts": 257}, "the 256 that a layer has"),
+        (machine(96), {"max_model_len": "2M"}, "the model's own 1048576"),
+    ],
+)
+def test_what_cannot_work(model, hardware, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_of(model("flash"), hardware, **settings)
+
+
+EXAMPLES = {
+    "xeon-4-nodes-24gb": (machine(24, 192, nodes=4, cores=16, gpu_node=0), [14, 16, 16, 16]),
+    "desktop-avx2-32gb": (machine(32, 192), [10]),
+    "epyc-96gb": (machine(96, 128, cores=32), [30]),
+    "dual-epyc-96gb": (machine(96, 1024, nodes=2, cores=48, gpu_node=0), [46, 48]),
+    "no-gpu": (machine(None, 192, cores=4), [4]),
+}
+
+
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.toml")), ids=lambda file: file.stem)
+def test_each_example_suits_its_machine(model, file):
+    hardware, threads = EXAMPLES[file.stem]
+    plan = plan_of(model("flash"), hardware, file)
+    assert [len(pool.cpus) for pool in plan.cores.pools] == threads
+    assert len(set(plan.cores.widths)) == 1 and not plan.cores.notices
+    assert bool(plan.cores.spare) == bool(plan.device.hot_slots) == bool(hardware.gpu)

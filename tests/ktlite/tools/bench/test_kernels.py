@@ -1,0 +1,64 @@
+import inspect
+import re
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from cpu_experts.pool.pools import Pools
+from ktlite.cli.bench import command
+from ktlite.family.contract import ExpertShape
+from ktlite.tools.bench.kernels import card, run
+from ktlite.tools.bench.kernels.attention import attention_cases
+from ktlite.tools.bench.kernels.cases import row
+from ktlite.tools.bench.kernels.products import product_cases
+
+
+def rows_of(report):
+    """Microseconds, GB/s and percent of the limit, by the case's name."""
+    found = re.findall(r"^  (\S.*?) +([\d.]+) +([\d.]+) +(\d+)%", report, re.MULTILINE)
+    return {name: tuple(map(float, figures)) for name, *figures in found}
+
+
+def test_a_row_gives_the_rate_beside_the_limit():
+    assert row("name", 20e-6, 10e6, 2000e9, 4_000_000_000).split() == ["name", "20.0", "500.0", "25%", "200.0"]
+
+
+def test_the_pools_are_timed_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(run, "FLASH", shape := ExpertShape(1, 24, top_k=2, hidden=256, inter=128, limit=10))
+    monkeypatch.setattr("ktlite.tools.bench.kernels.pool._SECONDS", 0)
+    submit, submitted = Pools.submit, set()
+    monkeypatch.setattr(Pools, "submit", lambda pools, tokens: (submitted.add(tokens), submit(pools, tokens)))
+    result = CliRunner().invoke(command, ["kernels", "--device", "cpu", "--cpu-threads", "1", "--tokens", "4,200"])
+    assert 200 in submitted
+    rows = rows_of(result.stdout)
+    assert list(rows) == [f"pool, {n} tokens, {experts} experts" for n, experts in ((1, 1), (4, 8), (200, 24))]
+    for (microseconds, rate, _), experts in zip(rows.values(), (1, 8, 24), strict=True):
+        assert rate == pytest.approx(experts * shape.expert_bytes / microseconds / 1e3, rel=0.05, abs=0.06)
+    assert "plain read" in result.stdout and "No GPU is in use" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--only", "conv"], "No case"), (["--context", "9999999"], "too many")]
+)
+def test_impossible_cases(flags, message):
+    assert message in str(CliRunner().invoke(command, ["kernels", *flags]).exception)
+
+
+def test_every_gpu_case_fits_its_kernel():
+    cases = product_cases([1, 17]) | attention_cases([17], [300]) | {"fetch_experts": card.fetch}
+    with torch.device("meta"):
+        works = {name: case() for name, case in cases.items()}
+    for work in works.values():
+        call = work.calls[0]
+        inspect.signature(call.func).bind(*call.args, **call.keywords)
+    assert works["mix_experts, 1 tokens, 6 experts"].size == 6 * 13_369_344  # an expert's tensors in the checkpoint
+    assert works["linear: head, 1 tokens"].size == 1_059_061_760
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("only", ["experts", "wo_b", "sparse_attention 4"])
+def test_the_gpu_is_timed(only):
+    result = CliRunner().invoke(command, ["kernels", "--tokens", "1", "--only", only], catch_exceptions=False)
+    rows = rows_of(result.stdout)
+    assert rows and all(only in name and rate > 0 for name, (_, rate, _) in rows.items())

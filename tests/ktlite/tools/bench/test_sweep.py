@@ -1,0 +1,155 @@
+import csv
+import json
+import socket
+import threading
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+
+from ktlite.cli.bench import command
+from ktlite.llm.remote import Remote
+from ktlite.server import ServerSettings
+from ktlite.tools.bench import results
+from ktlite.tools.bench.timing import Timer
+from ktlite.tools.synthetic import write_checkpoint
+from tests.end_to_end.servers import serving
+from tests.ktlite.tools.bench.other_server import other_server, token
+from tests.server import live_server
+from tests.server.scripted_backend import ScriptedBackend
+
+QUICK = ["--prompt-tokens", "20", "--concurrency", "1", "--new-tokens", "3", "--rounds", "1", "--warmup", "0"]
+
+
+def bench(url, folder, *flags):
+    return CliRunner().invoke(command, [url, "--out", str(folder), *QUICK, *flags])
+
+
+def three_words(body):
+    return [token("a"), token(" b"), token(" c", "length")]
+
+
+def test_a_real_server_on_a_synthetic_checkpoint(tmp_path):
+    small = ["--device", "cpu", "--cpu-threads", 1, "--max-model-len", 512]
+    with serving(write_checkpoint(tmp_path / "model", layers=1, experts=8), *small) as server:
+        result = bench(server.url, tmp_path, "--prompt-tokens", "8,600,20", "--concurrency", "1,2", "--warmup", "1")
+    assert "2 of 6 cases failed" in str(result.exception) and "maximum context length is 512" in result.stdout
+    run, samples = results.load(tmp_path)
+    assert run.prompts == "counting"
+    measured = [case for case in run.cases if case.figures]
+    sizes = [(case.figures.prompt_tokens, case.figures.requests, case.figures.new_tokens) for case in measured]
+    assert sizes == [(8, 1, 3), (8, 2, 3), (20, 1, 3), (20, 2, 3)]
+    assert not [note for case in measured for note in case.notes]
+    assert samples and all(sample.cache_use_percent is not None for sample in samples)
+
+
+def test_a_round_runs_at_once_with_fresh_prompts_of_the_right_length(tmp_path):
+    together, prompts = threading.Barrier(3, timeout=20), []
+
+    def reply(body):
+        if body["max_tokens"] == 3:
+            prompts.append(body["prompt"])
+            together.wait()
+        usage = {"prompt_tokens": 30 + len(body["prompt"]) // 3, "completion_tokens": 2}
+        return [token("a"), token("b", "stop"), {"choices": [], "usage": usage}]
+
+    with other_server(reply) as url:
+        for name in "ab":
+            assert bench(url, tmp_path / name, "--concurrency", "3", "--prompt-tokens", "900").exit_code == 0
+    assert len({prompt[:9] for prompt in prompts}) == 6
+    assert {prompt[9:] for prompt in prompts[:3]} == {prompt[9:] for prompt in prompts[3:]}
+    [case] = results.load(tmp_path / "a")[0].cases
+    assert case.figures.prompt_tokens == pytest.approx(900, rel=0.01)
+    assert "3 of 3 replies ended early" in case.notes[0]
+
+
+def test_absent_sources_are_named(tmp_path):
+    with other_server(three_words) as url:
+        screen = bench(url, tmp_path, "--gpu", "99").stdout
+    for absence in ("GPU power, load and PCIe traffic are not recorded", "Cache use is not recorded", "no usage"):
+        assert absence in screen and absence in (tmp_path / "results.json").read_text()
+    row = next(csv.DictReader((tmp_path / "samples.csv").read_text().splitlines()))
+    assert row["gpu_power_w"] == row["cache_use_percent"] == ""
+    figures = results.load(tmp_path)[0].cases[0].figures
+    assert (figures.new_tokens, figures.prefill_tok_s) == (3, None)
+
+
+def test_a_miscount_fails_the_case(tmp_path):
+    def reply(body):
+        first = int(body["prompt"].rpartition("w")[2]) + 1
+        steps = range(4) if body["max_tokens"] == 4 else (0, 1, 1)
+        return [*(token(f" w{first + step}") for step in steps), token("", "length")]
+
+    with other_server(reply) as url:
+        result = bench(url, tmp_path)
+    assert "Wrong output" in result.stdout and "1 of 1 cases failed" in str(result.exception)
+
+
+def test_an_empty_opening_chunk_is_no_first_token():
+    def reply(body):
+        changes = [{"role": "assistant", "content": ""}, {"reasoning": "Hm"}, {}, {"content": "Yes"}]
+        return [*({"choices": [{"delta": change}]} for change in changes), token("", "stop")]
+
+    with other_server(reply) as url:
+        timed = Timer(Remote(url), "chat", "any", {}).time("Hi", 3)
+    assert (timed.text, len(timed.arrivals)) == ("HmYes", 3)
+
+
+def test_chat_with_a_key_a_text_and_extra_fields(tmp_path, monkeypatch):
+    backend, text = ScriptedBackend(), tmp_path / "text"
+    text.write_text("é")
+    flags = ["--api", "chat", "--text", str(text), "--extra", '{"ignore_eos": null, "top_k": 5}']
+    with live_server.serving(backend, ServerSettings(api_key="secret")) as url:
+        monkeypatch.delenv("KTLITE_API_KEY", raising=False)
+        assert "Set KTLITE_API_KEY" in str(bench(url, tmp_path, *flags).exception)
+        monkeypatch.setenv("KTLITE_API_KEY", "secret")
+        assert "60 prompt tokens came from the server's cache" in bench(url, tmp_path, *flags).stdout
+    request = backend.requests[-1]
+    assert (request.ignore_eos, request.sampling.top_k) == (False, 5)
+    assert request.prompt.messages[0].content.endswith("é")
+
+
+@pytest.mark.parametrize(
+    ("chunks", "message"),
+    [
+        ([token("a")], "ended its stream"),
+        ([token("a"), {"error": {"message": "out of memory"}}], "out of memory"),
+        ([token("", "stop")], "no token"),
+        (["nonsense"], "No usable answer"),
+    ],
+)
+def test_a_broken_stream_is_an_error(tmp_path, chunks, message):
+    with other_server(lambda body: chunks) as url:
+        assert message in str(bench(url, tmp_path).exception)
+
+
+def test_no_server_and_bad_flags(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert "Connection refused" in str(bench(f"http://{address}", tmp_path).exception)
+        assert "not a server's URL" in str(bench(address, tmp_path).exception)
+        for flag, value in {"--concurrency": "1,0", "--extra": "[]", "--text": str(tmp_path / "none")}.items():
+            assert f"Invalid value for '{flag}'" in bench(f"http://{address}", tmp_path, flag, value).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_runs_are_kept_and_overlaid(tmp_path):
+    folders, picture = [tmp_path / "first", tmp_path / "second"], tmp_path / "both.svg"
+    with other_server(three_words) as url:
+        for folder in folders:
+            bench(url, folder, "--prompt-tokens", "20,40")
+        assert "earlier run" in str(bench(url, folders[0]).exception)
+    plot = ["plot", *map(str, folders), "--out", str(picture)]
+    assert CliRunner().invoke(command, plot).exit_code == 0
+    svg = ElementTree.parse(picture)
+    assert {"first: <other>", "second: <other>"} <= {text.text for text in svg.iterfind(".//{*}text")}
+    marks = list(svg.find("{*}g").iterfind("{*}circle"))
+    first_tokens = [case.figures.first_token_s.p50 for folder in folders for case in results.load(folder)[0].cases]
+    assert [float(mark[0].text) for mark in marks] == pytest.approx(first_tokens, rel=1e-3)
+    assert len({mark.get("fill") for mark in marks}) == 2
+
+    (folders[0] / "results.json").write_text(json.dumps({"version": 2}))
+    assert "version 2" in str(CliRunner().invoke(command, plot).exception)
+    (folders[0] / "results.json").unlink()
+    assert "does not hold the results" in str(CliRunner().invoke(command, plot).exception)

@@ -1,0 +1,151 @@
+import gzip
+import json
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from ktlite.cli.bench import command
+from ktlite.errors import ConfigError
+from ktlite.experts.prefill import PrefillExperts
+from ktlite.models.deepseek_v4.config import Config
+from ktlite.models.deepseek_v4.tensors import draft_tensors, expected_tensors
+from ktlite.tools.synthetic import write_checkpoint
+from ktlite.tools.synthetic.description import model_config, with_draft_blocks
+from ktlite.tools.synthetic.files import _shards
+from tests.ktlite.engine.harness import running
+
+IDS = list(range(500, 650))
+
+
+@pytest.fixture(scope="module")
+def synthetic_folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("synthetic"))
+
+
+def write_trace(path, tokens=70, layers=2, experts=32, top_k=6):
+    trace = np.random.default_rng(0).random((tokens, layers, experts)).argsort()[..., :top_k]
+    np.savez(path, experts=trace.astype(np.uint8))
+    return np.sort(trace)
+
+
+def test_the_model_counts_and_replays_the_trace(tmp_path, monkeypatch):
+    trace = write_trace(tmp_path / "trace.npz", experts=150)[np.array(IDS) % 70]
+    # There are channels for two layers of 150 experts, so the third scored layer shares the first's.
+    folder, scores = write_checkpoint(tmp_path / "model", experts=150, trace=tmp_path / "trace.npz"), []
+    with running(folder, precision="fast") as engine:
+        start = PrefillExperts.start
+        monkeypatch.setattr(PrefillExperts, "start", lambda *given: scores.append(given[3].clone()) or start(*given))
+        assert engine.logits_of(IDS).argmax(1).tolist() == [token + 1 for token in IDS]
+    chosen = torch.stack(scores, 1).topk(6).indices.sort().values.numpy()
+    np.testing.assert_array_equal(chosen[:, 1:3], trace)
+    first, shared = (np.bincount(chosen[:, layer].ravel(), minlength=150) for layer in (1, 3))
+    assert sorted(first) == sorted(shared) and (first != shared).any()
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dspark"])
+@pytest.mark.parametrize("accuracy", [0.2, 0.8])
+def test_drafts_are_right_at_the_set_rate(tmp_path, kind, accuracy):
+    write_checkpoint(tmp_path, layers=1, experts=8, draft=kind, draft_accuracy=accuracy)
+    stored = {name: each.float() for file in tmp_path.glob("*.safetensors") for name, each in load_file(file).items()}
+    if kind == "mtp":
+        logits = stored["embed.weight"][:1000] @ stored["mtp.0.e_proj.weight"].T @ stored["head.weight"].T
+    else:
+        hints = stored["mtp.2.markov_head.markov_w1.weight"][:1000]
+        logits = hints @ stored["mtp.2.markov_head.markov_w2.weight"].T
+        confidence = (hints @ stored["mtp.2.confidence_head.proj.weight"][0, 512:]).sigmoid()
+        assert confidence.tolist() == pytest.approx([accuracy] * 1000, abs=0.01)
+    assert (logits.argmax(1) == torch.arange(1, 1001)).float().mean().item() == pytest.approx(accuracy, abs=0.04)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dspark"])
+def test_the_engine_accepts_the_drafts(tmp_path, kind):
+    write_checkpoint(tmp_path, layers=1, experts=8, draft=kind, draft_accuracy=1)
+    with running(tmp_path, precision="fast", speculate=kind) as harness:
+        assert harness.generate([500, 501], 24) == list(range(502, 526))
+        status = harness.engine.status()
+    assert status.accepted_tokens == status.drafted_tokens > 0
+
+
+def test_the_seed_decides_every_byte(tmp_path, synthetic_folder):
+    def contents(folder):
+        return [file.read_bytes() for file in sorted(folder.glob("*.safetensors"))]
+
+    assert contents(write_checkpoint(tmp_path)) == contents(synthetic_folder)
+    assert not set(contents(write_checkpoint(tmp_path, seed=1))) & set(contents(synthetic_folder))
+
+
+def test_experts_differ(synthetic_folder):
+    with safe_open(synthetic_folder / "model-00002-of-00006.safetensors", "np") as shard:
+        matrices = {shard.get_tensor(f"layers.0.ffn.experts.{expert}.w1.weight").tobytes() for expert in range(32)}
+    assert len(matrices) == 32
+
+
+@pytest.mark.parametrize(("release", "width", "kind"), [("flash-0731", "flash", "dspark"), ("pro", "pro", "mtp")])
+def test_full_depth_is_the_published_model(shared_data, release, width, kind):
+    folder = shared_data / "deepseek-v4" / release
+    published = json.loads((folder / "config.json").read_text())
+    config = msgspec.convert(with_draft_blocks(model_config(width, None, None, None), kind), Config)
+    assert config == msgspec.convert(published, Config)
+    manifest = json.loads(gzip.decompress((folder / "manifest.json.gz").read_bytes()))
+    shards = _shards(expected_tensors(config) | draft_tensors(config, kind))
+    assert shards == {
+        file: {name: (tuple(tensor["shape"]), tensor["dtype"]) for name, tensor in header["tensors"].items()}
+        for file, header in manifest.items()
+    }
+
+
+def test_fewer_layers_are_the_repeating_ones_unless_asked():
+    repeating, official = (model_config("flash", 5, 32, pattern) for pattern in (None, "official"))
+    assert (repeating["compress_ratios"], repeating["num_hash_layers"]) == ([4, 128, 4, 128, 4], 0)
+    assert (official["compress_ratios"], official["num_hash_layers"]) == ([0, 0, 4, 128, 4], 3)
+
+
+def test_the_command_replaces_its_own_checkpoint(tmp_path):
+    for layers in (3, 1):
+        arguments = ["checkpoint", str(tmp_path), "--width", "tiny", "--layers", str(layers), "--experts", "8"]
+        assert CliRunner().invoke(command, arguments).exit_code == 0
+        assert len(list(tmp_path.glob("*.safetensors"))) == layers + 2
+
+
+@pytest.mark.parametrize("name", ["config.json", "notes.txt"])
+def test_other_files_are_never_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ConfigError, match="empty folder"):
+        write_checkpoint(tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["{}"]
+
+
+def test_a_full_disk_is_reported_before_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 1000}))
+    with pytest.raises(ConfigError, match="fewer layers"):
+        write_checkpoint(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"width": "huge"}, "flash, pro, tiny"),
+        ({"width": "flash", "layers": 44}, "1 to 43 layers"),
+        ({"layers": 0}, "1 to 4 layers"),
+        ({"experts": 5}, "6 to 384 experts"),
+        ({"draft": "eagle"}, "mtp or dspark"),
+        ({"draft_accuracy": 80}, "from 0 to 1"),
+        ({"trace": __file__}, "not a NumPy archive"),
+    ],
+)
+def test_impossible_choices(tmp_path, choices, message):
+    with pytest.raises(ConfigError, match=message):
+        write_checkpoint(tmp_path, **choices)
+
+
+@pytest.mark.parametrize(("shape", "message"), [({"experts": 40}, "only 32"), ({"top_k": 4}, r"\[70, 2, 4\]")])
+def test_a_trace_that_does_not_fit(tmp_path, shape, message):
+    write_trace(tmp_path / "trace.npz", **shape)
+    with pytest.raises(ConfigError, match=message):
+        write_checkpoint(tmp_path / "model", trace=tmp_path / "trace.npz")
