@@ -25,6 +25,7 @@ import msgspec
 import uvicorn
 import zmq
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.engine_client import EngineClient
 from ktlite.messages import Addresses, Generate, Output, Outputs, Ready
 from ktlite.server import ServerSettings, create_app
@@ -126,7 +127,7 @@ class Stopwatch:
 async def main(folder: Path, tokens: int, turns: int) -> None:
     with tempfile.TemporaryDirectory() as sockets, socket.create_server(("127.0.0.1", 0)) as listener:
         addresses = Addresses.inside(Path(sockets))
-        client = EngineClient(folder, "benchmark", addresses)
+        client = EngineClient(open_checkpoint(folder), "benchmark", addresses)
         server = uvicorn.Server(uvicorn.Config(create_app(client, ServerSettings()), log_config=None))
         receiving, serving = asyncio.create_task(client.run()), asyncio.create_task(server.serve([listener]))
         stopwatch = Stopwatch(listener.getsockname()[1], addresses)

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.assembler import Assembler
 from ktlite.frontend.prompter import Prompter
 from ktlite.messages import Output, Ready
@@ -86,7 +87,7 @@ def _milliseconds(prompter: Prompter, api: str, kind: str, count: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    prompter = Prompter(parser.parse_args().folder)
+    prompter = Prompter(open_checkpoint(parser.parse_args().folder))
     for api, kind in CASES:
         figures = []
         for count in (USUAL[kind], 10 * USUAL[kind]):

@@ -1,16 +1,17 @@
-"""A folder of safetensors files, checked against what a model expects."""
+"""What a model is read from: named tensors, a config, a tokenizer and a chat template, in files of any kind."""
 
 import bisect
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
+import tokenizers
 
-from ktlite.checkpoint.files import CONFIG, damaged, read_config, unreadable
-from ktlite.checkpoint.headers import find_tensors
+from ktlite.checkpoint.files import damaged, unreadable
 from ktlite.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
@@ -23,11 +24,44 @@ class Expected(NamedTuple):
     dtypes: tuple[str, ...] = FLOATS
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.config = read_config(folder)
-        self.tensors = find_tensors(folder)
+class Stored(NamedTuple):
+    """Where a tensor's bytes lie."""
+
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+class Template(NamedTuple):
+    source: str  # Jinja
+    tokens: dict[str, str]  # the spellings that it may ask for, such as `eos_token`
+
+
+class Checkpoint(ABC):
+    """Each kind of file implements the abstract members. They raise `CheckpointError` for what is damaged."""
+
+    path: Path  # what the user named
+    config: dict[str, Any]  # under the keys of transformers' config.json
+    config_origin: Path  # the file to name in a message about the config
+    generation_origin: Path  # and about `generation_config`
+
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Stored]:
+        """Found when first asked for, since the front end needs none."""
+
+    @abstractmethod
+    def generation_config(self) -> dict[str, Any]:
+        """How the publisher wants it sampled, under the keys of generation_config.json. May be empty."""
+
+    @abstractmethod
+    def tokenizer(self) -> tokenizers.Tokenizer | None:
+        """A new one, or None if the checkpoint has none."""
+
+    @abstractmethod
+    def chat_template(self) -> Template | None: ...
 
     def settings(self, kind: type[Settings]) -> Settings:
         """The config, as a family's typed view of it."""
@@ -35,7 +69,7 @@ class Checkpoint:
             return msgspec.convert(self.config, kind)
         except msgspec.ValidationError as error:
             raise CheckpointError(
-                f"{self.folder / CONFIG} does not describe a model that ktlite runs: {error}. "
+                f"{self.config_origin} does not describe a model that ktlite runs: {error}. "
                 "Use the publisher's own config.json."
             ) from error
 
@@ -49,7 +83,7 @@ class Checkpoint:
             if (stored := self.tensors[name]).shape != want.shape:
                 raise CheckpointError(
                     f"{name} in {stored.file} has the shape {list(stored.shape)}, "
-                    f"where {CONFIG} calls for {list(want.shape)}. {remedy}"
+                    f"where {self.config_origin.name} calls for {list(want.shape)}. {remedy}"
                 )
         if extra := [name for name in self.tensors if name not in expected and not name.startswith(skipped)]:
             raise CheckpointError(
@@ -97,11 +131,11 @@ class Checkpoint:
             )
 
     def _home_of(self, missing: str) -> Path:
-        """The file in which its neighbours by name lie, or the folder if they do not agree."""
+        """The file in which its neighbours by name lie, or the whole checkpoint if they do not agree."""
         names = sorted(self.tensors)
         place = bisect.bisect(names, missing)
         files = {self.tensors[name].file for name in names[max(place - 1, 0) : place + 1]}
-        return files.pop() if len(files) == 1 else self.folder
+        return files.pop() if len(files) == 1 else self.path
 
 
 def _first_of(names: list[str]) -> str:

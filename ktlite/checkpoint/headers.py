@@ -2,10 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
+from ktlite.checkpoint.checkpoint import Stored
 from ktlite.checkpoint.files import INDEX, damaged, names_in, opened, read_index, weight_files
 from ktlite.errors import CheckpointError
 
@@ -14,14 +15,6 @@ ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8"
 LONGEST_HEADER = 100_000_000  # the format's own limit
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class Stored(NamedTuple):
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    size: int
 
 
 class _Entry(msgspec.Struct):

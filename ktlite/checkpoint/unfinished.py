@@ -4,8 +4,9 @@ import logging
 import os
 from collections.abc import Mapping
 
+from ktlite.checkpoint.checkpoint import Stored
 from ktlite.checkpoint.files import opened
-from ktlite.checkpoint.headers import ELEMENT_BYTES, Stored
+from ktlite.checkpoint.headers import ELEMENT_BYTES
 from ktlite.errors import CheckpointError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint import Checkpoint, open_checkpoint
 from ktlite.checkpoint.unfinished import check_finished
 from ktlite.config import Config
 from ktlite.engine.cache import PrefixCache, Tiers
@@ -43,7 +43,7 @@ def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
 def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics | None = None) -> Iterator[Engine]:
     """`folder` holds the checkpoint, and `sockets` is a private folder. `numerics` overrides the precision's."""
     numerics = numerics or PRECISIONS[config.precision]
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     architecture, device = describe_model(checkpoint, config), choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
@@ -67,7 +67,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
         yield Engine(
             runner,
             Scheduler(cache, runner, config.max_num_seqs, needs_snapshots),
-            Constraints(folder, architecture.vocab_size),
+            Constraints(checkpoint, architecture.vocab_size),
             Ready(max_model_len=plan.device.max_model_len, vocab_size=architecture.vocab_size),
             plan.device.chunk,
             config.prefix_cache,

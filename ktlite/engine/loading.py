@@ -9,7 +9,7 @@ from cpu_experts.local import LocalExperts
 from gpu_attention.experts.doorbell import collect_answers_twin, post_misses_twin
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import pages_for
-from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
 from ktlite.config import Config
 from ktlite.engine.runner.runner import Runner

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpu_attention.dense.linear import Matrix
-from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.files import damaged
 from ktlite.errors import CheckpointError
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from ktlite.checkpoint import Checkpoint
 from ktlite.errors import CheckpointError
-from ktlite.family.chat.json_text import read_settings
 from ktlite.messages import Sampling
 from ktlite.server import backend
 
@@ -28,12 +28,12 @@ class Defaults(Struct, frozen=True):
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
 
     @classmethod
-    def read(cls, folder: Path, config: Mapping[str, Any]) -> "Defaults":
-        path = folder / "generation_config.json"
-        settings = {key: value for key, value in read_settings(path).items() if value is not None}
-        defaults = cls._checked(settings, path)
+    def read(cls, checkpoint: Checkpoint) -> "Defaults":
+        config = checkpoint.config
+        settings = {key: value for key, value in checkpoint.generation_config().items() if value is not None}
+        defaults = cls._checked(settings, checkpoint.generation_origin)
         if "eos_token_id" not in settings and (ends := config.get("eos_token_id")) is not None:
-            defaults = cls._checked(settings | {"eos_token_id": ends}, folder / "config.json")
+            defaults = cls._checked(settings | {"eos_token_id": ends}, checkpoint.config_origin)
         size = config.get("vocab_size")
         if isinstance(size, int) and (stray := [end for end in defaults.stop_tokens if not 0 <= end < size]):
             logger.warning("The eos_token_id %d is outside the vocabulary, so it will end no reply", stray[0])

@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from ktlite.checkpoint import Checkpoint
 from ktlite.errors import KtliteError
 from ktlite.frontend.assembler import Assembler
 from ktlite.frontend.link import Link
@@ -32,10 +32,10 @@ _SHUTTING_DOWN = "The server is shutting down."
 class EngineClient:
     """Implements `server.backend.Backend`. Its owner keeps `run` going on the server's event loop."""
 
-    def __init__(self, folder: Path, model_name: str, addresses: Addresses) -> None:
-        self._folder = folder
+    def __init__(self, checkpoint: Checkpoint, model_name: str, addresses: Addresses) -> None:
+        self._root = str(checkpoint.path)
         self._name = model_name
-        self._prompter = Prompter(folder)
+        self._prompter = Prompter(checkpoint)
         self._link = Link(addresses)
         self._repairs: Counter[str] = Counter()
 
@@ -71,7 +71,7 @@ class EngineClient:
 
     def model(self) -> ModelInfo:
         ready = self._link.ready
-        return ModelInfo(name=self._name, root=str(self._folder), max_model_len=ready.max_model_len if ready else None)
+        return ModelInfo(name=self._name, root=self._root, max_model_len=ready.max_model_len if ready else None)
 
     def health(self) -> Health:
         if self._link.down:

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import replace
 
+from ktlite.checkpoint import Checkpoint
 from ktlite.errors import CheckpointError
 from ktlite.family.chat.chat_format import ChatFormat, Rendered
-from ktlite.family.chat.json_text import read_settings
-from ktlite.family.chat.tokenizer import FILE, Tokenizer
+from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.defaults import Defaults
 from ktlite.frontend.encoder import PieceEncoder, refuse_huge
 from ktlite.frontend.grammar import reply_grammar
@@ -32,18 +31,18 @@ class Job:
 
 
 class Prompter:
-    def __init__(self, folder: Path) -> None:
-        config = read_settings(folder / "config.json", required=True)
-        family = family_module(config, "chat")
-        self._defaults = Defaults.read(folder, config)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        family = family_module(checkpoint.config, "chat")
+        self._defaults = Defaults.read(checkpoint)
         self.replays = Replays()
-        self.tokenizer = Tokenizer(folder) if (folder / FILE).exists() or (folder / FILE).is_symlink() else None
+        library = checkpoint.tokenizer()
+        self.tokenizer = Tokenizer(library) if library else None
         self._chat: ChatFormat | None = None
-        self._no_chat = f"it has no {FILE}"
+        self._no_chat = "it has no tokenizer"
         if self.tokenizer:
             self._encoder = PieceEncoder(self.tokenizer)
             try:
-                self._chat = family.chat_format(folder, config, self.tokenizer)
+                self._chat = family.chat_format(checkpoint, self.tokenizer)
             except CheckpointError as error:
                 self._no_chat = str(error)
         if self._chat is None:
@@ -125,7 +124,7 @@ class Prompter:
 
     def _tokenizer_for(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidRequest(f"This model has no {FILE}, so it takes token ids and no text in {param}.", param)
+            raise InvalidRequest(f"This model has no tokenizer, so it takes token ids and no text in {param}.", param)
         return self.tokenizer
 
 

@@ -8,6 +8,7 @@ import time
 from contextlib import closing, nullcontext
 from pathlib import Path
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.checkpoint.locate import local_folder
 from ktlite.config import Config
 from ktlite.errors import KtliteError
@@ -43,7 +44,7 @@ async def _serve(
 ) -> None:
     name, start = config.served_model_name or config.model, SchedulerThread if config.in_process else SchedulerProcess
     with (
-        closing(EngineClient(folder, name, Addresses.inside(sockets))) as client,
+        closing(EngineClient(open_checkpoint(folder), name, Addresses.inside(sockets))) as client,
         closing(start(config, folder, sockets)) as scheduler,
     ):
         app = create_app(client, settings, LiveReports(client.profile))

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
@@ -78,7 +79,9 @@ class Background:
             with (
                 contextlib.closing(self._loop),
                 socket_folder() as sockets,
-                contextlib.closing(EngineClient(folder, config.model, Addresses.inside(sockets))) as self._client,
+                contextlib.closing(
+                    EngineClient(open_checkpoint(folder), config.model, Addresses.inside(sockets))
+                ) as self._client,
                 contextlib.closing(SchedulerProcess(config, folder, sockets)) as scheduler,
             ):
                 # Not `asyncio.run`: it starts a thread as it ends, which Python refuses while the program exits.

@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.server import ServerSettings
 from tests.clients.agents import AGENTS, CONTEXT, KEY
-from tests.ktlite.family.chat.checkpoints import real_v4, small_v4, spelt_out, vocab_size
+from tests.ktlite.family.chat.checkpoints import real_v4, small_v4, spelt_out, tokenizer_of, vocab_size
 from tests.ktlite.frontend.scripted_engine import scripted_server
 
 PING, FOLLOW_UP = "Ping the shell.", "Anything else?"
@@ -20,7 +19,7 @@ class Model:
     """Makes the calls, reports on them, and answers one more question."""
 
     def __init__(self, folder, calls):
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = tokenizer_of(folder)
         self.turns = []  # the conversation's requests, without side requests such as titles
         self._tool = calls[0].tool
         self._replies = [*map(in_dsml, calls), ANSWER, FAREWELL]

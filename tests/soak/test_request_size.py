@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from benchmarks.request_size import CASES, LIMITS, USUAL, handle, peak_bytes, request
+from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.prompter import Prompter
 from ktlite.server.backend import InvalidRequest
 from tests.ktlite.family.chat.checkpoints import small_v4
@@ -13,7 +14,7 @@ from tests.ktlite.family.chat.checkpoints import small_v4
 
 @pytest.fixture(scope="module")
 def prompter(tmp_path_factory):
-    return Prompter(small_v4(tmp_path_factory.mktemp("text")))
+    return Prompter(open_checkpoint(small_v4(tmp_path_factory.mktemp("text"))))
 
 
 def lines_run(work):

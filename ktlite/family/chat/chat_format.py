@@ -1,6 +1,6 @@
 """What a model family supplies for chat.
 
-Its `chat` module has `chat_format(folder, config, tokenizer) -> ChatFormat`, which raises `CheckpointError` with the
+Its `chat` module has `chat_format(checkpoint, tokenizer) -> ChatFormat`, which raises `CheckpointError` with the
 reason if this checkpoint cannot chat.
 """
 

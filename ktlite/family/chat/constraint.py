@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
+from ktlite.checkpoint import Checkpoint
 from ktlite.errors import CheckpointError
 from ktlite.family.chat.tokenizer import Tokenizer
 
@@ -58,8 +58,8 @@ class Constraint:
 class Constraints:
     """Starts constraints for one checkpoint. The first start indexes the vocabulary, which takes a second or two."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._folder = folder
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+        self._checkpoint = checkpoint
         self._vocab_size = vocab_size
 
     def start(self, grammar: str, stop_tokens: Iterable[int]) -> Constraint:
@@ -69,10 +69,12 @@ class Constraints:
     @cached_property
     def _index(self) -> LLTokenizer:
         try:
-            tokenizer = Tokenizer(self._folder)
+            library = self._checkpoint.tokenizer()
         except CheckpointError as error:
             raise ValueError(f"A grammar needs the checkpoint's tokenizer: {error}") from None
-        return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, self._vocab_size)))
+        if library is None:
+            raise ValueError("A grammar needs a tokenizer, and the checkpoint has none")
+        return LLTokenizer(TokenizerWrapper(_Vocabulary(Tokenizer(library), self._vocab_size)))
 
 
 class _Vocabulary:

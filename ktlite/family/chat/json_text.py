@@ -1,10 +1,8 @@
-"""JSON as prompts write it, as replies must hold it, and as checkpoints store it."""
+"""JSON as prompts write it, and as replies must hold it."""
 
 import json
-from pathlib import Path
 from typing import Any, NoReturn
 
-from ktlite.errors import CheckpointError
 from ktlite.family.chat.tokenizer import well_formed
 
 NOT_JSON = object()
@@ -26,18 +24,6 @@ def json_at(text: str, start: int) -> tuple[Any, int]:
         return json.JSONDecoder(parse_constant=_refuse, parse_float=_finite).raw_decode(text, start)
     except (ValueError, RecursionError):
         return NOT_JSON, start
-
-
-def read_settings(path: Path, *, required: bool = False) -> dict[str, Any]:
-    if not required and not path.exists() and not path.is_symlink():
-        return {}
-    try:
-        settings = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not readable JSON ({error}). Download it again.") from None
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. Download it again.")
-    return settings
 
 
 def _finite(number: str) -> float:

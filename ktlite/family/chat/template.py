@@ -8,41 +8,35 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ktlite.checkpoint.checkpoint import Template
 from ktlite.errors import CheckpointError
 from ktlite.family.chat.chat_format import Piece
-from ktlite.family.chat.json_text import read_settings
 from ktlite.server.backend import InvalidRequest
 
 _EDGE = "\ufdd0"  # a noncharacter, on both sides of a slot's number
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, controls: Mapping[str, int]) -> None:
-        settings = read_settings(folder / "tokenizer_config.json")
-        own_file = folder / "chat_template.jinja"
-        source = own_file.read_text("utf-8", "replace") if own_file.is_file() else settings.get("chat_template")
-        if not isinstance(source, str):
+    def __init__(self, stored: Template | None, controls: Mapping[str, int]) -> None:
+        if stored is None:
             raise CheckpointError("it has no chat template")
-        self.source = source
+        self.source = stored.source
+        self.tokens = stored.tokens
         self.controls = controls
         self.spellings = "|".join(map(re.escape, sorted(controls, key=len, reverse=True)))
-        self.tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token")
-            if (token := settings.get(name))
-        }
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = _tojson
         try:
-            self._template = sandbox.from_string(source, {"raise_exception": _refuse, "strftime_now": _strftime_now})
+            self._template = sandbox.from_string(
+                self.source, {"raise_exception": _refuse, "strftime_now": _strftime_now}
+            )
         except jinja2.TemplateError as error:
             raise CheckpointError(f"its chat template does not compile ({error})") from None
 

@@ -1,15 +1,12 @@
-"""A checkpoint's `tokenizer.json`, with control tokens kept apart from ordinary text."""
+"""A checkpoint's tokenizer, with control tokens kept apart from ordinary text."""
 
 import codecs
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import tokenizers
 
 from ktlite.errors import CheckpointError
-
-FILE = "tokenizer.json"
 
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,12 +17,9 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 class Tokenizer:
     """Every added token is a control token, flagged special or not: V4 flags neither its turn markers nor `<think>`."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / FILE
-        try:
-            self._full = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{path} is not a readable tokenizer ({error}). Download it again.") from None
+    def __init__(self, library: tokenizers.Tokenizer) -> None:
+        """`library` comes from `Checkpoint.tokenizer`, and is ours from here on."""
+        self._full = library
         self._full.no_truncation()
         self._full.no_padding()
         self._plain = tokenizers.Tokenizer(self._full.model)
@@ -40,7 +34,7 @@ class Tokenizer:
 
     def control(self, spelling: str) -> int:
         if spelling not in self.controls:
-            raise CheckpointError(f"its {FILE} has no token {spelling}")
+            raise CheckpointError(f"its tokenizer has no token {spelling}")
         return self.controls[spelling]
 
     def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby, takewhile
-from pathlib import Path
-from typing import Any
 
+from ktlite.checkpoint import Checkpoint
 from ktlite.family.chat.chat_format import ChatFormat, Piece, Rendered, Sampled, Schemas, in_call_order, shown_text
 from ktlite.family.chat.lark import Lark
 from ktlite.family.chat.reply import ReplySyntax
@@ -21,8 +20,8 @@ _THINK, _END_THINK = "<think>", "</think>"
 _FIRST_RELEASE_EFFORTS: dict[Effort, Effort] = {"low": "low", "high": "low", "max": "high"}
 
 
-def chat_format(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> ChatFormat:
-    return V4Chat(tokenizer, first_release=not any(key.startswith("dspark_") for key in config))
+def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:
+    return V4Chat(tokenizer, first_release=not any(key.startswith("dspark_") for key in checkpoint.config))
 
 
 class V4Chat:

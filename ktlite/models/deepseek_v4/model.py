@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpu_attention.kernels import Kernels
-from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint import Checkpoint
 from ktlite.family.contract import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
 from ktlite.family.state import State, StateLayout
 from ktlite.family.weights import WeightReader, not_finite

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
+from ktlite.checkpoint import Checkpoint
 from ktlite.family.chat.chat_format import (
     ChatFormat,
     Rendered,
@@ -23,12 +22,12 @@ from ktlite.models.granite import calls
 from ktlite.server.backend import Conversation, Message
 
 
-def chat_format(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> ChatFormat:
-    return GraniteChat(folder, tokenizer)
+def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:
+    return GraniteChat(checkpoint, tokenizer)
 
 
 class GraniteChat:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self.end_of_turn = tokenizer.control("<|end_of_text|>")
         self.syntax = ReplySyntax(
             call_token=tokenizer.control(calls.SPELLING),
@@ -36,7 +35,7 @@ class GraniteChat:
             openers=calls.OPENERS,
             read_calls=calls.read_calls,
         )
-        self._template = ChatTemplate(folder, tokenizer.controls)
+        self._template = ChatTemplate(checkpoint.chat_template(), tokenizer.controls)
         # Granite 3.0's template drops every role that it does not list.
         self._roles = {"tool": "tool_response"} if "'tool_response'" in self._template.source else {}
 

@@ -7,7 +7,8 @@ import numpy as np
 from cpu_experts.quantize import quantize_mxfp4
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PAGE_TOKENS
-from ktlite.checkpoint.checkpoint import Checkpoint, Expected
+from ktlite.checkpoint import Checkpoint
+from ktlite.checkpoint.checkpoint import Expected
 from ktlite.family.contract import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
 from ktlite.family.state import Field, State, StateLayout
 from ktlite.family.weights import WeightReader, not_finite

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint import open_checkpoint
 from ktlite.checkpoint.locate import locate
 from ktlite.errors import CheckpointError
 from ktlite.models import family_module, family_of
@@ -27,7 +27,7 @@ def folder(v4_folder, tmp_path):
 
 
 def describe(folder):
-    checkpoint = Checkpoint(locate(str(folder), family_of))
+    checkpoint = open_checkpoint(locate(str(folder), family_of))
     return checkpoint, family_module(checkpoint.config, "model").describe(checkpoint)
 
 
@@ -221,7 +221,7 @@ def test_other_layouts_give_the_same_bytes(v4_folder, folder, layout):
 
 def test_a_file_that_changes_while_loading(folder):
     as_snapshot(folder)
-    checkpoint, blob = Checkpoint(folder), (folder / SHARD).resolve()
+    checkpoint, blob = open_checkpoint(folder), (folder / SHARD).resolve()
     os.truncate(blob, 100)
     with pytest.raises(CheckpointError, match="cut short") as error:
         checkpoint.read(NORM)

@@ -4,9 +4,8 @@ import itertools
 
 import pytest
 
-from ktlite.family.chat.tokenizer import Tokenizer
 from tests.ktlite.engine.small_models import Model
-from tests.ktlite.family.chat.checkpoints import small_granite, spelt_out, vocab_size
+from tests.ktlite.family.chat.checkpoints import small_granite, spelt_out, tokenizer_of, vocab_size
 from tests.ktlite.frontend import test_agent_turns as agents
 from tests.ktlite.frontend.scripted_engine import scripted_server
 
@@ -14,7 +13,7 @@ from tests.ktlite.frontend.scripted_engine import scripted_server
 @pytest.mark.parametrize("agent", [agents.chat_agent, agents.messages_agent, agents.responses_agent])
 def test_a_turn_prefills_at_most_its_new_tokens_and_256_more(tmp_path, agent):
     """On Granite, which is quickest. V4's snapshots have the same proof in `test_prefix_reuse`, without HTTP."""
-    tokenizer, turns, prefilled = Tokenizer(small_granite(tmp_path)), itertools.count(), []
+    tokenizer, turns, prefilled = tokenizer_of(small_granite(tmp_path)), itertools.count(), []
     model = Model.write("granite", "cpu", tmp_path / "weights", vocab_size=vocab_size(tmp_path), num_hidden_layers=1)
 
     with model.running(max_model_len=8192, gpu_experts=10) as harness:

@@ -8,7 +8,7 @@ import torch
 
 from cpu_experts.tiers import Tier
 from cpu_experts.topology import PoolSpec
-from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint import open_checkpoint
 from ktlite.config import load_config
 from ktlite.engine.assembly import describe_model
 from ktlite.engine.machine import choose_device, read_machine
@@ -23,7 +23,7 @@ from tests.ktlite.engine.harness import DEVICES, largest_error, running
 
 def ram_that_leaves_out(experts, folder, settings):
     """Found by bisection, as the most `--ram` under which that many experts have no host copy."""
-    model, low, high = describe_model(Checkpoint(folder), load_config()), 0.0, 8.0
+    model, low, high = describe_model(open_checkpoint(folder), load_config()), 0.0, 8.0
     while (high - low) * GB > 1024:
         config = load_config(**settings, ram=(low + high) / 2)
         machine = read_machine(config, choose_device(config.device))

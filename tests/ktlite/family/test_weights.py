@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint import open_checkpoint
 from ktlite.errors import CheckpointError
 from tests.ktlite.engine.harness import DEVICES, running
 
@@ -30,7 +30,7 @@ BF16_NAN, BF16_MINUS_INFINITY = b"\xc0\x7f", b"\x80\xff"
 )
 def test_one_bad_value_names_its_tensor(request, tmp_path, device, family, name, value, fault):
     folder = shutil.copytree(request.getfixturevalue(f"{family}_folder"), tmp_path / "model")
-    stored = Checkpoint(folder).tensors[name]
+    stored = open_checkpoint(folder).tensors[name]
     with stored.file.open("r+b") as file:
         file.seek(stored.offset + stored.size - 2 * len(value))
         file.write(value)

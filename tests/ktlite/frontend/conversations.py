@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.assembler import Assembler
 from ktlite.frontend.prompter import Prompter
 from ktlite.messages import Output, Ready
@@ -75,7 +76,7 @@ class Reply:
 
 class FrontEnd:
     def __init__(self, folder, max_model_len=1 << 16):
-        self.prompter = Prompter(folder)
+        self.prompter = Prompter(open_checkpoint(folder))
         self.tokenizer = self.prompter.tokenizer
         self.engine = Ready(max_model_len=max_model_len, vocab_size=vocab_size(folder) if self.tokenizer else 100)
 

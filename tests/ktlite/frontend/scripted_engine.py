@@ -12,6 +12,7 @@ import msgspec
 import uvicorn
 import zmq
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.engine_client import EngineClient
 from ktlite.messages import Abort, Addresses, Generate, Logprob, Output, Outputs, Ready, ToEngine
 from ktlite.server import ServerSettings, create_app
@@ -96,7 +97,7 @@ async def connected(folder, script, vocab_size, **options):
     """Yields an `EngineClient` on this event loop and its `ScriptedEngine`, which takes the options."""
     with tempfile.TemporaryDirectory() as sockets:
         addresses = Addresses.inside(Path(sockets))
-        client = EngineClient(folder, "scripted", addresses)
+        client = EngineClient(open_checkpoint(folder), "scripted", addresses)
         receiving = asyncio.create_task(client.run())
         try:
             with ScriptedEngine(addresses, script, vocab_size, **options) as engine:

@@ -7,8 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from ktlite.family.chat.tokenizer import Tokenizer
-from tests.ktlite.family.chat.checkpoints import small_granite, small_v4, spelt_out, vocab_size
+from tests.ktlite.family.chat.checkpoints import small_granite, small_v4, spelt_out, tokenizer_of, vocab_size
 from tests.ktlite.frontend.conversations import READ
 from tests.ktlite.frontend.scripted_engine import scripted_server
 
@@ -117,7 +116,7 @@ def responses_agent(url):
 @pytest.mark.parametrize("agent", [chat_agent, messages_agent, responses_agent])
 @pytest.mark.parametrize(("checkpoint", "reply"), [(small_v4, v4_reply), (small_granite, granite_reply)])
 def test_each_prompt_extends_the_last_prompt_and_its_reply(tmp_path, agent, checkpoint, reply):
-    tokenizer = Tokenizer(checkpoint(tmp_path))
+    tokenizer = tokenizer_of(checkpoint(tmp_path))
     replies = (spelt_out(tokenizer, reply(turn, paths_of(turn))) for turn in itertools.count())
     with scripted_server(tmp_path, lambda _: next(replies), vocab_size(tmp_path)) as (url, engine):
         turns = list(itertools.islice(agent(url), TURNS))

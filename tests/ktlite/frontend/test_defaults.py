@@ -2,13 +2,15 @@ import json
 
 import pytest
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.errors import CheckpointError
 from ktlite.frontend.defaults import Defaults
 
 
 def read(folder, generation, **config):
     (folder / "generation_config.json").write_text(json.dumps(generation))
-    return Defaults.read(folder, config)
+    (folder / "config.json").write_text(json.dumps(config))
+    return Defaults.read(open_checkpoint(folder))
 
 
 def test_a_bad_setting_is_blamed_on_the_file_that_holds_it(tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.family.chat.constraint import Constraints
 from ktlite.frontend.grammar import reply_grammar
 from ktlite.server.backend import InvalidRequest, ResponseFormat, Tool
@@ -31,7 +32,7 @@ UNENFORCEABLE = schema([], x={"type": "array", "uniqueItems": True})
 class Sampler(FrontEnd):
     def __init__(self, folder):
         super().__init__(folder)
-        self.constraints = Constraints(folder, self.engine.vocab_size)
+        self.constraints = Constraints(open_checkpoint(folder), self.engine.vocab_size)
 
     def start(self, conversation):
         generate = self.prepare(conversation).generate

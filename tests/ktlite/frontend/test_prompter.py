@@ -1,6 +1,7 @@
 import pytest
 
 from ktlite import messages
+from ktlite.checkpoint import open_checkpoint
 from ktlite.errors import CheckpointError
 from ktlite.frontend.prompter import Prompter
 from ktlite.server.backend import ContextOverflow, InvalidRequest, RawPrompt, Sampling
@@ -61,7 +62,7 @@ def test_without_a_tokenizer_only_ids_are_served(tmp_path):
     reply = front.reply(RawPrompt([5]), [6, 7])
     assert ([event.token for event in reply.events[:-1]], reply.text) == ([6, 7, 1], "")
     for prompt, options in [(RawPrompt("Hi"), {}), (chat(), {}), (RawPrompt([5]), {"stop": ("x",)})]:
-        with pytest.raises(InvalidRequest, match=r"no tokenizer\.json"):
+        with pytest.raises(InvalidRequest, match=r"no tokenizer"):
             front.prepare(prompt, **options)
 
 
@@ -71,4 +72,4 @@ def test_without_a_tokenizer_only_ids_are_served(tmp_path):
 )
 def test_a_damaged_file_is_named_with_a_remedy(tmp_path, name, content):
     with pytest.raises(CheckpointError, match=rf"/{name}\.json.*ownload it again"):
-        Prompter(write_files(word_level(tmp_path), **{name: content}))
+        Prompter(open_checkpoint(write_files(word_level(tmp_path), **{name: content})))

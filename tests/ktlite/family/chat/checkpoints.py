@@ -9,6 +9,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from ktlite.family.chat import tokenizer as chat_tokenizer
+
 V4_SPECIAL = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
 V4_UNFLAGGED = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
 GRANITE_SPECIAL = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
@@ -63,6 +65,10 @@ def real_v4(folder, shared_data, release="flash-0731"):
 
 def real_granite():
     return Path(snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json"]))
+
+
+def tokenizer_of(folder):
+    return chat_tokenizer.Tokenizer(Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
 def vocab_size(folder):

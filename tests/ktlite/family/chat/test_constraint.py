@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.family.chat.constraint import Constraints, grammar_error
 from ktlite.family.chat.lark import Lark, control, literal
-from ktlite.family.chat.tokenizer import Tokenizer
-from tests.ktlite.family.chat.checkpoints import small_v4, vocab_size
+from tests.ktlite.family.chat.checkpoints import small_v4, tokenizer_of, vocab_size, write_files
 
 
 def allowed(constraint, size):
@@ -15,9 +15,9 @@ def allowed(constraint, size):
 
 @pytest.mark.parametrize("size", [448, 449, 479])
 def test_stop_tokens_are_allowed_exactly_where_the_grammar_may_end(tmp_path, size):
-    tokenizer = Tokenizer(small_v4(tmp_path))
+    tokenizer = tokenizer_of(small_v4(tmp_path))
     digits = {tokenizer.encode_raw(digit)[0] for digit in "79"}
-    constraint = Constraints(tmp_path, size).start("start: /[79]{1,2}/", [0, 1])
+    constraint = Constraints(open_checkpoint(tmp_path), size).start("start: /[79]{1,2}/", [0, 1])
     for expected in (digits, digits | {0, 1}):
         assert allowed(constraint, size) == expected
         constraint.accept(min(digits))
@@ -26,9 +26,11 @@ def test_stop_tokens_are_allowed_exactly_where_the_grammar_may_end(tmp_path, siz
 
 
 def test_a_control_token_is_allowed_only_where_it_is_named(tmp_path):
-    tokenizer, size, lark = Tokenizer(small_v4(tmp_path)), vocab_size(tmp_path), Lark()
+    tokenizer, size, lark = tokenizer_of(small_v4(tmp_path)), vocab_size(tmp_path), Lark()
     end = tokenizer.control("</think>")
-    constraint = Constraints(tmp_path, size).start(lark.finish(lark.any_text(), control(end), literal("7")), [1])
+    constraint = Constraints(open_checkpoint(tmp_path), size).start(
+        lark.finish(lark.any_text(), control(end), literal("7")), [1]
+    )
     for token in tokenizer.encode_plain(["a </think> <think>"])[0]:
         assert allowed(constraint, size) & set(tokenizer.controls.values()) == {end}
         constraint.accept(token)
@@ -37,15 +39,15 @@ def test_a_control_token_is_allowed_only_where_it_is_named(tmp_path):
 
 
 def test_a_bad_grammar_or_token_is_a_value_error(tmp_path):
-    constraints = Constraints(small_v4(tmp_path), vocab_size(tmp_path))
+    constraints = Constraints(open_checkpoint(small_v4(tmp_path)), vocab_size(tmp_path))
     assert "missing" in grammar_error("start: missing")
     with pytest.raises(ValueError, match="missing"):
         constraints.start("start: missing", [1])
     with pytest.raises(ValueError, match="cannot be followed"):
-        constraints.start('start: "7"', [1]).accept(Tokenizer(tmp_path).encode_raw("8")[0])
+        constraints.start('start: "7"', [1]).accept(tokenizer_of(tmp_path).encode_raw("8")[0])
 
 
 def test_nothing_is_read_until_a_grammar_is_started(tmp_path):
-    constraints = Constraints(tmp_path, 100)
+    constraints = Constraints(open_checkpoint(write_files(tmp_path, config={}, tokenizer="broken")), 100)
     with pytest.raises(ValueError, match="needs the checkpoint's tokenizer"):
         constraints.start('start: "7"', [1])
