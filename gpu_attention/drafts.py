@@ -8,6 +8,7 @@ from torch import Tensor
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection
 from gpu_attention.dense.norm import rms
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 _CHAIN_WEIGHTS = 4096  # for each program. It has one warp, so that its sums need no shared memory
@@ -48,10 +49,12 @@ def draft_confidence_twin(streams: Tensor, head: HyperConnection, hints: Tensor,
     return torch.cat([(gates[:, :, None] * streams.float()).sum(1), hints.float()], 1) @ weights
 
 
+@kernel(follow_draws_twin, Check(writes="inputs"))
 def follow_draws(checked: Tensor, drawn: Tensor, inputs: Tensor) -> None:
     _follow_kernel[(1,)](checked, drawn, drawn.stride(0), inputs, FEW_TOKENS, num_warps=1)
 
 
+@kernel(chain_drafts_twin, Check(writes="logits"))
 def chain_drafts(logits: Tensor, first: Tensor, hints: Tensor, table: Tensor) -> Tensor:
     (runs, width, vocabulary), rank = logits.shape, table.shape[1]
     block = triton.next_power_of_2(rank)
@@ -66,6 +69,7 @@ def chain_drafts(logits: Tensor, first: Tensor, hints: Tensor, table: Tensor) ->
     return tokens
 
 
+@kernel(draft_confidence_twin, Check())
 def draft_confidence(streams: Tensor, head: HyperConnection, hints: Tensor, weights: Tensor) -> Tensor:
     (count, _, width), rank = streams.shape, hints.shape[1]
     out = weights.new_empty(count)

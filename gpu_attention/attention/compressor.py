@@ -13,6 +13,7 @@ from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencie
 from gpu_attention.attention.row_codec import page_rows, write_key, write_vector
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.dense.norm import normed, rms
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, Tokens
 
 _POOLED_ROWS = 16  # at a time
@@ -71,6 +72,7 @@ def _with_previous_block(blocks: Tensor, missing: float) -> Tensor:
     return torch.cat([torch.cat([torch.full_like(own[:1], missing), for_next[:-1]]), own], 1)
 
 
+@kernel(window_rows_twin, Check())
 def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype) -> Tensor:
     width, rotary = len(norm), 2 * len(frequencies)
     row_type, length = vector_row(width, rotary, dtype == torch.uint8, x.dtype)
@@ -82,6 +84,7 @@ def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens
     return rows
 
 
+@kernel(compress_twin, Check(writes="pages", paged=True))
 def compress(
     fresh: Tensor, ring: Tensor, weights: Compressor, frequencies: Tensor, tokens: Tokens, pages: Tensor
 ) -> None:

@@ -12,6 +12,7 @@ from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencie
 from gpu_attention.attention.row_codec import page_rows, read_keys, rounded_like_keys
 from gpu_attention.attention.top_entries import SEGMENT, Shortlists, keep_best
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -54,6 +55,7 @@ def select_entries_twin(
     return selected
 
 
+@kernel(select_entries_twin, Check())
 def select_entries(
     queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, count: int
 ) -> Tensor:

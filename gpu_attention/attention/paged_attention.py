@@ -20,6 +20,7 @@ from gpu_attention.attention.softmax import (
     split_scratch,
 )
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -64,6 +65,7 @@ def paged_attention_twin(heads: Tensor, pages: Tensor, scale: float, frequencies
     return out
 
 
+@kernel(paged_attention_twin, Check(writes="pages", paged=True))
 def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens) -> Tensor:
     count, all_heads, width = heads.shape
     if width > _WIDEST:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, Run, Tokens
 
 _COLUMNS = 1024
@@ -27,6 +28,7 @@ def remember_twin(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
     ring[tokens.lanes[kept], tokens.positions[kept] % ring.shape[1]] = fresh[kept]
 
 
+@kernel(remember_twin, Check(writes="ring"))
 def remember(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
     _, length, width = ring.shape
     count = min(len(tokens), max(length, FEW_TOKENS))

@@ -24,6 +24,7 @@ from gpu_attention.attention.softmax import (
 )
 from gpu_attention.card import HOPPER, await_inputs, capability
 from gpu_attention.dense.norm import rms
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -83,6 +84,7 @@ def sparse_attention_twin(
     return rotate_tail(out, -tokens.positions, frequencies).to(queries.dtype)
 
 
+@kernel(sparse_attention_twin, Check())
 def sparse_attention(
     queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor, tokens: Tokens
 ) -> Tensor:

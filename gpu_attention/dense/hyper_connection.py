@@ -12,6 +12,7 @@ from gpu_attention.attention.operands import computed_once
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.dense.norm import normed, rms
 from gpu_attention.dense.sinkhorn import sinkhorn, sinkhorn_twin
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 STREAMS = 4
@@ -71,6 +72,7 @@ def hyper_connect_twin(streams: Streams, update: Tensor | None, weights: HyperCo
     return Streams(values, gates), (rms(x, weights.norm_eps) * weights.norm).to(values.dtype)
 
 
+@kernel(hyper_connect_twin, Check())
 def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnection) -> tuple[Streams, Tensor]:
     old, (count, _, width) = streams.values, streams.values.shape
     tile = _DECODE_TILE if count <= FEW_TOKENS else _PREFILL_TILE

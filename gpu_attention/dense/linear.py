@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpu_attention.dense.linear_kernels import matrix_product, vector_product
 from gpu_attention.formats.numbers import expand_scales
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 _SLAB_WEIGHTS = 1 << 24  # that the twin expands at a time. A whole head would take gigabytes
@@ -49,10 +50,12 @@ def gated_linear_twin(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
     return swiglu(gate, up, limit).to(x.dtype)
 
 
+@kernel(linear_twin, Check(by_rows=True))
 def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
     return _product(x, matrix, dtype or x.dtype, groups, None)
 
 
+@kernel(gated_linear_twin, Check(by_rows=True))
 def gated_linear(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
     return _product(x, matrix, x.dtype, 1, float(limit))
 

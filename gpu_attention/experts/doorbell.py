@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.experts.router import Routing
+from gpu_attention.kernels import kernel
 
 # The words of `Doorbell.state`. POSTED has a bit for each token with work for the pools; only their rows cross PCIe.
 # EXPIRED stays set, and skips every later wait, until the host clears it.
@@ -188,6 +189,7 @@ def _collect_answers(
         tl.store(out + at, total, inside)
 
 
+@kernel(post_misses_twin, check=None)
 def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
     (tokens, hidden), top_k = x.shape, routing.experts.shape[1]
     places = torch.empty_like(routing.places)
@@ -215,6 +217,7 @@ def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, be
     return places
 
 
+@kernel(collect_answers_twin, check=None, adds_to="out")
 def collect_answers(bell: Doorbell, out: Tensor) -> None:
     tokens, hidden = out.shape
     # Every warp polls across PCIe, so there are few of them.

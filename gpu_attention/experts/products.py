@@ -15,6 +15,7 @@ from gpu_attention.experts import one_token
 from gpu_attention.experts import pair_kernels as kernels
 from gpu_attention.experts.slot_layout import padded
 from gpu_attention.formats.numbers import FP4_BLOCK, unpack_fp4
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -108,6 +109,7 @@ _GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 1), TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
 
+@kernel(mix_experts_twin, Check(writes="out"), adds_to="out")
 def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
     """A single bfloat16 token is rounded to int8 for each 32 values before both products, as in the CPU pools."""
     _check(x, slots, places, weights, out)
@@ -128,6 +130,7 @@ def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, 
     _sum_pairs(pair_outputs, places, 0, out)
 
 
+@kernel(grouped_experts_twin, Check(writes="out"))
 def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
     _check(x, slots, pairs, blocks, weights, out)
     for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
@@ -137,6 +140,7 @@ def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, s
         _run_blocks(inputs, pairs, some, weights, slots, out, _GROUPED_TILES)
 
 
+@kernel(sum_pairs_twin, Check(writes="out"), adds_to="out")
 def sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
     _require_contiguous(pair_outputs, written, out)
     _sum_pairs(pair_outputs, written, 1, out)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import PADDING_LANE
 
 
@@ -96,6 +97,7 @@ def _route(
     tl.store(places_out + at, tl.where(live, tl.load(slot_of + experts, used), -1), used)
 
 
+@kernel(route_twin, Check(writes="out"))
 def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
     (tokens, experts), top_k = logits.shape, out.experts.shape[1]
     _route[(tokens,)](

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.kernels import kernel
+
 _FETCH_PROGRAMS, _FETCH_SPAN, _COPY_SPAN = 128, 4096, 1024
 
 
@@ -48,10 +50,12 @@ def _fetch_experts(
             written += size
 
 
+@kernel(copy_words_twin, check=None)
 def copy_words(source: Tensor, target: Tensor) -> None:
     _copy_words[(triton.cdiv(len(source), _COPY_SPAN),)](source, target, len(source), _COPY_SPAN)
 
 
+@kernel(fetch_experts_twin, check=None)
 def fetch_experts(store: Tensor, regions: Tensor, orders: Tensor, slots: Tensor) -> None:
     _fetch_experts[(_FETCH_PROGRAMS,)](
         store.view(torch.int32), regions, orders, slots.view(torch.int32), len(regions), _FETCH_SPAN

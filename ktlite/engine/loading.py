@@ -1,7 +1,6 @@
 """With the experts in place: load the dense weights, measure the machine, and warm the kernels up."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
@@ -84,7 +83,7 @@ def load_runner(
 
 def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
     if on_gpu and not host.mailbox_pinned:
-        return replace(Kernels.triton(), post_misses=post_misses_twin, collect_answers=collect_answers_twin)
+        return Kernels.triton().replacing(post_misses=post_misses_twin, collect_answers=collect_answers_twin)
     if on_gpu:
         return Kernels.triton()
     local = LocalExperts(slots.weights.memory.numpy(), host.store.layout, host.tier, host.pools.threads)

@@ -5,7 +5,6 @@ or more. So these functions use as few as they can.
 """
 
 import logging
-from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -33,8 +32,7 @@ _BITS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float
 
 def with_cpu_kernels(kernels: Kernels, local: LocalExperts) -> Kernels:
     dense = _Dense(local.crew)
-    return replace(
-        kernels,
+    return kernels.replacing(
         linear=dense.linear,
         gated_linear=dense.gated_linear,
         paged_attention=dense.paged_attention,

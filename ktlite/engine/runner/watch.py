@@ -1,9 +1,9 @@
 """Watching the operations of a forward pass: against their twins at start-up, and for NaN on request."""
 
+import inspect
 import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpu_attention.dense.linear import Matrix
-from gpu_attention.kernels import Kernels
+from gpu_attention.kernels import Check, Kernels, declared_kernels
 from ktlite.errors import KtliteError
 from ktlite.family.batch import Batch
 from ktlite.family.contract import Model
@@ -19,22 +19,7 @@ from ktlite.family.contract import Model
 log = logging.getLogger(__name__)
 
 CHECKED_PAGES = 32  # a pass that is compared keeps to this many pages, so that no more have to be copied
-_SAMPLED, _SAMPLE_STRIDE = ("linear", "gated_linear"), 7
-
-# Which argument an operation writes to.
-_WRITES = {
-    "compress": 5,
-    "remember": 0,
-    "paged_attention": 1,
-    "route": 5,
-    "mix_experts": 4,
-    "grouped_experts": 5,
-    "sum_pairs": 2,
-    "follow_draws": 2,
-    "chain_drafts": 0,
-}
-_PAGED = ("compress", "paged_attention")
-_HAND_OFF = ("post_misses", "collect_answers", "fetch_experts", "copy_words")  # these cannot be run twice
+_SAMPLE_STRIDE = 7
 _TOLERANCE = 0.05  # far above rounding, and far below a kernel that is wrong
 _BYTE_TOLERANCE = 0.25  # rounding alone changes the low bytes of a packed row's float32 channels
 
@@ -43,13 +28,12 @@ class Watch:
     """`kernels` is the table to build a model with. Unless a watch is on, it only passes calls along."""
 
     def __init__(self, kernels: Kernels, debug_numerics: bool) -> None:
-        self._twins, self._debug = Kernels.twins(), debug_numerics
+        self._debug = debug_numerics
         self._compared: set[tuple[Any, ...]] | None = None
         self._long = False
         self._layer: int | None = None  # of a pass that has been finite so far
-        self.kernels = Kernels(
-            *(partial(self._call, each.name, getattr(kernels, each.name)) for each in fields(kernels))
-        )
+        self._declared = declared_kernels()
+        self.kernels = Kernels(**{name: partial(self._call, name, chosen) for name, chosen in vars(kernels).items()})
 
     @contextmanager
     def comparing(self, long: bool = False) -> Iterator[None]:
@@ -87,14 +71,19 @@ class Watch:
         result = kernel(*arguments, **options)
         if self._layer is not None:
             # Pages, rings and pairs also hold rows that are not this pass's.
-            written = arguments[-1] if name in ("mix_experts", "sum_pairs", "collect_answers") else result
+            adds_to = self._declared[name].adds_to
+            written = self._argument(name, adds_to, arguments) if adds_to else result
             if not all(each.isfinite().all() for each in _tensors(written) if each.is_floating_point()):
                 log.error("NaN or infinity first appears in layer %d, in the result of %s", self._layer, name)
                 self._layer = None
         return result
 
+    def _argument(self, name: str, parameter: str, arguments: tuple[Any, ...]) -> Any:
+        return inspect.signature(self._declared[name].twin).bind_partial(*arguments).arguments[parameter]
+
     def _is_new(self, name: str, kernel: Any, arguments: tuple[Any, ...], seen: set[tuple[Any, ...]]) -> bool:
-        if name in _HAND_OFF or kernel is getattr(self._twins, name) or (self._long and name not in _SAMPLED):
+        declared = self._declared[name]
+        if declared.check is None or kernel is declared.twin or (self._long and not declared.check.by_rows):
             return False
         matrices = [each.values for each in arguments if isinstance(each, Matrix)]
         tensors = [*_tensors(arguments), *matrices]
@@ -105,17 +94,18 @@ class Watch:
         return is_new
 
     def _compare_rows(self, name: str, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        expected = getattr(self._twins, name)(arguments[0][::_SAMPLE_STRIDE], *arguments[1:], **options)
+        expected = self._declared[name].twin(arguments[0][::_SAMPLE_STRIDE], *arguments[1:], **options)
         result = kernel(*arguments, **options)
         require_close(f"The kernel {name}", result[::_SAMPLE_STRIDE], expected)
         return result
 
     def _compare(self, name: str, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        written = list(_tensors(arguments[_WRITES[name]])) if name in _WRITES else []
-        if name in _PAGED:
+        check = self._declared[name].check or Check()
+        written = list(_tensors(self._argument(name, check.writes, arguments))) if check.writes else []
+        if check.paged:
             written = [written[0][:CHECKED_PAGES]]
         before = [each.clone() for each in written]
-        expected = list(_tensors(getattr(self._twins, name)(*arguments, **options)))
+        expected = list(_tensors(self._declared[name].twin(*arguments, **options)))
         after_twin = [each.clone() for each in written]
         for target, original in zip(written, before, strict=True):
             target.copy_(original)

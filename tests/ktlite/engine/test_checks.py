@@ -1,7 +1,5 @@
 """The start-up check, --debug-numerics, and running out of memory."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -18,7 +16,7 @@ def tamper(monkeypatch, name, wrap):
 
     def tampered(*arguments):
         kernels = choose(*arguments)
-        return replace(kernels, **{name: wrap(getattr(kernels, name))})
+        return kernels.replacing(**{name: wrap(getattr(kernels, name))})
 
     monkeypatch.setattr(loading, "_choose_kernels", tampered)
 
