@@ -1,6 +1,10 @@
-"""With the experts in place: load the dense weights, measure the machine, and warm the kernels up."""
+"""Loading the experts and the dense weights, measuring the machine, and warming the kernels up."""
 
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import torch
 
@@ -14,9 +18,11 @@ from ktlite.config import Config
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.runner.self_check import check_kernels
 from ktlite.engine.runner.watch import Watch
+from ktlite.engine.survey import Earlier
 from ktlite.experts.calibration import measure_rates
 from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
+from ktlite.experts.placement import Placement
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
 from ktlite.experts.without_gpu import with_cpu_kernels
@@ -24,9 +30,36 @@ from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import State
 from ktlite.family.transfer import Uploader
 from ktlite.family.weights import WeightReader
-from ktlite.plan import TILE_TOKENS, MemoryPlan
+from ktlite.plan import TILE_TOKENS, MemoryPlan, Plan
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_experts(
+    architecture: Architecture, config: Config, plan: Plan, earlier: Earlier, device: torch.device, sockets: Path
+) -> Iterator[tuple[HostExperts, Slots]]:
+    shape, threads = architecture.experts, len(os.sched_getaffinity(0))
+    usage, fixed = earlier.for_placement(shape.draft_layers), plan.host.gpu_only
+    placement = Placement(shape.layers, shape.per_layer, plan.device.hot_slots, config.promotion, usage, fixed)
+    host = HostExperts(
+        shape,
+        plan.cores.widths,
+        plan.cores.pools,
+        plan.tier,
+        plan.mailbox_tokens,
+        sockets,
+        huge_pages=config.huge_pages,
+        in_process=config.in_process,
+        gpu_only=placement.occupants[: placement.fixed].tolist(),
+    )
+    with closing(host):
+        host.fill(architecture.read_expert, threads)
+        if device.type == "cuda":
+            host.pin()
+        slots = Slots(host, placement, plan.device.staging_slots, device)
+        host.fill_gpu_only(architecture.read_expert, threads, slots.weights.memory)
+        yield host, slots
 
 
 def load_runner(

@@ -1,14 +1,17 @@
-"""The plan as `ktlite plan` shows it: plain data, and that data as text."""
+"""The plan as users see it: plain data, that data as text, and the lines of a start's log."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from ktlite.config import Config
 from ktlite.family.contract import PRECISIONS, Architecture
-from ktlite.plan import GB, make_plan
+from ktlite.plan import GB, Plan, make_plan
 from ktlite.plan.cores import format_cpu_list
 from ktlite.plan.estimate import estimate_decode
-from ktlite.plan.machine import Assumed
+from ktlite.plan.machine import Assumed, Machine
+
+log = logging.getLogger(__name__)
 
 SUMMARY_VERSION = 1
 
@@ -47,6 +50,31 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
         "decode_estimate": vars(estimate_decode(shape, plan, assumed.gpu_bandwidth if machine.gpu else None)),
         "notices": plan.notices,
     }
+
+
+def log_plan(architecture: Architecture, config: Config, machine: Machine, plan: Plan) -> None:
+    shape, device = architecture.experts, plan.device
+    log.info(
+        "%s: %d layers of %d experts, in %s precision",
+        *(architecture.name, shape.layers, shape.per_layer, config.precision),
+    )
+    for notice in plan.notices:
+        log.warning(notice)
+    for place, parts in (
+        (f"On {machine.gpu.name if machine.gpu else 'the CPU device'}", device.parts),
+        ("In RAM", plan.host.parts),
+    ):
+        log.info("%s: %s", place, ", ".join(f"{part} {size / GB:.2f} GB" for part, size in parts.items() if size))
+    log.info(
+        "%d of %d experts are hot; the context is %d tokens, prefilled %d at a time",
+        *(device.hot_slots, shape.count, device.max_model_len, device.chunk),
+    )
+    for number, (pool, width) in enumerate(zip(plan.cores.pools, plan.cores.widths, strict=True)):
+        log.info(
+            "Pool %d on NUMA node %s: %d threads with %s kernels, and %d of every expert's %d channels (%.2f GB)",
+            *(number, pool.node or 0, len(pool.cpus), plan.tier, width, shape.inter),
+            plan.host.parts["experts"] * width / shape.inter / GB,
+        )
 
 
 def as_text(summary: dict[str, Any]) -> str:
