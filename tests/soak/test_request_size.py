@@ -1,15 +1,15 @@
-"""Work and memory grow no faster than the request. Lines run stand in for time, which the benchmark measures."""
+"""Work and memory grow no faster than the request. Lines run stand in for time."""
 
 import sys
 from functools import partial
 
 import pytest
 
-from benchmarks.request_size import CASES, LIMITS, USUAL, handle, peak_bytes, request
 from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.prompter import Prompter
 from ktlite.server.backend import InvalidRequest
 from tests.ktlite.family.chat.checkpoints import small_v4
+from tests.soak.sized_requests import CASES, LIMITS, USUAL, handle, peak_bytes, request
 
 
 @pytest.fixture(scope="module")

@@ -1,28 +1,15 @@
-"""How the front end's time and memory grow with a request's size, and how soon it refuses one past the limits.
+"""Requests with a chosen count of messages, tools or stop strings, and the front end's whole work on one."""
 
-    python benchmarks/request_size.py FOLDER
-
-FOLDER needs a checkpoint's config and tokenizer files, and no weights. Each request is parsed, rendered and tokenized
-with nothing cached, and a reply of 200 tokens is scanned for its stop strings. Memory is Python's peak.
-"""
-
-import argparse
 import itertools
 import json
-import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.assembler import Assembler
 from ktlite.frontend.prompter import Prompter
 from ktlite.messages import Output, Ready
-from ktlite.server.backend import InvalidRequest
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.messages_request import MessagesBody
 from ktlite.server.dialects.responses_request import ResponsesBody
@@ -72,30 +59,3 @@ def peak_bytes(work: Callable[[], None]) -> int:
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-
-
-def _milliseconds(prompter: Prompter, api: str, kind: str, count: int) -> float:
-    best = float("inf")
-    for attempt in range(5):
-        body, started = request(api, kind, count, f"{api}{count}-{attempt}"), time.perf_counter()
-        with suppress(*[InvalidRequest] * (count > LIMITS[kind])):
-            handle(prompter, api, body)
-        best = min(best, time.perf_counter() - started)
-    return 1000 * best
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    prompter = Prompter(open_checkpoint(parser.parse_args().folder))
-    for api, kind in CASES:
-        figures = []
-        for count in (USUAL[kind], 10 * USUAL[kind]):
-            peak = peak_bytes(partial(handle, prompter, api, request(api, kind, count, f"{api}{count}")))
-            figures.append(f"{count}: {_milliseconds(prompter, api, kind, count):.1f} ms, {peak / 1e3:.0f} kB")
-        refusal = _milliseconds(prompter, api, kind, LIMITS[kind] + 1)
-        print(f"{api}, {kind}", *figures, f"{LIMITS[kind] + 1}: refused in {refusal:.1f} ms", sep=" | ")
-
-
-if __name__ == "__main__":
-    main()
