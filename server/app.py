@@ -9,7 +9,7 @@ from starlette.responses import Response
 from ktlite.server.backend import Backend, BackendError
 from ktlite.server.dashboard import Reports
 from ktlite.server.errors import error_response
-from ktlite.server.generation import Core
+from ktlite.server.generation import Admission
 from ktlite.server.guard import Guard, listed_origins
 from ktlite.server.metrics import Metrics
 from ktlite.server.openapi import describe
@@ -26,7 +26,7 @@ def create_app(backend: Backend, settings: ServerSettings, reports: Reports | No
     app.state.reports = reports
     app.state.started = int(time.time())
     app.state.metrics = Metrics(backend)
-    app.state.core = Core(backend, app.state.metrics, settings.max_queue)
+    app.state.admission = Admission(backend, app.state.metrics, settings.max_queue)
     app.include_router(router)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
 

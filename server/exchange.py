@@ -10,8 +10,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ktlite.server.backend import Event
-from ktlite.server.dialects.reply import Reply
-from ktlite.server.generation import Core, Generation
+from ktlite.server.dialects.reply import ReplyWriter
+from ktlite.server.generation import Admission, Generation
 from ktlite.server.settings import ServerSettings
 from ktlite.server.wire import JsonResponse
 
@@ -27,19 +27,19 @@ STREAM_HEADERS = [
 class Exchange(Response):
     """An error raised before the headers go out becomes an ordinary error response."""
 
-    def __init__(self, core: Core, reply: Reply, settings: ServerSettings) -> None:
+    def __init__(self, admission: Admission, reply: ReplyWriter, settings: ServerSettings) -> None:
         super().__init__()
-        self._core = core
+        self._admission = admission
         self._reply = reply
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply
-        async with self._core.admit(reply.job) as generation:
+        async with self._admission.admit(reply.job) as generation:
             reply.start(generation.prepared)
             if reply.job.stream:
                 stream = EventStream(reply, send, self._settings)
-                await _race(_disconnect(receive), stream.run(generation), stream.tend())
+                await _race(_disconnect(receive), stream.run(generation), stream.keep_alive())
                 return
             await _race(_disconnect(receive), generation.run(reply.id, self._collect))
         if reply.finished:
@@ -50,7 +50,7 @@ class Exchange(Response):
 
 
 class EventStream:
-    def __init__(self, reply: Reply, send: Send, settings: ServerSettings) -> None:
+    def __init__(self, reply: ReplyWriter, send: Send, settings: ServerSettings) -> None:
         self._reply = reply
         self._send = send
         self._settings = settings
@@ -69,20 +69,21 @@ class EventStream:
             self._reply.end()
         await self._flush(more=False)
 
-    async def tend(self) -> None:
+    async def keep_alive(self) -> None:
         """Fill every silence with a keep-alive. Returns if the client stops reading."""
-        interval, patience = self._settings.keep_alive_seconds, self._settings.stall_seconds
+        interval = self._settings.keep_alive_seconds
+        timeout = self._settings.stall_seconds
         while True:
             silence = time.monotonic() - self._last_write
             if silence < interval:
                 await asyncio.sleep(interval - silence)
                 continue
             try:
-                async with asyncio.timeout(patience), self._writing:
+                async with asyncio.timeout(timeout), self._writing:
                     self._reply.keep_alive()
                     await self._write(self._reply.take_frames())
             except TimeoutError:
-                logger.warning("%s: the client has read nothing for %g s", self._reply.id, patience)
+                logger.warning("%s: the client has read nothing for %g s", self._reply.id, timeout)
                 return
 
     async def _forward(self, choice: int, event: Event) -> None:

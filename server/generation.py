@@ -1,4 +1,4 @@
-"""The generation core that every dialect shares: admission, fan-out over choices, and the books."""
+"""What every dialect shares: admission to the queue, fan-out over choices, and metrics."""
 
 import asyncio
 import logging
@@ -69,7 +69,9 @@ class Generation:
         raise first_failure
 
     async def _run_choice(self, choice: int, name: str, sink: Sink) -> None:
-        ending, tokens, first_token = "aborted", 0, 0.0
+        ending = "aborted"
+        tokens = 0
+        first_token = 0.0
         try:
             stream = self.prepared[choice // self._job.n].generate(name, self._job.seed_of(choice))
             async with aclosing(stream) as events:
@@ -96,10 +98,13 @@ class Generation:
                 logger.info("%s aborted after %d tokens", name, tokens)
 
     def _record(self, name: str, finish: Finish, first_token: float) -> None:
-        now, usage, metrics = time.monotonic(), finish.usage, self._metrics
+        now = time.monotonic()
+        usage = finish.usage
+        metrics = self._metrics
         metrics.prompt_tokens.inc(usage.prompt_tokens)
         metrics.cached_tokens.inc(usage.cached_tokens)
-        metrics.cache_hits.inc(usage.cached_tokens > 0)
+        if usage.cached_tokens:
+            metrics.cache_hits.inc()
         metrics.duration.observe(now - self._arrival)
         if usage.completion_tokens > 1:
             metrics.per_token.observe((now - first_token) / (usage.completion_tokens - 1))
@@ -109,7 +114,7 @@ class Generation:
         )
 
 
-class Core:
+class Admission:
     def __init__(self, backend: Backend, metrics: Metrics, max_queue: int) -> None:
         self._backend = backend
         self._metrics = metrics

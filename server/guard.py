@@ -35,7 +35,8 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> HTTPException | None:
         headers = Headers(scope=scope)
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        host = headers.get("host", "localhost")
+        origin = headers.get("origin")
         if not self._knows_host(name := host_name(host)):
             return HTTPException(403, f"the host name {name!r} is not allowed; add it with --allowed-host")
         if origin is not None and not self._knows_origin(origin.lower(), host.lower()):

@@ -10,7 +10,7 @@ from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.completions import CompletionBody, CompletionReply
 from ktlite.server.dialects.messages_reply import MessagesReply
 from ktlite.server.dialects.messages_request import MessagesBody, MessagesPrompt
-from ktlite.server.dialects.reply import Reply
+from ktlite.server.dialects.reply import ReplyWriter
 from ktlite.server.dialects.responses_reply import ResponsesReply
 from ktlite.server.dialects.responses_request import ResponsesBody
 from ktlite.server.dialects.tokens import DetokenizeBody, TokenizeBody
@@ -115,8 +115,8 @@ def _reports(request: Request) -> dashboard.Reports:
     return request.app.state.reports
 
 
-def _exchange(request: Request, reply: Reply) -> Response:
-    return Exchange(request.app.state.core, reply, request.app.state.settings)
+def _exchange(request: Request, reply: ReplyWriter) -> Response:
+    return Exchange(request.app.state.admission, reply, request.app.state.settings)
 
 
 def _backend(request: Request) -> Backend:

@@ -16,7 +16,8 @@ Body = TypeVar("Body")
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
-HIGH_HALF, LOW_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+HIGH_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (HIGH_HALF, LOW_HALF, LOW_HALF, HIGH_HALF))
 FIELD_AT_FAULT = re.compile(r"(?:missing required field `(?P<name>\w+)`)?(?: - at (?:`key` in )?`\$\.(?P<path>.+)`)?$")
 
@@ -63,7 +64,8 @@ async def _read_bytes(request: Request) -> bytes:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
         raise too_large
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     try:
         async for chunk in request.stream():
             size += len(chunk)
@@ -80,7 +82,8 @@ def _check_structure(raw: bytes) -> None:
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(BRACES_TO_BRACKETS, NOT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
-    opens, closes = marks == ord("["), marks == ord("]")
+    opens = marks == ord("[")
+    closes = marks == ord("]")
     if max(opens.sum(), closes.sum()) + (marks == ord(",")).sum() > MAX_JSON_VALUES:
         raise InvalidRequest(f"the body holds more than {MAX_JSON_VALUES} JSON values")
     if np.where(opens[opens | closes], 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:

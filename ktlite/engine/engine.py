@@ -8,7 +8,7 @@ import msgspec
 
 from ktlite.engine.outbox import Outbox
 from ktlite.engine.prefilling import Prefilling
-from ktlite.engine.reply import Reply
+from ktlite.engine.reply import ReplyState
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
@@ -36,10 +36,15 @@ class Engine:
         prefix_cache: bool,
         survey: Callable[[], Survey],
     ) -> None:
-        self.runner, self.scheduler, self.limits, self.survey = runner, scheduler, limits, survey
+        self.runner = runner
+        self.scheduler = scheduler
+        self.limits = limits
+        self.survey = survey
         self._recorder = Recorder()
-        runner.experts.on_step, runner.experts.on_drafting = self._recorder.note_routing, self._recorder.note_drafting
-        self._grammars, self._prefix_cache = grammars, prefix_cache
+        runner.experts.on_step = self._recorder.note_routing
+        runner.experts.on_drafting = self._recorder.note_drafting
+        self._grammars = grammars
+        self._prefix_cache = prefix_cache
         self._outbox = Outbox(scheduler)
         self._prefilling = Prefilling(runner, scheduler, self._outbox, chunk)
         self.speculation = Speculation(runner, scheduler, self._outbox)
@@ -60,7 +65,7 @@ class Engine:
             self._outbox.report_error(request.id, str(error), refused=True)
             return
         sequence = Sequence.of(request)
-        self._outbox.replies[sequence] = Reply(request, self.limits.vocab_size, constraint)
+        self._outbox.replies[sequence] = ReplyState(request, self.limits.vocab_size, constraint)
         self.scheduler.add(sequence)
 
     def abort(self, request_id: str) -> None:
@@ -74,9 +79,12 @@ class Engine:
             self._recorder.lap(None, 0)
         self._rested = False
         self.scheduler.admit()
-        started, replying, prefilled = time.monotonic(), self.speculation.has_work, False
+        started = time.monotonic()
+        replying = self.speculation.has_work
+        prefilled = False
         if self._prefill_seconds > _PREFILL_TURN_S:
-            self._decode_until, self._prefill_seconds = started + _DECODE_SHARE * self._prefill_seconds, 0
+            self._decode_until = started + _DECODE_SHARE * self._prefill_seconds
+            self._prefill_seconds = 0
         if replying and (started < self._decode_until or not self._prefilling.has_work):
             self.speculation.step()
             self._prefill_seconds = 0
@@ -94,7 +102,7 @@ class Engine:
         return outputs
 
     def rest(self) -> bool:
-        """With no work: check the books once, and write the cache behind. Returns whether more is left to write."""
+        """With no work: audit the cache once, and write it to its folder. Returns whether more is left to write."""
         if not self._rested:
             self._rested = True
             self.scheduler.cache.audit()
@@ -102,7 +110,8 @@ class Engine:
         return self.scheduler.cache.idle()
 
     def status(self) -> Status:
-        experts, scheduler = self.runner.experts, self.scheduler
+        experts = self.runner.experts
+        scheduler = self.scheduler
         return Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

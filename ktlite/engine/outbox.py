@@ -2,7 +2,7 @@
 
 import logging
 
-from ktlite.engine.reply import Reply
+from ktlite.engine.reply import ReplyState
 from ktlite.engine.runner.sampler import UNREAD, Draw, Sample
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 class Outbox:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self.replies: dict[Sequence, Reply] = {}
+        self.replies: dict[Sequence, ReplyState] = {}
         self._outputs: list[Output] = []
 
     @property
@@ -22,7 +22,8 @@ class Outbox:
         return bool(self._outputs)
 
     def take(self) -> list[Output]:
-        outputs, self._outputs = self._outputs, []
+        outputs = self._outputs
+        self._outputs = []
         return outputs
 
     def draws(self, sequence: Sequence, most: int = 1) -> list[Draw]:
@@ -50,7 +51,8 @@ class Outbox:
             self.fail(sequence, str(error), refused=True)
             return
         output = self._output(sequence)
-        output.tokens, output.logprobs = [sample.token], [sample.logprob] if sample.logprob else []
+        output.tokens = [sample.token]
+        output.logprobs = [sample.logprob] if sample.logprob else []
         output.finish = finish
         sequence.tokens.append(sample.token)
         if output.finish:
@@ -78,7 +80,8 @@ class Outbox:
 
     def _output(self, sequence: Sequence) -> Output:
         reply = self.replies[sequence]
-        scores, reply.prompt_logprobs = reply.prompt_logprobs, []
+        scores = reply.prompt_logprobs
+        reply.prompt_logprobs = []
         output = Output(id=sequence.request.id, cached_tokens=sequence.cached_tokens or 0, prompt_logprobs=scores)
         self._outputs.append(output)
         return output

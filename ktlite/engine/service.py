@@ -24,8 +24,10 @@ _IDLE_POLL_MS = 250
 
 def run_engine(config: Config, folder: Path, sockets: Path) -> None:
     """Load the model and serve until `Shutdown`. The front end hears of any other end as `Failed`."""
-    addresses, context = Addresses.inside(sockets), zmq.Context()
-    requests, replies = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    addresses = Addresses.inside(sockets)
+    context = zmq.Context()
+    requests = context.socket(zmq.PULL)
+    replies = context.socket(zmq.PUSH)
     for pipe, address in ((requests, addresses.requests), (replies, addresses.replies)):
         pipe.hwm = 0
         pipe.connect(address)
@@ -51,11 +53,13 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
 
 
 def _serve(engine: Engine, requests: zmq.Socket, replies: zmq.Socket) -> None:
-    decoder, reported = msgspec.msgpack.Decoder(ToEngine), 0.0
+    decoder = msgspec.msgpack.Decoder(ToEngine)
+    reported = 0.0
     while True:
-        patience = 0 if engine.has_work or engine.rest() else _IDLE_POLL_MS
-        while requests.poll(patience):
-            patience, message = 0, decoder.decode(requests.recv())
+        timeout_ms = 0 if engine.has_work or engine.rest() else _IDLE_POLL_MS
+        while requests.poll(timeout_ms):
+            timeout_ms = 0
+            message = decoder.decode(requests.recv())
             if isinstance(message, Generate):
                 engine.add(message)
             elif isinstance(message, Abort):

@@ -50,7 +50,8 @@ def _try(chat: ChatFormat, conversation: Conversation, schemas: Schemas, in_reas
 
 
 def _answer(lark: Lark, chat: ChatFormat, conversation: Conversation, schemas: Schemas) -> str:
-    forced, response_format = conversation.tool_choice == "required", conversation.response_format
+    forced = conversation.tool_choice == "required"
+    response_format = conversation.response_format
     choices = []
     if schemas:
         after_text = not forced and response_format is None

@@ -91,7 +91,8 @@ class Link:
     @contextmanager
     def inbox(self, request_id: str) -> Iterator[Inbox]:
         """Leaving aborts the request, unless it has ended."""
-        inbox = self._inboxes[request_id] = Inbox()
+        inbox = Inbox()
+        self._inboxes[request_id] = inbox
         try:
             yield inbox
         finally:

@@ -27,7 +27,9 @@ class ChatReply(ChoicesReply):
         self._started = False
 
     def on_delta(self, choice: int, delta: Delta) -> None:
-        state, change, logprobs = self._choices[choice], {}, None
+        state = self._choices[choice]
+        change = {}
+        logprobs = None
         if delta.reasoning:
             state.reasoning.append(delta.reasoning)
             change["reasoning_content"] = delta.reasoning

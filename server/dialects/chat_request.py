@@ -101,7 +101,7 @@ class ChatOptions(ChoiceOptions, kw_only=True):
         mode, forced = self._tool_choice()
         template = self.chat_template_kwargs or TemplateOptions()
         effort = self.reasoning_effort or template.reasoning_effort
-        switches = template.thinking, template.enable_thinking, self.thinking and self.thinking.enabled
+        switches = (template.thinking, template.enable_thinking, self.thinking and self.thinking.enabled)
         return Conversation(
             messages=tuple(message.to_message() for message in messages),
             tools=fields.checked_tools((tool.function.to_tool() for tool in self.tools or ()), mode, forced),

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from ktlite.server.backend import Delta
 from ktlite.server.dialects.fields import Options, StopString, StopStrings
-from ktlite.server.dialects.reply import Json, Reply
+from ktlite.server.dialects.reply import Json, ReplyWriter
 from ktlite.server.errors import openai_error
 from ktlite.server.generation import Job
 from ktlite.server.limits import MAX_CHOICES
@@ -24,7 +24,7 @@ class ChoiceOptions(Options, kw_only=True):
     return_token_ids: bool | None = None
 
 
-class ChoicesReply(Reply):
+class ChoicesReply(ReplyWriter):
     """No chunk has a choice before the first token, because benchmark clients stop their prefill clock at it."""
 
     id_prefix: str

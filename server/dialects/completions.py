@@ -60,17 +60,20 @@ class CompletionChoice:
         self.text.append(text)
         for entry in logprobs:
             self.logprobs.append((self.offset, entry))
-            self.offset += 0 if silent else len(self.utf8.decode(entry.chosen.piece))
+            if not silent:
+                self.offset += len(self.utf8.decode(entry.chosen.piece))
 
     def take_unsent(self) -> Json:
         fields = _choice_fields(self.text[self.texts_sent :], self.logprobs[self.logprobs_sent :])
-        self.texts_sent, self.logprobs_sent = len(self.text), len(self.logprobs)
+        self.texts_sent = len(self.text)
+        self.logprobs_sent = len(self.logprobs)
         return fields
 
 
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
-    chunk_object = whole_object = "text_completion"
+    chunk_object = "text_completion"
+    whole_object = "text_completion"
 
     def __init__(self, body: CompletionBody, model: str) -> None:
         super().__init__(body.job(), body, model)

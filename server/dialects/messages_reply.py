@@ -7,7 +7,7 @@ import msgspec
 
 from ktlite.server.backend import CallStart, Delta, Finish, Prepared, Usage
 from ktlite.server.dialects.messages_request import MessagesBody
-from ktlite.server.dialects.reply import Json, Reply
+from ktlite.server.dialects.reply import Json, ReplyWriter
 from ktlite.server.errors import anthropic_error
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -35,7 +35,7 @@ class OutputBlock:
         return {"type": "text", "text": text}
 
 
-class MessagesReply(Reply):
+class MessagesReply(ReplyWriter):
     """The latest block stays open until the next begins, so that there is one to carry keep-alives."""
 
     def __init__(self, body: MessagesBody, model: str) -> None:

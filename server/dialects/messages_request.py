@@ -103,12 +103,14 @@ class MessagesPrompt(fields.Options, kw_only=True):
     output_format: fields.Format | None = None
 
     def conversation(self) -> Conversation:
-        choice, config = self.tool_choice or AnthropicToolChoice(), self.output_config or OutputConfig()
+        choice = self.tool_choice or AnthropicToolChoice()
+        config = self.output_config or OutputConfig()
         mode = TOOL_MODES[choice.type]
         forced = fields.required(choice.name, "tool_choice.name") if choice.type == "tool" else None
         tools = fields.checked_tools(self._tools(), mode, forced)
         messages = tuple(self._messages({tool.name: tool for tool in tools if tool.deferred}))
-        output_format, last = config.format or self.output_format, messages[-1]
+        output_format = config.format or self.output_format
+        last = messages[-1]
         return Conversation(
             messages=messages,
             tools=tools,

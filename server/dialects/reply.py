@@ -27,7 +27,7 @@ Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Reply(ABC):
+class ReplyWriter(ABC):
     """Takes a job's events, and gives frames as they come and the whole body at the end.
 
     Streamed and whole replies go through the same methods, so they cannot disagree.

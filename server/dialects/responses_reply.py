@@ -8,7 +8,7 @@ import msgspec
 
 from ktlite.server.backend import CallStart, Delta, Finish, Prepared
 from ktlite.server.dialects.fields import arguments_text
-from ktlite.server.dialects.reply import Json, Reply, logprobs_entry, new_id
+from ktlite.server.dialects.reply import Json, ReplyWriter, logprobs_entry, new_id
 from ktlite.server.dialects.responses_request import ResponsesBody
 from ktlite.server.dialects.responses_tools import CUSTOM_INPUT, Callee
 from ktlite.server.errors import message_of
@@ -55,7 +55,7 @@ class CallItem:
         return {"type": "function_call", **shared, "arguments": arguments}
 
 
-class ResponsesReply(Reply):
+class ResponsesReply(ReplyWriter):
     def __init__(self, body: ResponsesBody, model: str) -> None:
         super().__init__(body.job(), "resp_", model)
         self._body = body
@@ -77,7 +77,8 @@ class ResponsesReply(Reply):
             self._held_logprobs.append(logprobs_entry(delta.logprobs))
         if delta.text:
             item = self._text_item("msg_", "output_text")
-            logprobs, self._held_logprobs = self._held_logprobs, []
+            logprobs = self._held_logprobs
+            self._held_logprobs = []
             item.pieces.append(delta.text)
             item.logprobs += logprobs
             self._part_event("response.output_text.delta", delta=delta.text, logprobs=logprobs)
@@ -109,7 +110,8 @@ class ResponsesReply(Reply):
         self._event("response.failed", response=self._response("failed") | {"error": reason}, error=reason)
 
     def whole(self) -> Json:
-        usage, cut_short = self.usage(), self.finishes[0].reason == "length"
+        usage = self.usage()
+        cut_short = self.finishes[0].reason == "length"
         return self._response("incomplete" if cut_short else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "output": self._output,

@@ -99,7 +99,10 @@ class _Vocabulary:
 
 def _set_bit(bits: NDArray[np.uint32], index: int, value: bool) -> None:
     word, bit = divmod(index, 32)
-    bits[word] = int(bits[word]) & ~(1 << bit) | value << bit
+    if value:
+        bits[word] |= np.uint32(1 << bit)
+    else:
+        bits[word] &= ~np.uint32(1 << bit)
 
 
 def _first_line(message: str) -> str:
