@@ -11,12 +11,14 @@ from torch import Tensor
 from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import PADDING_LANE
 
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
+
 
 @dataclass(frozen=True)
 class Router:
-    """The chosen experts' scores, scaled to sum to `total`, are their weights."""
+    """`scoring` makes scores of the logits. The chosen experts' scores, scaled to sum to `total`, are their weights."""
 
-    scoring: Literal["softmax", "sqrt_softplus"]
+    scoring: Scoring
     total: float = 1.0
     bias: Tensor | None = None  # float32 [experts], added to the scores for choosing only
     by_token: Tensor | None = None  # int32 [vocabulary, k], a fixed choice
@@ -32,16 +34,43 @@ class Routing(NamedTuple):
 
 def route_twin(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
     """From float32 logits [T, experts] and the layer's int32 table of slots. Of equal scores the first wins."""
-    scores = logits.softmax(1) if router.scoring == "softmax" else torch.nn.functional.softplus(logits).sqrt()
     if router.by_token is not None:
         experts = router.by_token[ids].long()
     else:
-        ranks = logits if router.bias is None else scores + router.bias
-        experts = ranks.argsort(dim=1, descending=True, stable=True)[:, : out.experts.shape[1]]
-    chosen, padding = scores.gather(1, experts), (lanes == PADDING_LANE)[:, None]
-    torch.mul(chosen, router.total / (chosen.sum(1, keepdim=True) + 1e-20), out=out.weights)
+        # Scores rise with their logits, which stay apart where scores would round to the same number.
+        keys = logits if router.bias is None else _scores_twin(logits, router.scoring) + router.bias
+        experts = keys.argsort(dim=1, descending=True, stable=True)[:, : out.experts.shape[1]]
+    # A softmax over the chosen alone differs from the whole one by a factor, which the scaling takes away.
+    scores = _scores_twin(logits.gather(1, experts), router.scoring)
+    torch.mul(scores, router.total / (scores.sum(1, keepdim=True) + 1e-20), out=out.weights)
+    padding = (lanes == PADDING_LANE)[:, None]
     out.experts.copy_(experts).masked_fill_(padding, -1)
     out.places.copy_(slot_of[experts]).masked_fill_(padding, -1)
+
+
+def _scores_twin(logits: Tensor, scoring: Scoring) -> Tensor:
+    match scoring:
+        case "softmax":
+            return logits.softmax(1)
+        case "sigmoid":
+            return logits.sigmoid()
+        case "sqrt_softplus":
+            return torch.nn.functional.softplus(logits).sqrt()
+
+
+@triton.jit
+def _scores(logits: tl.tensor, real: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    """Logits that are not `real` take no part in a softmax."""
+    if SCORING == "softmax":
+        logits = tl.where(real, logits, -float("inf"))
+        powers = tl.exp(logits - tl.max(logits))
+        scores = powers / tl.sum(powers)
+    elif SCORING == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        tl.static_assert(SCORING == "sqrt_softplus", "the router has no such scoring function")
+        scores = tl.sqrt_rn(_softplus(logits))
+    return scores
 
 
 @triton.jit
@@ -68,28 +97,29 @@ def _route(
     EXPERT_SPAN: tl.constexpr,
     TOP_K: tl.constexpr,
     CHOICE_SPAN: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORING: tl.constexpr,
     PADDING: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    numbers, choices = tl.arange(0, EXPERT_SPAN), tl.arange(0, CHOICE_SPAN)
-    real, used = numbers < EXPERTS, choices < TOP_K
+    numbers = tl.arange(0, EXPERT_SPAN)
+    choices = tl.arange(0, CHOICE_SPAN)
+    real = numbers < EXPERTS
+    used = choices < TOP_K
     row = logits + token * EXPERTS
     if by_token is not None:
         experts = tl.load(by_token + tl.load(ids + token) * TOP_K + choices, used, 0)
     else:
-        ranks = tl.load(row + numbers, real, 0.0)
+        keys = tl.load(row + numbers, real, 0.0)
         if bias is not None:
-            ranks = tl.sqrt_rn(_softplus(ranks)) + tl.load(bias + numbers, real, 0.0)
-        # NaN ranks first, as in the twin, so that it reaches the weights.
-        ranks = tl.where(real, tl.where(ranks == ranks, ranks, float("inf")), -float("inf"))
+            keys = _scores(keys, real, SCORING) + tl.load(bias + numbers, real, 0.0)
+        # NaN comes first, as in the twin, so that it reaches the weights.
+        keys = tl.where(real, tl.where(keys == keys, keys, float("inf")), -float("inf"))
         experts = tl.zeros((CHOICE_SPAN,), tl.int32)
         for choice in tl.static_range(TOP_K):
-            best = tl.min(tl.where(ranks == tl.max(ranks), numbers, EXPERT_SPAN))
+            best = tl.min(tl.where(keys == tl.max(keys), numbers, EXPERT_SPAN))
             experts = tl.where(choices == choice, best, experts)
-            ranks = tl.where(numbers == best, -float("inf"), ranks)
-    chosen = tl.load(row + experts, used, -float("inf"))
-    scores = tl.exp(chosen - tl.max(chosen)) if SOFTMAX else tl.sqrt_rn(_softplus(chosen))
+            keys = tl.where(numbers == best, -float("inf"), keys)
+    scores = _scores(tl.load(row + experts, used, -float("inf")), used, SCORING)
     live = tl.load(lanes + token) != PADDING
     at = token * TOP_K + choices
     tl.store(weights_out + at, scores * (total / (tl.sum(scores) + 1e-20)), used)
@@ -99,7 +129,8 @@ def _route(
 
 @kernel(route_twin, Check(writes="out"))
 def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
-    (tokens, experts), top_k = logits.shape, out.experts.shape[1]
+    tokens, experts = logits.shape
+    top_k = out.experts.shape[1]
     _route[(tokens,)](
         logits,
         router.bias,
@@ -113,7 +144,7 @@ def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: T
         triton.next_power_of_2(experts),
         top_k,
         triton.next_power_of_2(top_k),
-        router.scoring == "softmax",
+        router.scoring,
         PADDING_LANE,
         num_warps=1,
     )

@@ -123,6 +123,8 @@ def launch_the_hand_off():
         Router("softmax"),
         Router("sqrt_softplus", bias=words.float()),
         Router("sqrt_softplus", by_token=words),
+        Router("softmax", bias=words.float()),
+        Router("sigmoid", bias=words.float()),
     ):
         route(torch.zeros(4, 384), router, words, words, words, routing)
     copy_words(words, words)
