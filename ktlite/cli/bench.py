@@ -1,12 +1,15 @@
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any, TextIO
 
 import click
 
-from ktlite.config import load_config
+from ktlite.cli.flags import config_flags, config_from
+from ktlite.config import Config, load_config
 from ktlite.errors import KtliteError
+from ktlite.llm.remote import Remote
 from ktlite.logs import start_logging
 
 
@@ -42,7 +45,7 @@ def _text(file: str) -> str:
 
 @click.group("bench", cls=_Bench, subcommand_metavar="URL | COMMAND [ARGS]...")
 def command() -> None:
-    """Time a server or the kernels, with nothing to download."""
+    """Measure a server, the engine or the kernels, with nothing to download."""
     start_logging("bench")
 
 
@@ -86,6 +89,42 @@ def plot(runs: tuple[Path, ...], out: TextIO) -> None:
         raise click.BadParameter("The picture is SVG, so its name ends in .svg.", param_hint="--out")
     picture = draw([load(run) for run in runs])
     out.write(picture)
+
+
+@command.command()
+@click.argument("url")
+@click.option("--model", metavar="NAME", help="By default the first that the server lists.")
+@click.option("--text", type=_text, metavar="FILE", help="Also score the first 4,096 tokens of this text.")
+def perplexity(url: str, model: str | None, text: str | None) -> None:
+    """Score prose and code with the server at URL, to see what quantising or a setting costs.
+
+    KTLITE_API_KEY is sent as its key.
+    """
+    from ktlite.tools.bench.perplexity import measure_perplexity
+
+    remote = Remote(url)
+    for line in measure_perplexity(remote, model or remote.first_model(), text):
+        click.echo(line)
+
+
+@command.command(context_settings={"show_default": True})
+@click.option("--prompt-tokens", type=_counts, default="64", metavar="N,N", help="Lengths of prompt.")
+@click.option("--concurrency", type=_counts, default="1", metavar="N,N", help="Requests at once.")
+@click.option("--new-tokens", type=click.IntRange(1), default=512, metavar="N", help="Length of each reply.")
+@click.option("--rounds", type=click.IntRange(1), default=3, metavar="N", help="Timed rounds of each case.")
+@click.option("--warmup", type=click.IntRange(0), default=1, metavar="N", help="Untimed rounds before them.")
+@click.option("--plain-too", is_flag=True, help="Follow each round with one without drafts, and compare them.")
+@click.option("--kernels", is_flag=True, help="Run each case once more, and list the GPU's time by kernel.")
+@config_flags
+def engine(config: Path | None, **flags: Any) -> None:
+    """Load MODEL as `ktlite serve` would, and time it without HTTP."""
+    settings = config_from(config, {name: flags.pop(name) for name in Config.__struct_fields__ if name in flags})
+    # As in the scheduler's process: spinning OpenMP threads would take the cores from the pools.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    from ktlite.tools.bench.engine import EngineSweep, time_engine
+
+    for line in time_engine(settings, EngineSweep(**flags)):
+        click.echo(line)
 
 
 @command.command()

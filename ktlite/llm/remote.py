@@ -4,7 +4,7 @@ import http.client
 import os
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,6 +14,8 @@ from ktlite.errors import KtliteError
 from ktlite.llm.replies import Piece
 
 _QUICK_S = 10  # for what a server answers without its model
+
+Answer = TypeVar("Answer")
 
 
 class Refused(KtliteError):
@@ -82,6 +84,10 @@ class Remote:
     def get(self, path: str) -> bytes:
         with self._exchange(path, None, _QUICK_S) as response:
             return response.read()
+
+    def post(self, path: str, body: Mapping[str, Any], kind: type[Answer]) -> Answer:
+        with self._exchange(path, msgspec.json.encode(body), self._timeout_s) as response:
+            return msgspec.json.decode(response.read(), type=kind)
 
     def first_model(self) -> str:
         try:

@@ -12,7 +12,10 @@ def token(text, finish=None):
 
 @contextmanager
 def other_server(reply):
-    """`reply` takes a request's body, and gives the chunks to send. Yields the URL."""
+    """`reply` takes a request's body, and gives the chunks to send, or the whole answer if none are asked for.
+
+    Yields the URL.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -22,6 +25,9 @@ def other_server(reply):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.begin(200)
+            if not body.get("stream"):
+                self.wfile.write(json.dumps(reply(body)).encode())
+                return
             for chunk in reply(body):
                 self.wfile.write(f"data:{json.dumps(chunk)}\r\n\r\n".encode())
 

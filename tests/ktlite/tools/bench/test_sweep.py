@@ -12,8 +12,6 @@ from ktlite.llm.remote import Remote
 from ktlite.server import ServerSettings
 from ktlite.tools.bench import results
 from ktlite.tools.bench.timing import Timer
-from ktlite.tools.synthetic import write_checkpoint
-from tests.end_to_end.servers import serving
 from tests.ktlite.tools.bench.other_server import other_server, token
 from tests.server import live_server
 from tests.server.scripted_backend import ScriptedBackend
@@ -29,10 +27,8 @@ def three_words(body):
     return [token("a"), token(" b"), token(" c", "length")]
 
 
-def test_a_real_server_on_a_synthetic_checkpoint(tmp_path):
-    small = ["--device", "cpu", "--cpu-threads", 1, "--max-model-len", 512]
-    with serving(write_checkpoint(tmp_path / "model", layers=1, experts=8), *small) as server:
-        result = bench(server.url, tmp_path, "--prompt-tokens", "8,600,20", "--concurrency", "1,2", "--warmup", "1")
+def test_a_real_server_on_a_synthetic_checkpoint(tmp_path, counting_server):
+    result = bench(counting_server, tmp_path, "--prompt-tokens", "8,600,20", "--concurrency", "1,2", "--warmup", "1")
     assert "2 of 6 cases failed" in str(result.exception) and "maximum context length is 512" in result.stdout
     run, samples = results.load(tmp_path)
     assert run.prompts == "counting"
