@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 import click
 
-from ktlite.cli.flags import config_flags, config_from
+from ktlite.cli.flags import config_flags, config_from, given_flags
 from ktlite.config import Config, load_config
 from ktlite.errors import KtliteError
 from ktlite.llm.remote import Remote
@@ -16,8 +16,9 @@ from ktlite.logs import start_logging
 class _Bench(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """`ktlite bench URL` is short for `ktlite bench server URL`."""
-        is_short = args and args[0] not in self.commands and any(":" in word for word in args)
-        return super().parse_args(ctx, ["server", *args] if is_short else args)
+        if args and args[0] not in self.commands and any(":" in word for word in args):
+            args = ["server", *args]
+        return super().parse_args(ctx, args)
 
 
 def _counts(text: str) -> list[int]:
@@ -61,7 +62,7 @@ def command() -> None:
 @click.option("--model", metavar="NAME", help="By default the first that the server lists.")
 @click.option("--text", type=_text, metavar="FILE", help="Take the prompts from this text.")
 @click.option("--extra", type=_fields, default="{}", metavar="JSON", help="More fields for requests. null drops one.")
-@click.option("--gpu", type=click.IntRange(0), metavar="N", help="The card to watch, by its number in nvidia-smi.")
+@click.option("--gpu", type=click.IntRange(0), metavar="N", help="The card to sample, by its number in nvidia-smi.")
 @click.option("--timeout", type=click.IntRange(1), default=1800, metavar="S", help="The longest silence to wait out.")
 def server(out: Path | None, **flags: Any) -> None:
     """Time the OpenAI-compatible server at URL, over prompt lengths and concurrency.
@@ -158,7 +159,7 @@ def checkpoint(folder: Path, **choices: Any) -> None:
 @click.option("--cpu-tier", metavar="TEXT", help="As for `ktlite serve`.")
 def kernels(tokens: list[int], context: list[int], only: str, file: Path | None, **flags: str | None) -> None:
     """Give each kernel's GB/s beside this machine's limit."""
-    config = load_config(file, **{name: value for name, value in flags.items() if value is not None})
+    config = load_config(file, **given_flags(flags))
     from ktlite.tools.bench.kernels.run import time_kernels
 
     for line in time_kernels(config, tokens, context, only):

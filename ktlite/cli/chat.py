@@ -3,9 +3,8 @@ from collections.abc import Generator
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from ktlite.cli.flags import config_flags
+from ktlite.cli.flags import config_flags, given_flags
 from ktlite.llm.remote import Remote
 from ktlite.llm.replies import Piece
 from ktlite.llm.terminal import Ask, Message, converse
@@ -24,14 +23,12 @@ _OPTIONS = ("thinking", "temperature", "max_tokens")  # of each request; the oth
 @config_flags
 def command(system: str | None, model: str | None, **flags: Any) -> None:
     """Talk to MODEL: the URL of a running server, or a folder or Hugging Face id to load."""
-    source = click.get_current_context().get_parameter_source
-    settings = {name: value for name, value in flags.items() if source(name) is ParameterSource.COMMANDLINE}
+    settings = given_flags(flags)
     options: dict[str, Any] = {name: settings.pop(name) for name in _OPTIONS if name in settings}
     if model and "://" in model:
-        for name in settings:
-            raise click.UsageError(
-                f"--{name.replace('_', '-')} is for loading a model, and {model} has loaded its own."
-            )
+        if settings:
+            flag = next(iter(settings)).replace("_", "-")
+            raise click.UsageError(f"--{flag} is for loading a model, and {model} has loaded its own.")
         converse(_asker(Remote(model), options), system)
         return
     start_logging("chat")

@@ -25,4 +25,5 @@ def command(device: str) -> None:
     for subject, verdict, text in examine(device):
         click.echo(f"{verdict:<8} {subject + ':':<13} {text}")
         failed |= verdict == "FAILED"
-    sys.exit(failed)
+    if failed:
+        sys.exit(1)

@@ -24,10 +24,13 @@ def config_flags(command: Command) -> Command:
 
 
 def config_from(file: Path | None, flags: dict[str, Any]) -> Config:
+    return load_config(file, **given_flags(flags))
+
+
+def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that were typed. A default must not win over the config file."""
     source = click.get_current_context().get_parameter_source
-    return load_config(
-        file, **{name: value for name, value in flags.items() if source(name) is ParameterSource.COMMANDLINE}
-    )
+    return {name: value for name, value in flags.items() if source(name) is ParameterSource.COMMANDLINE}
 
 
 def _option(field: inspect.Field, text: str) -> Callable[[Command], Command]:
@@ -37,6 +40,8 @@ def _option(field: inspect.Field, text: str) -> Callable[[Command], Command]:
         return click.option(names, is_flag=True, default=field.default, show_default=field.default, help=text)
     if isinstance(field.default, tuple):
         return click.option(f"--{name}", multiple=True, metavar="TEXT", help=f"{text} May be repeated.")
-    number = "GB" if unit_of(field.type) == "GB" else "N"
-    metavar = "|".join([number] * is_numeric(field.type) + words_of(field.type)) or "TEXT"
+    forms = words_of(field.type)
+    if is_numeric(field.type):
+        forms.insert(0, "GB" if unit_of(field.type) == "GB" else "N")
+    metavar = "|".join(forms) or "TEXT"
     return click.option(f"--{name}", type=str, default=field.default, show_default=True, metavar=metavar, help=text)

@@ -52,14 +52,16 @@ def _decode(data: bytes) -> str:
 def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     place = re.search(r"at line (\d+)", str(error))
     line = (text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]).strip()
-    unquoted = "=" in line and '"' not in line
-    return f" The line is: {line}" + ' (Words and sizes need straight quotes, as in "auto" or "24GB".)' * unquoted
+    if "=" in line and '"' not in line:
+        return f' The line is: {line} (Words and sizes need straight quotes, as in "auto" or "24GB".)'
+    return f" The line is: {line}"
 
 
 def _table(table: Any, kind: Any, where: str) -> dict[str, Any]:
     if not isinstance(table, Mapping):
         raise ConfigError(f"{where}expected a table of settings, not {table!r}.")
-    fields, values = {each.name: each.type for each in kind.fields}, dict[str, Any]()
+    fields = {each.name: each.type for each in kind.fields}
+    values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_").lower()
         if name not in fields:

@@ -82,7 +82,8 @@ def advice(value: Any, kind: inspect.Type) -> str:
 
 
 def _read_number(text: str, unit: str | None) -> int | float:
-    quantity, scales = _QUANTITY.fullmatch(text), {"": 1.0, **_SUFFIXES.get(unit, {})}
+    quantity = _QUANTITY.fullmatch(text)
+    scales = {"": 1.0, **_SUFFIXES.get(unit, {})}
     if not quantity or quantity[2] not in scales or not math.isfinite(number := float(quantity[1])):
         raise ValueError(text)
     number *= scales[quantity[2]]

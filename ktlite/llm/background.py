@@ -29,7 +29,8 @@ class Background:
     _client: EngineClient
 
     def __init__(self, config: Config, folder: Path) -> None:
-        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
         self._ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(config, folder), name="ktlite", daemon=True)
         self._thread.start()
@@ -92,15 +93,16 @@ class Background:
             self._ready.set_exception(error)
 
     async def _serve(self, scheduler: SchedulerProcess) -> None:
-        client, watching = self._client, asyncio.create_task(watch(scheduler, self._client))
-        duties = [watching, asyncio.create_task(client.run()), asyncio.create_task(self._announce())]
+        client = self._client
+        watching = asyncio.create_task(watch(scheduler, client))
+        tasks = [watching, asyncio.create_task(client.run()), asyncio.create_task(self._announce())]
         await self._closing.wait()
         was_ready = client.health().state == "ready"
         client.shutdown_engine()
         if was_ready:  # a scheduler that is loading has nothing to save, and would not hear us
             await asyncio.wait([watching], timeout=SHUTDOWN_S)
-        for duty in duties:
-            duty.cancel()
+        for task in tasks:
+            task.cancel()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
     async def _announce(self) -> None:

@@ -40,8 +40,9 @@ class LLM:
     def __init__(
         self, model: str | PathLike[str] | None = None, *, config: str | PathLike[str] | None = None, **settings: Any
     ) -> None:
-        for name in settings.keys() & _SERVE_ONLY:
-            raise ConfigError(f"{name} is a setting that only `ktlite serve` has.")
+        for name in settings:
+            if name in _SERVE_ONLY:
+                raise ConfigError(f"{name} is a setting that only `ktlite serve` has.")
         if model is not None:
             settings["model"] = model
         plain = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in settings.items()}

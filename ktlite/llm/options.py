@@ -63,9 +63,10 @@ def chat_job(messages: Messages, options: ChatOptions) -> Job:
 
 
 def _check_names(options: Mapping[str, Any], known: type) -> None:
-    for name in options.keys() - known.__annotations__.keys():
-        nearest = difflib.get_close_matches(name, known.__annotations__, 1, 0)[0]
-        raise KtliteError(f"There is no option {name!r} here. The nearest is {nearest!r}.")
+    for name in options:
+        if name not in known.__annotations__:
+            nearest = difflib.get_close_matches(name, known.__annotations__, n=1, cutoff=0)[0]
+            raise KtliteError(f"There is no option {name!r} here. The nearest is {nearest!r}.")
 
 
 def _job(kind: type[ChatBody | CompletionBody], body: dict[str, Any]) -> Job:

@@ -22,17 +22,17 @@ class Refused(KtliteError):
     """The server answered, with an error."""
 
 
-class Cached(Struct):
+class PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
 class Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    prompt_tokens_details: Cached | None = None
+    prompt_tokens_details: PromptDetails | None = None
 
 
-class Change(Struct):
+class Delta(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -40,7 +40,7 @@ class Change(Struct):
 
 class Choice(Struct):
     text: str | None = None
-    delta: Change = field(default_factory=Change)
+    delta: Delta = field(default_factory=Delta)
     finish_reason: str | None = None
 
     @property
@@ -70,7 +70,8 @@ class Remote:
             parts = urlsplit(url)
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
                 raise ValueError
-            self.host, self._port = parts.hostname, parts.port
+            self.host = parts.hostname
+            self._port = parts.port
         except ValueError:
             raise KtliteError(f"{url} is not a server's URL, such as http://127.0.0.1:8000.") from None
         self._root = parts.path.rstrip("/").removesuffix("/v1")

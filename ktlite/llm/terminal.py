@@ -37,8 +37,10 @@ def converse(ask: Ask, system: str | None) -> None:
     _aside(_HELP)
     turns: list[Message] = []
     while (text := _read()) != "/quit":
-        if text in ("/clear", "/undo"):
-            del turns[-2 if text == "/undo" else 0 :]
+        if text == "/clear":
+            turns.clear()
+        elif text == "/undo":
+            del turns[-2:]
         elif re.fullmatch(r"/\w+", text):
             _aside(_HELP)
         elif text:
@@ -70,13 +72,15 @@ def _answer(ask: Ask, messages: list[Message]) -> Message | None:
     except KtliteError as error:
         click.secho(f"Error: {error}", fg="red", err=True)
         return None
-    text, reasoning = "".join(piece.text for piece in shown), "".join(piece.reasoning for piece in shown)
+    text = "".join(piece.text for piece in shown)
+    reasoning = "".join(piece.reasoning for piece in shown)
     return {"role": "assistant", "content": text, "reasoning_content": reasoning or None} if text else None
 
 
 def _show(stream: Generator[Piece, None, None], shown: list[Piece]) -> str:
     """Returns a line about its speed."""
-    stamps, last = [time.monotonic()], ""
+    stamps = [time.monotonic()]
+    last = ""  # what was printed last: "reasoning" or "text"
     try:
         with closing(stream):
             for piece in stream:
@@ -86,7 +90,8 @@ def _show(stream: Generator[Piece, None, None], shown: list[Piece]) -> str:
                     click.secho(_CONTROLS.sub("", piece.reasoning), dim=True, nl=False, err=True)
                     last = "reasoning"
                 if piece.text:
-                    click.echo("\n\n" if last == "reasoning" else "", nl=False, err=True)
+                    if last == "reasoning":
+                        click.echo("\n", err=True)
                     click.echo(_CONTROLS.sub("", piece.text) if sys.stdout.isatty() else piece.text, nl=False)
                     last = "text"
     finally:

@@ -91,7 +91,8 @@ def _card(name: str) -> Result:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return "warning", "none is used; the CPU device suits only small models"
     device = choose_device(name)
-    card, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
+    card = torch.cuda.get_device_properties(device)
+    free, total = torch.cuda.mem_get_info(device)
     text = f"{card.name}, sm_{card.major}{card.minor}, {free / GB:.1f} of {total / GB:.1f} GB free"
     if (card.major, card.minor) < _OLDEST_CARD:
         return "FAILED", f"{text}. The kernels need bfloat16, which came with sm_80."
@@ -124,7 +125,8 @@ def _numa() -> Result:
 
 
 def _limits() -> Result:
-    topology, locked = read_topology(), resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    topology = read_topology()
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     quota = "no CPU quota" if topology.cpu_limit is None else f"a quota of {topology.cpu_limit:g} cores"
     lock = "unlimited" if locked == resource.RLIM_INFINITY else f"{locked >> 10} kB"
     return "ok", f"{topology.available_memory / GB:.1f} GB of RAM available, {quota}, ulimit -l {lock}"
@@ -172,7 +174,8 @@ def _engine(device: str) -> Result:
 
 def _count(engine: Engine, prompt: list[int], new: int) -> None:
     engine.add(Generate(id="doctor", prompt=prompt, max_tokens=new, sampling=Sampling(temperature=0)))
-    tokens, expected = [], list(range(prompt[-1] + 1, prompt[-1] + 1 + new))
+    expected = list(range(prompt[-1] + 1, prompt[-1] + 1 + new))
+    tokens = []
     while engine.has_work:
         for output in engine.step():
             if output.error:

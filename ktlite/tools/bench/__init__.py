@@ -1,1 +1,1 @@
-"""Benchmarks that need no download: of a server, of the kernels, and a checkpoint to run them on."""
+"""Benchmarks that need no download: of a server, of the engine and of the kernels."""

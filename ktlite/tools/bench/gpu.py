@@ -17,10 +17,11 @@ class Gpu:
             self._nvml = ctypes.CDLL(_LIBRARY)
         except OSError:
             raise KtliteError("NVIDIA's driver is not installed") from None
-        self._card, name = c_void_p(), ctypes.create_string_buffer(96)
+        self._card = c_void_p()
         if code := self._nvml.nvmlInit_v2() or self._nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(self._card)):
             self._nvml.nvmlErrorString.restype = ctypes.c_char_p
             raise KtliteError(f"the driver does not open GPU {index} ({self._nvml.nvmlErrorString(code).decode()})")
+        name = ctypes.create_string_buffer(96)
         self._nvml.nvmlDeviceGetName(self._card, name, len(name))
         self.name = name.value.decode()
 

@@ -33,7 +33,7 @@ class Monitor:
         self.notes: list[str] = []
         self._server = server
         self.gpu = self._open_gpu(gpu)
-        self._counted = self._first_metrics()
+        self._last_metrics = self._first_metrics()  # from which the next hit rate is counted
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
 
@@ -65,20 +65,23 @@ class Monitor:
     def _run(self) -> None:
         started = time.monotonic()
         while True:
-            now, fields = time.monotonic(), self.gpu.read() if self.gpu else {}
-            fields |= self._read_server() if self._counted else {}
+            now = time.monotonic()
+            fields = self.gpu.read() if self.gpu else {}
+            if self._last_metrics:
+                fields |= self._read_server()
             self.samples.append(Sample(seconds=now - started, case=self.case, **fields))
             if self._stopping.wait(now + INTERVAL_S - time.monotonic()):
                 return
 
     def _read_server(self) -> dict[str, float | None]:
-        metrics, before = self._metrics(), self._counted
+        metrics = self._metrics()
+        before = self._last_metrics
         fields: dict[str, float | None] = {
             field: scale * metrics[name] for field, (scale, names) in _GAUGES.items() for name in metrics.keys() & names
         }
         if (uses := metrics.get(_USES, 0) - before.get(_USES, 0)) > 0:
             fields["expert_hit_percent"] = 100 * (metrics[_HITS] - before.get(_HITS, 0)) / uses
-            self._counted = metrics
+            self._last_metrics = metrics
         return fields
 
     def _metrics(self) -> dict[str, float]:

@@ -26,7 +26,9 @@ def draw(runs: Sequence[Recorded]) -> str:
     colours = [COLOURS[number % len(COLOURS)] for number in range(len(runs))]
     levels = sorted({case.concurrency for run, _ in runs for case in run.cases})
     dashes = {level: DASHES[number % len(DASHES)] for number, level in enumerate(levels)}
-    measured = [([case for case in run.cases if case.figures], c) for (run, _), c in zip(runs, colours, strict=True)]
+    measured = [
+        ([case for case in run.cases if case.figures], colour) for (run, _), colour in zip(runs, colours, strict=True)
+    ]
     panels = [
         Panel(title, "prompt tokens", list(_by_prompt(measured, dashes, figure)), is_sweep=True)
         for title, figure in _BY_PROMPT.items()
@@ -45,16 +47,16 @@ def _by_prompt(
 ) -> Iterator[Line]:
     for cases, colour in measured:
         for level, dash in dashes.items():
-            chosen = [(c.prompt_tokens, figure(c.figures)) for c in cases if c.figures and c.concurrency == level]
-            yield _line(chosen, colour, dash)
+            chosen = [case for case in cases if case.concurrency == level]
+            yield _line([(case.prompt_tokens, figure(case.figures)) for case in chosen if case.figures], colour, dash)
 
 
 def _by_concurrency(measured: list[tuple[list[Case], str]]) -> Panel:
     length = min((case.prompt_tokens for cases, _ in measured for case in cases), default=0)
-    lines = [
-        _line([(c.concurrency, c.figures.output_tok_s) for c in cases if c.figures and c.prompt_tokens == length], hue)
-        for cases, hue in measured
-    ]
+    lines = []
+    for cases, colour in measured:
+        chosen = [case for case in cases if case.prompt_tokens == length]
+        lines.append(_line([(case.concurrency, case.figures.output_tok_s) for case in chosen if case.figures], colour))
     return Panel(f"Output after {length:,}-token prompts, tokens a second", "requests at once", lines, is_sweep=True)
 
 

@@ -11,7 +11,8 @@ from ktlite.tools.synthetic.description import FIRST_WORD, VOCABULARIES
 
 Probe = Callable[[str, int], Timed]  # takes a prompt, and how many tokens to add
 
-_SAMPLES, _SAMPLE_CHARACTERS = 20, 100
+_SAMPLES = 20
+_SAMPLE_CHARACTERS = 100
 _USUAL_CHARACTERS_PER_TOKEN = 4
 
 
@@ -35,7 +36,8 @@ class Counting:
     @classmethod
     def detect(cls, probe: Probe) -> "Counting | None":
         for vocabulary in VOCABULARIES:
-            prompt, counting = f"w{vocabulary - 5}", cls(vocabulary)
+            prompt = f"w{vocabulary - 5}"
+            counting = cls(vocabulary)
             reply = probe(prompt, 4).text
             if len(reply.split()) >= 3 and counting.is_right(prompt, reply):
                 return counting

@@ -14,7 +14,9 @@ from ktlite.errors import KtliteError
 from ktlite.tools.bench.timing import Timed
 
 VERSION = 1  # of both files
-RESULTS, SAMPLES, PLOT = "results.json", "samples.csv", "plot.svg"
+RESULTS = "results.json"
+SAMPLES = "samples.csv"
+PLOT = "plot.svg"
 
 
 class Spread(Struct, frozen=True):
@@ -83,7 +85,8 @@ def summarize(rounds: Sequence[Sequence[Timed]]) -> Figures:
     starts = np.array([min(reply.sent for reply in batch) for batch in rounds])
     firsts = np.array([[reply.arrivals[0] for reply in batch] for batch in rounds])
     ends = np.array([max(reply.arrivals[-1] for reply in batch) for batch in rounds])
-    new, prompt = sum(reply.new_tokens for reply in replies), sum(reply.prompt_tokens or 0 for reply in replies)
+    new = sum(reply.new_tokens for reply in replies)
+    prompt = sum(reply.prompt_tokens or 0 for reply in replies)
     streamed = [reply for reply in replies if len(reply.arrivals) > 1 and reply.new_tokens > 1]
     return Figures(
         requests=len(replies),

@@ -9,7 +9,9 @@ from typing import NamedTuple
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 DASHES = ("", "7 4", "2 3", "10 3 2 3", "14 5", "2 7")
 
-_COLUMNS, _WIDTH, _HEIGHT, _LEGEND_ROW = 3, 400, 280, 20
+_COLUMNS = 3
+_LEGEND_ROW = 20
+_WIDTH, _HEIGHT = 400, 280  # of a panel
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 376, 40, 230  # a panel's axes
 
 
@@ -29,7 +31,8 @@ class Panel(NamedTuple):
 def picture(panels: Sequence[Panel], legend: Sequence[tuple[str, str, str]]) -> str:
     """Each entry of the legend is a label, a colour and a dash."""
     top = _LEGEND_ROW * (1 + math.ceil(len(legend) / _COLUMNS))
-    width, height = _COLUMNS * _WIDTH, top + _HEIGHT * math.ceil(len(panels) / _COLUMNS)
+    width = _COLUMNS * _WIDTH
+    height = top + _HEIGHT * math.ceil(len(panels) / _COLUMNS)
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
     for number, (label, colour, dash) in enumerate(legend):
         x, y = number % _COLUMNS * _WIDTH + _LEFT, (number // _COLUMNS + 1) * _LEGEND_ROW
@@ -44,7 +47,8 @@ def picture(panels: Sequence[Panel], legend: Sequence[tuple[str, str, str]]) -> 
 
 def _panel(panel: Panel) -> Iterator[str]:
     xs, ys = zip(*(point for line in panel.lines for point in line.points), strict=True)
-    x_ticks, y_ticks = sorted(set(xs)) if panel.is_sweep else _round_ticks(max(xs)), _round_ticks(max(ys))
+    x_ticks = sorted(set(xs)) if panel.is_sweep else _round_ticks(max(xs))
+    y_ticks = _round_ticks(max(ys))
     across = _scale(x_ticks, _LEFT, _RIGHT, math.log if panel.is_sweep else float)
     up = _scale(y_ticks, _BOTTOM, _TOP, float)
     yield f'<g font-weight="bold">{_text(_LEFT, _TOP - 14, panel.title, "start")}</g>'
@@ -57,8 +61,9 @@ def _panel(panel: Panel) -> Iterator[str]:
     for line in panel.lines:
         places = [(across(x), up(y)) for x, y in line.points]
         yield _stroke(places, line.colour, line.dash, width=2 if panel.is_sweep else 1.2)
-        for (x, y), (_, value) in zip(places, line.points, strict=True) if panel.is_sweep else ():
-            yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{line.colour}"><title>{value:.4g}</title></circle>'
+        if panel.is_sweep:
+            for (x, y), (_, value) in zip(places, line.points, strict=True):
+                yield _mark(x, y, line.colour, value)
 
 
 def _round_ticks(most: float) -> list[float]:
@@ -78,6 +83,10 @@ def _stroke(points: Sequence[tuple[float, float]], colour: str, dash: str = "", 
     path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
     style = f'fill="none" stroke="{colour}" stroke-width="{width}" stroke-dasharray="{dash or "none"}"'
     return f'<polyline points="{path}" {style}/>'
+
+
+def _mark(x: float, y: float, colour: str, value: float) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"><title>{value:.4g}</title></circle>'
 
 
 def _text(x: float, y: float, text: str, anchor: str) -> str:

@@ -42,8 +42,7 @@ def run_sweep(sweep: Sweep, folder: Path) -> Run:
     server = Remote(sweep.url, sweep.timeout)
     model = sweep.model or server.first_model()
     timer = Timer(server, sweep.api, model, sweep.extra)
-    counting = sweep.api == "completions" and sweep.text is None and Counting.detect(timer.time)
-    prompts = counting or Prose(timer.time, sweep.text)
+    prompts = _choose_prompts(sweep, timer)
     _make_folder(folder)
     with Monitor(server, sweep.gpu) as monitor:
         run = Run(
@@ -63,9 +62,16 @@ def run_sweep(sweep: Sweep, folder: Path) -> Run:
             monitor.case = f"{length}x{streams}"
             run.cases.append(_run_case(sweep, timer, prompts, length, streams))
             click.echo(table.row(run.cases[-1]))
-            results.save(folder, run, samples := list(monitor.samples))
+            samples = list(monitor.samples)
+            results.save(folder, run, samples)
             (folder / results.PLOT).write_text(draw([(run, samples)]), "utf-8")
     return run
+
+
+def _choose_prompts(sweep: Sweep, timer: Timer) -> Prompts:
+    if sweep.api == "completions" and sweep.text is None and (counting := Counting.detect(timer.time)):
+        return counting
+    return Prose(timer.time, sweep.text)
 
 
 def _make_folder(folder: Path) -> None:
@@ -90,7 +96,7 @@ def _run_case(sweep: Sweep, timer: Timer, prompts: Prompts, length: int, streams
     except KtliteError as error:
         return Case(prompt_tokens=length, concurrency=streams, notes=[str(error)])
     timed = rounds[sweep.warmup :]
-    notes = _doubts([reply for batch in timed for reply in batch], sweep.new_tokens)
+    notes = _caveats([reply for batch in timed for reply in batch], sweep.new_tokens)
     return Case(prompt_tokens=length, concurrency=streams, figures=results.summarize(timed), notes=notes)
 
 
@@ -111,12 +117,13 @@ def _at_once(timer: Timer, prompts: list[str], new_tokens: int) -> list[Timed]:
     return [outcome.result() for outcome in outcomes]
 
 
-def _doubts(replies: list[Timed], new_tokens: int) -> list[str]:
+def _caveats(replies: list[Timed], new_tokens: int) -> list[str]:
     notes = []
     if any(reply.prompt_tokens is None for reply in replies):
         notes.append("The server reports no usage, so each chunk counts as one token.")
     elif short := sum(reply.new_tokens < new_tokens for reply in replies):
         notes.append(f"{short} of {len(replies)} replies ended early: the context is full, or ignore_eos is ignored.")
-    if (cached := sum(reply.cached_tokens for reply in replies)) > 0.05 * sum(r.prompt_tokens or 0 for r in replies):
+    cached = sum(reply.cached_tokens for reply in replies)
+    if cached > 0.05 * sum(reply.prompt_tokens or 0 for reply in replies):
         notes.append(f"{cached} prompt tokens came from the server's cache.")
     return notes

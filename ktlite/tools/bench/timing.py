@@ -23,22 +23,30 @@ class Timed(Struct, frozen=True, kw_only=True):
 
 class Timer:
     def __init__(self, server: Remote, api: Api, model: str, extra: Mapping[str, Any]) -> None:
-        self._server, self._api = server, api
+        self._server = server
+        self._api = api
         body = {"model": model, "temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
         self._body = {key: value for key, value in {**body, **extra}.items() if value is not None}
 
     def time(self, prompt: str, new_tokens: int) -> Timed:
         body: dict[str, Any] = {**self._body, "max_tokens": new_tokens}
         if self._api == "chat":
-            path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": prompt}]
+            path = "/v1/chat/completions"
+            body["messages"] = [{"role": "user", "content": prompt}]
         else:
-            path, body["prompt"] = "/v1/completions", prompt
+            path = "/v1/completions"
+            body["prompt"] = prompt
         arrivals: list[float] = []
-        texts, usage, ended, sent = [], None, 0.0, time.perf_counter()
+        texts = []
+        usage = None
+        ended = 0.0
+        sent = time.perf_counter()
         for chunk in self._server.stream(path, body):
-            now, usage = time.perf_counter(), chunk.usage or usage
+            now = time.perf_counter()
+            usage = chunk.usage or usage
             for choice in chunk.choices:
-                text, ended = choice.piece.reasoning + choice.piece.text, now
+                text = choice.piece.reasoning + choice.piece.text
+                ended = now
                 # Some servers open a chat with an empty chunk before they have computed anything.
                 if text or (not choice.finish_reason and (arrivals or self._api == "completions")):
                     arrivals.append(now)

@@ -113,7 +113,8 @@ def model_config(width: Width, layers: int | None, experts: int | None, pattern:
     if width not in _WIDTHS:
         raise ConfigError(f"There is no width {width!r}. Choose one of {', '.join(_WIDTHS)}.")
     config = _COMMON | _WIDTHS[width]
-    depth, most_experts = len(config["compress_ratios"]), config["hidden_size"] - identity_size(config["hidden_size"])
+    depth = len(config["compress_ratios"])
+    most_experts = config["hidden_size"] - identity_size(config["hidden_size"])
     layers = depth if layers is None else layers
     experts = config["n_routed_experts"] if experts is None else experts
     if not 1 <= layers <= depth:

@@ -68,10 +68,14 @@ def _shards(tensors: Mapping[str, Expected]) -> dict[str, Shard]:
     parts: dict[tuple[int, int], Shard] = defaultdict(dict)
     for name, expected in tensors.items():
         match name.split("."):
-            case ["layers" | "mtp" as part, number, *_]:
-                place = 1 if part == "layers" else 3, int(number)
+            case ["embed", "weight"]:
+                place = 0, 0
+            case ["layers", number, *_]:
+                place = 1, int(number)
+            case ["mtp", number, *_]:
+                place = 3, int(number)
             case _:
-                place = 0 if name == "embed.weight" else 2, 0
+                place = 2, 0
         parts[place][name] = expected.shape, stored_type(name, expected)
     return {f"model-{n:05}-of-{len(parts):05}.safetensors": parts[place] for n, place in enumerate(sorted(parts), 1)}
 
@@ -98,8 +102,9 @@ def _write_shard(path: Path, shard: Shard, weights: Weights, advance: Callable[[
     offset = 0
     for name in names:
         shape, dtype = shard[name]
-        start, offset = offset, offset + _bytes(shape, dtype)
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, offset)}
+        end = offset + _bytes(shape, dtype)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, end)}
+        offset = end
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

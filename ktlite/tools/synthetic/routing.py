@@ -12,26 +12,27 @@ from ktlite.errors import ConfigError
 PERIOD = 8192  # tokens after which a generated trace repeats, with no seam
 
 
-class Habits(NamedTuple):
-    """An expert's score is its popularity, plus moods that drift, plus fresh noise of variance 1. The highest win."""
+class ScoreModel(NamedTuple):
+    """An expert's score is its popularity, plus terms that drift, plus fresh noise of variance 1. The highest win."""
 
     popularity: float  # how widely it varies over the experts
     skew: float  # it is log-normal, and this is the deviation of its logarithm
-    moods: tuple[tuple[float, float], ...] = ()  # the variance of each, and its lifetime in tokens
+    drifts: tuple[tuple[float, float], ...] = ()  # the variance of each, and its lifetime in tokens
 
 
 # Fitted to V4-Flash's recorded skew and reuse, which docs/benchmarking.md lists.
-LEARNED = Habits(popularity=1.05, skew=0.55, moods=((6.6, 1.5), (5.0, 500.0)))
-HASHED = Habits(popularity=0.155, skew=0.05)
+LEARNED = ScoreModel(popularity=1.05, skew=0.55, drifts=((6.6, 1.5), (5.0, 500.0)))
+HASHED = ScoreModel(popularity=0.155, skew=0.05)
 
 
-def generate(habits: Habits, layers: int, experts: int, top_k: int, rng: np.random.Generator) -> np.ndarray:
+def generate(model: ScoreModel, layers: int, experts: int, top_k: int, rng: np.random.Generator) -> np.ndarray:
     lags = np.minimum(np.arange(PERIOD), PERIOD - np.arange(PERIOD))
-    covariance = sum((variance * np.exp(-lags / life) for variance, life in habits.moods), start=1.0 * (lags == 0))
+    noise = np.where(lags == 0, 1.0, 0.0)
+    covariance = sum((variance * np.exp(-lags / life) for variance, life in model.drifts), start=noise)
     gain = np.sqrt(np.fft.rfft(covariance).real).astype(np.float32)
     gain[0] = 0  # what lasts for ever is popularity
     quantiles = np.array([NormalDist().inv_cdf((rank + 0.5) / experts) for rank in range(experts)])
-    popularity = habits.popularity * np.exp(habits.skew * quantiles) / habits.skew
+    popularity = model.popularity * np.exp(model.skew * quantiles) / model.skew
     trace = np.empty((PERIOD, layers, top_k), np.int64)
     for layer in range(layers):
         scores = np.fft.irfft(np.fft.rfft(rng.standard_normal((experts, PERIOD), np.float32)) * gain)

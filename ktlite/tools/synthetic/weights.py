@@ -32,9 +32,11 @@ class Weights:
     """
 
     def __init__(self, config: Config, trace: Path | None, draft_accuracy: float, seed: int) -> None:
-        self._config, self._seed = config, seed
+        self._config = config
+        self._seed = seed
         rng = np.random.default_rng(seed)
-        hidden, experts = config.hidden_size, config.n_routed_experts
+        hidden = config.hidden_size
+        experts = config.n_routed_experts
         self._codes = Codes(config, draft_accuracy, rng)
         layers = min(
             (hidden - identity_size(hidden)) // experts, max(config.num_hidden_layers - config.num_hash_layers, 1)
@@ -66,15 +68,18 @@ class Weights:
         return map(_bfloat16, values) if dtype == "BF16" else values
 
     def _designed(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Iterable[np.ndarray] | None:
-        codes, vocabulary = self._codes, self._config.vocab_size
+        codes = self._codes
+        vocabulary = self._config.vocab_size
         blocks = (np.arange(first, min(first + _ROWS, vocabulary)) for first in range(0, vocabulary, _ROWS))
         match name.split("."):
             case ["embed", "weight"]:
                 return map(self._embedding, blocks)
             case ["head", "weight"]:
                 return (codes.rows(tokens - 1) for tokens in blocks)
-            case [part, number, "ffn", "gate", "weight"]:
-                return [self._router(int(number) + (part == "mtp") * self._config.num_hidden_layers, rng)]
+            case ["layers", number, "ffn", "gate", "weight"]:
+                return [self._router(int(number), rng)]
+            case ["mtp", number, "ffn", "gate", "weight"]:
+                return [self._router(self._config.num_hidden_layers + int(number), rng)]
             case [*_, "e_proj", "weight"]:
                 return [codes.mtp_projection()]
             case [*_, "markov_w1", "weight"]:
@@ -89,16 +94,18 @@ class Weights:
         return None
 
     def _embedding(self, tokens: np.ndarray) -> np.ndarray:
-        rows, chosen = self._codes.rows(tokens), self._trace[tokens % len(self._trace)]
+        rows = self._codes.rows(tokens)
+        chosen = self._trace[tokens % len(self._trace)]
         channels = chosen + self._config.n_routed_experts * np.arange(chosen.shape[1])[:, None]
         np.put_along_axis(rows, channels.reshape(len(tokens), -1), _CHOSEN, axis=1)
         return rows
 
     def _router(self, layer: int, rng: np.random.Generator) -> np.ndarray:
         experts = self._config.n_routed_experts
-        turn, column = divmod(layer - self._config.num_hash_layers, self._trace.shape[1])
+        repeat, trace_layer = divmod(layer - self._config.num_hash_layers, self._trace.shape[1])
+        numbering = rng.permutation(experts) if repeat else np.arange(experts)
         router = np.zeros((experts, self._config.hidden_size), np.float32)
-        router[rng.permutation(experts) if turn else np.arange(experts), column * experts + np.arange(experts)] = 1
+        router[numbering, trace_layer * experts + np.arange(experts)] = 1
         return router
 
 
