@@ -12,8 +12,10 @@ import msgspec
 from msgspec import inspect
 
 from ktlite.config.settings import CONFIG_VERSION, Config
-from ktlite.config.values import advice, read_value
+from ktlite.config.values import AmbiguousNumber, TomlFloat, advice, read_value
 from ktlite.errors import ConfigError
+
+_MOST_BYTES = 1 << 20  # the name may be that of a file of weights
 
 
 def load_config(file: Path | None = None, **flags: Any) -> Config:
@@ -24,7 +26,11 @@ def load_config(file: Path | None = None, **flags: Any) -> Config:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        text = _decode(file.expanduser().read_bytes())
+        with file.expanduser().open("rb") as stream:
+            data = stream.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise ConfigError(f"{file} has over 1 MB, so it is no config.")
+        text = _decode(data)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {file}: {error.strerror}.") from error
     except RuntimeError as error:
@@ -32,10 +38,12 @@ def _read(file: Path) -> dict[str, Any]:
     except UnicodeError as error:
         raise ConfigError(f"Cannot read the config {file}: it is not text in UTF-8. Save it as UTF-8.") from error
     try:
-        values = tomllib.loads(text)
+        values = tomllib.loads(text, parse_float=TomlFloat)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{file} is not valid TOML: {error}.{_faulty_line(text, error)}") from error
-    if isinstance(version := values.get("version"), int) and version > CONFIG_VERSION:
+    # Before the other keys, which a later version may have added.
+    version = _table({"version": values.get("version", 1)}, inspect.type_info(Config), f"{file}: ")["version"]
+    if version > CONFIG_VERSION:
         raise ConfigError(
             f"{file} has version {version}, and this ktlite reads up to {CONFIG_VERSION}. Upgrade ktlite."
         )
@@ -83,6 +91,8 @@ def _checked(name: str, value: Any, table: inspect.StructType, kind: inspect.Typ
     try:
         read = read_value(value, kind)
         msgspec.convert({name: read}, table.cls, strict=False)
+    except AmbiguousNumber as error:
+        raise ConfigError(f"{label} cannot be {value!r}. {error}") from None
     except (ValueError, msgspec.ValidationError):
         raise ConfigError(f"{label} cannot be {value!r}. {advice(read, kind)}") from None
     return read

@@ -20,6 +20,24 @@ _SUFFIXES: dict[str | None, dict[str, float]] = {
 }
 _EXAMPLES = {"GB": 'a size such as 24 or "24GB"', "tokens": 'a whole number such as 32768 or "32K"'}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOTHING = ("none", "null", "nil", "off", "no", "false", "disabled")
+_NO_PLACE = ("auto", "default", "on", "yes", "true", "enabled")  # these ask for a path, but name none
+_DOTTED_THOUSANDS = re.compile(r"\+?([1-9]\d{0,2})\.(\d{3})")  # as much of Europe writes them
+_MOST_LIKELY_GB = 10_000
+
+
+class TomlFloat(float):
+    """Keeps its spelling, because 128.000 may not mean 128.0."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+class AmbiguousNumber(ValueError):
+    """The message says how to write each meaning."""
 
 
 def unit_of(kind: inspect.Type) -> str | None:
@@ -47,19 +65,21 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         return text
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(value)
+    if isinstance(value, TomlFloat):
+        return _read_number(repr(value).lower(), kind) if _members(kind, inspect.IntType) else float(value)
+    if unit_of(kind) == "path":
+        return _read_path(value, optional=bool(_members(kind, inspect.NoneType)))
     if not isinstance(value, str):
         return value
-    if unit_of(kind) == "path" and os.path.expanduser(value).startswith("~"):  # noqa: PTH111 (Path's would raise)
-        raise ValueError(value)
-    if _members(kind, inspect.VarTupleType):
-        return [value]
     word = value.strip().lower()
+    if _members(kind, inspect.VarTupleType):
+        return [] if word == "none" else [value]
     if word in words_of(kind):
         return word
     if _members(kind, inspect.BoolType):
         return _TRUTHS.get(word, value)
     if is_numeric(kind):
-        return None if word == "auto" and _members(kind, inspect.NoneType) else _read_number(word, unit_of(kind))
+        return None if word == "auto" and _members(kind, inspect.NoneType) else _read_number(word, kind)
     return word if any(each.pattern for each in _members(kind, inspect.StrType)) else value
 
 
@@ -70,7 +90,9 @@ def advice(value: Any, kind: inspect.Type) -> str:
     if unit_of(kind) == "cores":
         options.append('a list of cores such as "0-15,32-47", or `threads` for a count')
     elif unit_of(kind) == "path":
-        options.append('a path such as "/data/name" or "~/name"')
+        options.append('a path such as "/data/name", "./name" or "~/name"')
+        if _members(kind, inspect.NoneType):
+            options.append('"none"')
     elif _members(kind, inspect.BoolType):
         options.append("true or false")
     elif _members(kind, inspect.VarTupleType):
@@ -81,13 +103,36 @@ def advice(value: Any, kind: inspect.Type) -> str:
     return f"Use {' or '.join(options) or 'text in quotes'}." + (f" The nearest is {nearest}." if nearest else "")
 
 
-def _read_number(text: str, unit: str | None) -> int | float:
+def _read_path(value: Any, optional: bool) -> Any:
+    word = str(value).strip().lower()
+    if optional and word in _NOTHING:
+        return None
+    if optional and word in _NO_PLACE:
+        raise ValueError(value)
+    if isinstance(value, str) and os.path.expanduser(value).startswith("~"):  # noqa: PTH111 (Path's would raise)
+        raise ValueError(value)
+    return value
+
+
+def _read_number(text: str, kind: inspect.Type) -> int | float:
+    unit = unit_of(kind)
     quantity = _QUANTITY.fullmatch(text)
     scales = {"": 1.0, **_SUFFIXES.get(unit, {})}
     if not quantity or quantity[2] not in scales or not math.isfinite(number := float(quantity[1])):
         raise ValueError(text)
     number *= scales[quantity[2]]
+    # Nobody has thousands of shares, or 23,125 GB. But 1.024 GB may be either of two sizes.
+    may_be_thousands = _members(kind, inspect.IntType) or (unit == "GB" and 1000 * number < _MOST_LIKELY_GB)
+    if may_be_thousands and (dotted := _DOTTED_THOUSANDS.fullmatch(quantity[1])):
+        raise _ambiguous(dotted[1], dotted[2], quantity[2].upper())
     return int(number) if number.is_integer() else number
+
+
+def _ambiguous(whole: str, digits: str, suffix: str) -> AmbiguousNumber:
+    small = whole if digits == "000" else f"{whole}.{digits}0"
+    return AmbiguousNumber(
+        f"Its dot may mark thousands or a fraction. Write {whole}{digits}{suffix} or {small}{suffix}."
+    )
 
 
 def _describe_number(kind: inspect.IntType | inspect.FloatType, unit: str | None) -> str:

@@ -41,6 +41,16 @@ def test_no_break_spaces_are_spaces_except_in_quotes(read):
     assert read('\xa0model\xa0=\xa0"a\xa0b"\xa0').model == "a\xa0b"
 
 
+def test_a_bare_fraction_is_one_where_fractions_are_allowed(read):
+    config = read("cache_ram = 1.125\nmax_model_len = 1e3\n[promotion]\nmargin = 1.000")
+    assert (config.cache_ram, config.max_model_len, config.promotion.margin) == (1.125, 1000, 1)
+
+
+@pytest.mark.parametrize("file", sorted((Path(__file__).parents[3] / "configs").iterdir()), ids=lambda file: file.name)
+def test_the_examples_load(file):
+    assert load_config(file) != Config()
+
+
 def test_flags_win(read):
     config = read(TEXT, gpu_experts="auto")
     assert (config.gpu_experts, config.gpu_memory) == ("auto", 24)
@@ -54,7 +64,19 @@ def test_flags_win(read):
         ("max_model_len", "128k", 131072),
         ("max_model_len", "1_000_200", 1000200),
         ("max_model_len", "auto", None),
+        ("max_model_len", "1.5K", 1536),
+        ("max_model_len", "128.0", 128),
+        ("gpu_memory", "23.125", 23.125),
+        ("gpu_memory", "0.125GB", 0.125),
+        ("gpu_memory", "1.1250", 1.125),
+        ("ram", "1.500TB", 1536),
         ("pcie_share", "25%", 0.25),
+        ("pcie_share", "1.000", 1),
+        *((key, word, None) for key in ("cache_dir", "profile") for word in ("none", " None", "OFF", "null", False)),
+        ("api_key_file", "none", None),
+        ("cache_dir", "./none", "./none"),
+        ("model", "none", "none"),
+        ("allowed_origin", "none", ()),
         ("cpu_tier", "AVX2", "avx2"),
         ("device", "CUDA:1", "cuda:1"),
         ("huge_pages", "no", False),
@@ -84,13 +106,26 @@ def test_values_as_people_type_them(key, typed, meant):
         ("gpu_experts = true", "gpu_experts cannot be True"),
         ('gpu_memory = "24,5 GB"', 'a size such as 24 or "24GB"'),
         ('max_model_len = "131,072"', "a whole number such as"),
+        ('max_model_len = "128.000"', "thousands or a fraction. Write 128000 or 128."),
+        ("max_model_len = 128.000", "cannot be 128.000. Its dot may mark thousands"),
+        ('max_model_len = "32.768"', "Write 32768 or"),
+        ('max_model_len = "1.048.576"', "a whole number such as"),
+        ('max_model_len = "1.000K"', "Write 1000K or 1K."),
+        ("prefill_chunk = 8.000", "Write 8000 or 8."),
+        ("port = 8.000", "Write 8000 or 8."),
+        ("[promotion]\nuploads_per_step = 1.000", "Write 1000 or 1."),
+        ('gpu_memory = "24.576 MB"', "Write 24576MB or 24.5760MB."),
+        ('ram = "1.024 GB"', "Write 1024GB or 1.0240GB."),
+        *((f"cache_dir = {value}", 'or "none"') for value in ('"auto"', '"on"', "true", "1.5")),
         ("[promotion]\nmargin = inf", "margin cannot be inf"),
         ('device = "gpu"', "Use auto, cpu or cuda[:N]."),
         ('[[pools]]\ncores = "7-0"', "a list of cores such as"),
         ("[[pools]]\ncores = 16", "`threads` for a count"),
         *((f'{key} = "~models/v4"', 'or "~/name"') for key in ("model", "api_key_file", "cache_dir", "profile")),
         ("gpu_memory = 24GB\n", "The line is: gpu_memory = 24GB (Words and sizes need straight quotes"),
-        ("version = 2", "Upgrade ktlite"),
+        ("version = 2\nnew_key = 1", "Upgrade ktlite"),
+        ('version = "2"', "Upgrade ktlite"),
+        pytest.param("#" * (2 << 20), "over 1 MB", id="huge"),
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(read, text, message):
