@@ -118,7 +118,7 @@ def _pieces(events: Iterable[Event]) -> Iterator[Piece]:
             case CallArguments():
                 calls[-1]["function"]["arguments"] += event.text
             case Finish():
-                yield Piece(reply=_reply(deltas, calls, event))
+                yield Piece(reply=_reply(deltas, calls, event), finish_reason=event.reason)
 
 
 def _reply(deltas: list[Delta], calls: list[dict[str, Any]], finish: Finish) -> Reply:

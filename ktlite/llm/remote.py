@@ -45,7 +45,9 @@ class Choice(Struct):
 
     @property
     def piece(self) -> Piece:
-        return Piece(self.text or self.delta.content or "", self.delta.reasoning_content or self.delta.reasoning or "")
+        text = self.text or self.delta.content or ""
+        reasoning = self.delta.reasoning_content or self.delta.reasoning or ""
+        return Piece(text, reasoning, finish_reason=self.finish_reason)
 
 
 class Chunk(Struct):

@@ -32,3 +32,4 @@ class Piece:
     text: str = ""
     reasoning: str = ""
     reply: Reply | None = None  # the whole of it, on the last piece
+    finish_reason: str | None = None  # likewise

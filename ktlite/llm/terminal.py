@@ -30,7 +30,9 @@ def converse(ask: Ask, system: str | None) -> None:
     if not sys.stdin.isatty():
         if not (text := sys.stdin.read().strip()):
             raise KtliteError("There is no message on standard input.")
-        _show(ask([*opening, {"role": "user", "content": text}]), [])
+        shown: list[Piece] = []
+        _show(ask([*opening, {"role": "user", "content": text}]), shown)
+        _check_ending(shown)
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` editing and history)
@@ -67,6 +69,7 @@ def _answer(ask: Ask, messages: list[Message]) -> Message | None:
     shown: list[Piece] = []
     try:
         _aside(_show(ask(messages), shown))
+        _check_ending(shown)
     except KeyboardInterrupt:
         _aside("Stopped.")
     except KtliteError as error:
@@ -102,6 +105,20 @@ def _show(stream: Generator[Piece, None, None], shown: list[Piece]) -> str:
         return ""
     rate = (len(tokens) - 1) / (tokens[-1] - tokens[0])
     return f"{len(tokens)} tokens at {rate:.1f} a second, the first after {tokens[0] - asked:.2f} s"
+
+
+def _check_ending(shown: list[Piece]) -> None:
+    """A script must not take an empty output for an answer."""
+    answered = any(piece.text.strip() for piece in shown)
+    if any(piece.finish_reason == "length" for piece in shown):
+        if not answered:
+            raise KtliteError(
+                "The reply reached its limit of tokens before the answer began. "
+                "Raise --max-tokens, shorten the input, or use --no-think."
+            )
+        _aside("The answer was cut short by its limit of tokens.")
+    elif not answered:
+        raise KtliteError("The model ended its reply without an answer.")
 
 
 def _aside(text: str) -> None:

@@ -15,7 +15,7 @@ from ktlite.cli.chat import command
 from ktlite.server import ServerSettings
 from ktlite.server.backend import BackendError
 from tests.server.live_server import serving, wait_until
-from tests.server.scripted_backend import ANSWER, ScriptedBackend, finish, say
+from tests.server.scripted_backend import ANSWER, ScriptedBackend, finish, say, think
 
 CHAT = [sys.executable, "-m", "ktlite", "chat"]
 
@@ -109,6 +109,20 @@ def test_piped_input_gets_only_the_answer(url, backend):
     assert (request.prompt.thinking, request.sampling.temperature, request.max_tokens) == (False, 0, 9)
 
 
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ([*think("Hm"), *finish("length")], "before the answer began"),
+        ([*think("Hm"), *say("\n"), *finish("length")], "before the answer began"),
+        ([*think("Hm"), *finish()], "without an answer"),
+    ],
+)
+def test_piped_input_without_an_answer_fails(url, backend, script, message):
+    backend.script = script
+    result = CliRunner().invoke(command, [url], input="Hi")
+    assert result.exit_code == 1 and message in str(result.exception) and not result.stdout.strip()
+
+
 def test_a_message_and_a_key_that_are_not_ascii(backend, monkeypatch):
     monkeypatch.setenv("KTLITE_API_KEY", "clé €")
     with serving(backend, ServerSettings(api_key="clé €")) as url:
@@ -125,4 +139,4 @@ def test_a_url_takes_no_settings_of_the_engine(url):
 def test_it_loads_a_model_itself(counter):
     flags = ["--device", "cpu", "--cpu-threads", "1", "--max-model-len", "256", "--max-tokens", "4"]
     result = subprocess.run([*CHAT, counter, *flags], input="w100", capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["w8", "w9"]
+    assert result.stdout.split() == ["w8", "w9"] and "cut short" in result.stderr
