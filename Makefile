@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint test-clients soak
+.PHONY: install serve test lint test-clients soak full-size
 
 install: .venv/.installed
 
@@ -23,10 +23,14 @@ test-clients: .venv/.installed-test
 soak: .venv/.installed-test
 	$(BIN)/python -m tests.soak $(ARGS)
 
-.venv/.installed: pyproject.toml
+full-size: .venv/.installed-test
+	$(BIN)/python -m tests.full_size $(ARGS)
+
+# torch's CUDA build requires this Triton. Its CPU build requires none, and the tests would compile with the newest.
+.venv/.installed: pyproject.toml Makefile
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ktlite needs Python 3.11 or later; set PYTHON=")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install torch==2.13.0 --editable .
+	$(BIN)/python -m pip install torch==2.13.0 triton==3.7.1 --editable .
 	touch $@
 
 # The tests' own packages may change no version, or the tests would not see what users get.

@@ -2,7 +2,7 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
@@ -11,6 +11,7 @@ from ktlite.config import Config, load_config
 from ktlite.errors import KtliteError
 from ktlite.llm.remote import Remote
 from ktlite.logs import start_logging
+from ktlite.tools.output import OutputFile
 
 
 class _Bench(click.Group):
@@ -80,16 +81,20 @@ def server(out: Path | None, **flags: Any) -> None:
 
 @command.command()
 @click.argument("runs", type=Path, nargs=-1, required=True)
-@click.option("--out", type=click.File("w", "utf-8"), default="bench.svg", show_default=True, metavar="FILE")
-def plot(runs: tuple[Path, ...], out: TextIO) -> None:
+@click.option("--out", type=Path, default="bench.svg", show_default=True, metavar="FILE")
+def plot(runs: tuple[Path, ...], out: Path) -> None:
     """Draw RUNS, the folders of earlier sweeps, over each other as SVG."""
     from ktlite.tools.bench.plot import draw
     from ktlite.tools.bench.results import load
+    from ktlite.tools.bench.svg import is_picture
 
-    if Path(out.name).suffix not in ("", ".svg"):
+    if out.suffix not in ("", ".svg"):
         raise click.BadParameter("The picture is SVG, so its name ends in .svg.", param_hint="--out")
     picture = draw([load(run) for run in runs])
-    out.write(picture)
+    if str(out) == "-":
+        click.echo(picture, nl=False)
+    else:
+        OutputFile(out, "--out", is_picture).write(picture)
 
 
 @command.command()
@@ -141,6 +146,7 @@ def engine(config: Path | None, **flags: Any) -> None:
 @click.option("--trace", type=Path, metavar="FILE", help="Replay this routing, an .npz file, and not a generated one.")
 @click.option("--draft", type=click.Choice(["mtp", "dspark"]), help="Add this draft head's one or three blocks.")
 @click.option("--draft-accuracy", default=0.8, show_default=True, metavar="SHARE", help="How often a draft is right.")
+@click.option("--sparse", is_flag=True, help="Leave the routed experts' codes as holes, so that flash takes 18 GB.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 def checkpoint(folder: Path, **choices: Any) -> None:
     """Write a synthetic DeepSeek-V4 checkpoint to FOLDER. It counts: "w500 w501" goes on "w502"."""

@@ -2,6 +2,10 @@ from pathlib import Path
 
 import click
 
+from ktlite.tools.output import OutputFile, begins_with
+
+_PAGE_OPENING = r'\s*<!doctype html>\n(.*\n){4}<link rel="icon" href="data:,">\n<title>ktlite: '
+
 
 @click.command("report")
 @click.argument("source", metavar="FILE|URL")
@@ -14,10 +18,10 @@ def command(source: str, html: Path | None, as_json: bool) -> None:
     """
     from ktlite.cli.profiles import load_profile
     from ktlite.profile.report.analysis import analyse
-    from ktlite.profile.report.page import write_page
+    from ktlite.profile.report.page import render
     from ktlite.profile.report.summary import as_json_text, as_text
 
     report = analyse(load_profile(source))
     if html:
-        write_page(report, html)
+        OutputFile(html, "--html", lambda path: begins_with(path, _PAGE_OPENING)).write(render(report))
     click.echo(as_json_text(report) if as_json else as_text(report))

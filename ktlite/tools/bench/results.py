@@ -1,6 +1,7 @@
 """A run's figures, and the folder that holds them."""
 
 import csv
+import io
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +12,9 @@ import numpy as np
 from msgspec import Struct
 
 from ktlite.errors import KtliteError
+from ktlite.tools.bench.svg import is_picture
 from ktlite.tools.bench.timing import Timed
+from ktlite.tools.output import OutputFile, begins_with
 
 VERSION = 1  # of both files
 RESULTS = "results.json"
@@ -109,11 +112,38 @@ def _spread_ms(seconds: Sequence[float]) -> Spread | None:
     return _spread([1000 * each for each in seconds]) if seconds else None
 
 
-def save(folder: Path, run: Run, samples: Sequence[Sample]) -> None:
-    (folder / RESULTS).write_bytes(msgspec.json.format(msgspec.json.encode(run)) + b"\n")
-    with (folder / SAMPLES).open("w", newline="") as file:
+class RunFolder:
+    """Refuses at once a folder in which saving would fail, or would replace a run or a file that is not ours."""
+
+    def __init__(self, path: Path) -> None:
+        self._results = OutputFile(path / RESULTS, "--out", _is_results)
+        self._samples = OutputFile(path / SAMPLES, "--out", _is_samples)
+        self._plot = OutputFile(path / PLOT, "--out", is_picture)
+        for file in (self._results, self._samples, self._plot):
+            file.check()
+        if self._results.path.exists():
+            raise KtliteError(f"{path} holds an earlier run. Choose another --out.")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise KtliteError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from None
+        self._samples.write("")
+
+    def save(self, run: Run, samples: Sequence[Sample], plot: str) -> None:
         rows = ([round(x, 3) if isinstance(x, float) else x for x in msgspec.structs.astuple(row)] for row in samples)
-        csv.writer(file).writerows([Sample.__struct_fields__, *rows])
+        table = io.StringIO()
+        csv.writer(table).writerows([Sample.__struct_fields__, *rows])
+        self._results.write(msgspec.json.format(msgspec.json.encode(run)).decode() + "\n")
+        self._samples.write(table.getvalue())
+        self._plot.write(plot)
+
+
+def _is_results(path: Path) -> bool:
+    return begins_with(path, r'\{\n  "version": \d+,\n  "name": .*\n  "started": ')
+
+
+def _is_samples(path: Path) -> bool:
+    return begins_with(path, ",".join(Sample.__struct_fields__) + "\r\n")
 
 
 def load(path: Path) -> tuple[Run, list[Sample]]:

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
+from pathlib import Path
 from typing import NamedTuple
+
+from ktlite.tools.output import begins_with
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -13,6 +16,10 @@ _COLUMNS = 3
 _LEGEND_ROW = 20
 _WIDTH, _HEIGHT = 400, 280  # of a panel
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 376, 40, 230  # a panel's axes
+_OPENING = (
+    r'<svg xmlns="http://www.w3.org/2000/svg" width="1200" height="\d+" viewBox="0 0 1200 \d+" '
+    r'font-family="sans-serif" font-size="12" fill="#333">\n<rect '
+)
 
 
 class Line(NamedTuple):
@@ -43,6 +50,11 @@ def picture(panels: Sequence[Panel], legend: Sequence[tuple[str, str, str]]) -> 
         parts += [f'<g transform="translate({x} {y})">', *_panel(panel), "</g>"]
     frame = f'xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     return "\n".join([f'<svg {frame} font-family="sans-serif" font-size="12" fill="#333">', *parts, "</svg>\n"])
+
+
+def is_picture(path: Path) -> bool:
+    """Whether `picture` made this file."""
+    return begins_with(path, _OPENING)
 
 
 def _panel(panel: Panel) -> Iterator[str]:

@@ -43,7 +43,7 @@ def run_sweep(sweep: Sweep, folder: Path) -> Run:
     model = sweep.model or server.first_model()
     timer = Timer(server, sweep.api, model, sweep.extra)
     prompts = _choose_prompts(sweep, timer)
-    _make_folder(folder)
+    output = results.RunFolder(folder)
     with Monitor(server, sweep.gpu) as monitor:
         run = Run(
             name=folder.resolve().name,
@@ -63,8 +63,7 @@ def run_sweep(sweep: Sweep, folder: Path) -> Run:
             run.cases.append(_run_case(sweep, timer, prompts, length, streams))
             click.echo(table.row(run.cases[-1]))
             samples = list(monitor.samples)
-            results.save(folder, run, samples)
-            (folder / results.PLOT).write_text(draw([(run, samples)]), "utf-8")
+            output.save(run, samples, draw([(run, samples)]))
     return run
 
 
@@ -72,16 +71,6 @@ def _choose_prompts(sweep: Sweep, timer: Timer) -> Prompts:
     if sweep.api == "completions" and sweep.text is None and (counting := Counting.detect(timer.time)):
         return counting
     return Prose(timer.time, sweep.text)
-
-
-def _make_folder(folder: Path) -> None:
-    if (folder / results.RESULTS).exists():
-        raise KtliteError(f"{folder} holds an earlier run. Choose another --out.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / results.SAMPLES).touch()
-    except OSError as error:
-        raise KtliteError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
 def _run_case(sweep: Sweep, timer: Timer, prompts: Prompts, length: int, streams: int) -> Case:

@@ -2,7 +2,7 @@
 
 import math
 import os
-import shutil
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +11,19 @@ from pathlib import Path
 import msgspec
 
 from ktlite.checkpoint.checkpoint import Expected
-from ktlite.checkpoint.files import INDEX, read_json
+from ktlite.checkpoint.files import INDEX
 from ktlite.checkpoint.headers import ELEMENT_BYTES
 from ktlite.checkpoint.progress import progress
 from ktlite.errors import ConfigError
 from ktlite.models.deepseek_v4.config import Config, DraftKind
 from ktlite.models.deepseek_v4.tensors import draft_tensors, expected_tensors
-from ktlite.tools.synthetic.description import MARK, Pattern, Width, documents, model_config, with_draft_blocks
+from ktlite.tools.synthetic.description import Pattern, Width, documents, model_config, with_draft_blocks
+from ktlite.tools.synthetic.folder import make_room
 from ktlite.tools.synthetic.weights import Weights, stored_type
 
 Shard = dict[str, tuple[tuple[int, ...], str]]  # each tensor's shape and type
+
+_EXPERT_CODES = re.compile(r"\.experts\.\d+\.w\d\.weight$")
 
 
 def write_checkpoint(
@@ -33,6 +36,7 @@ def write_checkpoint(
     trace: Path | None = None,
     draft: DraftKind | None = None,
     draft_accuracy: float = 0.8,
+    sparse: bool = False,
     seed: int = 0,
 ) -> Path:
     """`layers` and `experts` default to the whole model's.
@@ -40,6 +44,7 @@ def write_checkpoint(
     The "official" pattern begins with the real model's hash and ratio-0 layers, and is the default at full depth.
     The "repeating" one has only the two kinds of layer that make up the rest.
     `draft_accuracy` is the chance that a draft is right, if those before it are.
+    With `sparse`, the routed experts' codes are zeros that take no disk. Their scales are written as usual.
     """
     description = model_config(width, layers, experts, pattern)
     if draft:
@@ -49,15 +54,21 @@ def write_checkpoint(
     config = msgspec.convert(description, Config)
     weights = Weights(config, trace, draft_accuracy, seed)
     shards = _shards(expected_tensors(config) | (draft_tensors(config, draft) if draft else {}))
-    size = sum(_bytes(*tensor) for shard in shards.values() for tensor in shard.values())
-    index = {"metadata": {"total_size": size}, "weight_map": {name: file for file in shards for name in shards[file]}}
+    sizes = {name: _bytes(*tensor) for shard in shards.values() for name, tensor in shard.items()}
+    holes = {name for name in sizes if sparse and _EXPERT_CODES.search(name)}
+    size = sum(sizes[name] for name in sizes.keys() - holes)
+    index = {
+        "metadata": {"total_size": sum(sizes.values())},
+        "weight_map": {name: file for file in shards for name in shards[file]},
+    }
+    json_files = documents(description) | {INDEX: index}
     try:
-        _make_room(folder, size)
-        for name, document in (documents(description) | {INDEX: index}).items():
+        make_room(folder, [*json_files, *shards], size)
+        for name, document in json_files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(msgspec.json.encode(document))
         with progress("Writing", size) as advance, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as writers:
-            list(writers.map(lambda file: _write_shard(folder / file, shards[file], weights, advance), shards))
+            list(writers.map(lambda file: _write_shard(folder / file, shards[file], weights, holes, advance), shards))
     except OSError as error:
         raise ConfigError(f"Cannot write a checkpoint to {folder}: {error}.") from None
     return folder
@@ -80,23 +91,7 @@ def _shards(tensors: Mapping[str, Expected]) -> dict[str, Shard]:
     return {f"model-{n:05}-of-{len(parts):05}.safetensors": parts[place] for n, place in enumerate(sorted(parts), 1)}
 
 
-def _make_room(folder: Path, size: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    config = folder / "config.json"
-    if any(folder.iterdir()) and not (config.exists() and MARK in read_json(config)):
-        raise ConfigError(f"{folder} holds something other than a synthetic checkpoint. Name an empty folder.")
-    old = list(folder.glob("model-*.safetensors"))
-    room = shutil.disk_usage(folder).free + sum(file.stat().st_size for file in old)
-    if size > room:
-        raise ConfigError(
-            f"The checkpoint takes {size / 1e9:.1f} GB, and {folder} has room for {room / 1e9:.1f}. "
-            "Ask for fewer layers or experts."
-        )
-    for file in old:
-        file.unlink()
-
-
-def _write_shard(path: Path, shard: Shard, weights: Weights, advance: Callable[[int], None]) -> None:
+def _write_shard(path: Path, shard: Shard, weights: Weights, holes: set[str], advance: Callable[[int], None]) -> None:
     names = sorted(shard, key=lambda name: (-ELEMENT_BYTES[shard[name][1]], name))  # widest first keeps all aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -110,7 +105,11 @@ def _write_shard(path: Path, shard: Shard, weights: Weights, advance: Callable[[
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            advance(sum(file.write(piece.data) for piece in weights.pieces(name, *shard[name])))
+            if name in holes:
+                file.seek(_bytes(*shard[name]), os.SEEK_CUR)
+            else:
+                advance(sum(file.write(piece.data) for piece in weights.pieces(name, *shard[name])))
+        file.truncate()  # to its full length, should it end in a hole
 
 
 def _bytes(shape: tuple[int, ...], dtype: str) -> int:

@@ -130,6 +130,35 @@ def test_no_server_and_bad_flags(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("name", ["results.json", "samples.csv", "plot.svg"])
+def test_a_file_of_the_user_in_the_folder_is_kept(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with other_server(three_words) as url:
+        assert f"{name} was not written by this command" in str(bench(url, tmp_path).exception)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_what_is_left_of_our_own_run_is_replaced(tmp_path):
+    with other_server(three_words) as url:
+        bench(url, tmp_path)
+        (tmp_path / "results.json").unlink()
+        assert bench(url, tmp_path).exit_code == 0
+
+
+def test_a_plot_replaces_only_a_plot(tmp_path):
+    def plot(out):
+        return CliRunner().invoke(command, ["plot", str(tmp_path), "--out", str(out)])
+
+    with other_server(three_words) as url:
+        bench(url, tmp_path)
+    logo = '<svg xmlns="http://www.w3.org/2000/svg" width="1200" height="40"></svg>'
+    (tmp_path / "logo.svg").write_text(logo)
+    assert "left as it is" in str(plot(tmp_path / "logo.svg").exception)
+    assert (tmp_path / "logo.svg").read_text() == logo
+    assert plot(tmp_path / "plot.svg").exit_code == 0
+    assert plot("-").stdout == (tmp_path / "plot.svg").read_text()
+
+
 def test_runs_are_kept_and_overlaid(tmp_path):
     folders, picture = [tmp_path / "first", tmp_path / "second"], tmp_path / "both.svg"
     with other_server(three_words) as url:

@@ -120,6 +120,40 @@ def test_other_files_are_never_overwritten(tmp_path, name):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["{}"]
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors.index.json"])
+def test_what_the_user_changed_in_a_checkpoint_is_kept(tmp_path, name):
+    write_checkpoint(tmp_path, layers=1, experts=8)
+    (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | {"mine": 1}))
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+    with pytest.raises(ConfigError, match="empty folder"):
+        write_checkpoint(tmp_path, layers=2, experts=8)
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+
+
+def test_other_weights_beside_a_checkpoint_are_kept(tmp_path):
+    write_checkpoint(tmp_path, layers=1, experts=8)
+    mine = tmp_path / "model-00001-of-00004.safetensors"
+    mine.write_text("mine")
+    write_checkpoint(tmp_path, layers=1, experts=8, seed=1)
+    with pytest.raises(ConfigError, match=mine.name):
+        write_checkpoint(tmp_path, layers=2, experts=8)
+    assert mine.read_text() == "mine"
+
+
+def test_a_sparse_checkpoint_lacks_only_the_experts_codes_and_counts(tmp_path, synthetic_folder):
+    write_checkpoint(tmp_path, sparse=True)
+    for file in synthetic_folder.glob("*.safetensors"):
+        sparse = load_file(tmp_path / file.name)
+        for name, tensor in load_file(file).items():
+            stored = tensor.view(torch.uint8)
+            is_codes = ".experts." in name and name.endswith(".weight")
+            assert sparse[name].view(torch.uint8).equal(torch.zeros_like(stored) if is_codes else stored), name
+    layer = (tmp_path / "model-00002-of-00006.safetensors").stat()
+    assert layer.st_blocks * 512 < 0.6 * layer.st_size
+    with running(tmp_path, precision="fast") as harness:
+        assert harness.generate([500, 501], 4) == [502, 503, 504, 505]
+
+
 def test_a_full_disk_is_reported_before_writing(tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 1000}))
     with pytest.raises(ConfigError, match="fewer layers"):
