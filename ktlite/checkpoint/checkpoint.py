@@ -28,7 +28,7 @@ class Stored(NamedTuple):
     """Where a tensor's bytes lie."""
 
     file: Path
-    dtype: str
+    dtype: str  # such as "BF16", under the name that its kind of file gives it
     shape: tuple[int, ...]
     offset: int
     size: int
@@ -36,14 +36,15 @@ class Stored(NamedTuple):
 
 class Template(NamedTuple):
     source: str  # Jinja
-    tokens: dict[str, str]  # the spellings that it may ask for, such as `eos_token`
+    tokens: dict[str, str]  # the named special tokens, such as `eos_token`, which are its variables
+    tool_use: str | None = None  # the source to render instead when there are tools, if the publisher has one
 
 
 class Checkpoint(ABC):
     """Each kind of file implements the abstract members. They raise `CheckpointError` for what is damaged."""
 
     path: Path  # what the user named
-    config: dict[str, Any]  # under the keys of transformers' config.json
+    config: dict[str, Any]  # under transformers' keys, whatever the files call them
     config_origin: Path  # the file to name in a message about the config
     generation_origin: Path  # and about `generation_config`
 
@@ -54,7 +55,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def generation_config(self) -> dict[str, Any]:
-        """How the publisher wants it sampled, under the keys of generation_config.json. May be empty."""
+        """How the publisher wants it sampled, under transformers' keys. May be empty."""
 
     @abstractmethod
     def tokenizer(self) -> tokenizers.Tokenizer | None:
@@ -69,14 +70,13 @@ class Checkpoint(ABC):
             return msgspec.convert(self.config, kind)
         except msgspec.ValidationError as error:
             raise CheckpointError(
-                f"{self.config_origin} does not describe a model that ktlite runs: {error}. "
-                "Use the publisher's own config.json."
+                f"{self.config_origin} does not describe a model that ktlite runs: {error}. Use the publisher's own."
             ) from error
 
     def verify(self, expected: Mapping[str, Expected], skipped: tuple[str, ...] = ()) -> None:
         """Every tensor must be accounted for: expected, or under one of the `skipped` prefixes."""
         self._verify_formats(expected)
-        remedy = "Use the publisher's own files, with the config.json that came with them."
+        remedy = "Use the publisher's own files, all from one release."
         if missing := [name for name in expected if name not in self.tensors]:
             raise CheckpointError(f"{self._home_of(missing[0])} lacks the tensor {_first_of(missing)}. {remedy}")
         for name, want in expected.items():
@@ -96,9 +96,12 @@ class Checkpoint(ABC):
         Reading, where mapping would do, keeps the files out of the process's memory and gives aligned data.
         """
         stored = self.tensors[name]
-        shape, offset, size = stored.shape, stored.offset, stored.size
+        shape = stored.shape
+        offset = stored.offset
+        size = stored.size
         if index is not None:
-            shape, size = shape[1:], size // shape[0]
+            size //= shape[0]
+            shape = shape[1:]
             offset += index * size
         data = np.empty(size, np.uint8)
         try:
@@ -123,7 +126,8 @@ class Checkpoint(ABC):
             if (stored := self.tensors.get(name)) and stored.dtype not in want.dtypes:
                 misfits.setdefault((stored.dtype, want.dtypes), []).append(name)
         if misfits:
-            (dtype, wanted), names = max(misfits.items(), key=lambda kind: sum(self.tensors[n].size for n in kind[1]))
+            dtype, wanted = max(misfits, key=lambda kind: sum(self.tensors[name].size for name in misfits[kind]))
+            names = misfits[dtype, wanted]
             raise CheckpointError(
                 f"{self.tensors[names[0]].file} stores {_first_of(names)} as {dtype}, not as {' or '.join(wanted)}. "
                 "That format is unsupported: base models and requantised copies often differ in this way. "

@@ -13,8 +13,10 @@ from pathlib import Path
 from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, snapshot_download
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
-from ktlite.checkpoint.files import CONFIG, INDEX, names_in, read_index, refuse_other_formats, weight_files
-from ktlite.checkpoint.headers import LONGEST_HEADER, find_tensors
+from ktlite.checkpoint.files import INDEX, names_in
+from ktlite.checkpoint.safetensors.folder import CONFIG, read_index, refuse_other_formats, weight_files
+from ktlite.checkpoint.safetensors.headers import LONGEST_HEADER, find_tensors
+from ktlite.checkpoint.safetensors.template import NAMED_TEMPLATES
 from ktlite.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -66,7 +68,8 @@ def _fetch_settings(model: str, check: Check, endings: tuple[str, ...]) -> tuple
         refuse_other_formats(Path(model), names)
         raise CheckpointError(f"{model} has no {CONFIG}. Use the publisher's own repository.")
     top_level = [name for name in names if "/" not in name]
-    folder = check(_download(model, [name for name in top_level if name.endswith(endings)]))
+    templates = [name for name in names if name.startswith(f"{NAMED_TEMPLATES}/")]
+    folder = check(_download(model, [name for name in top_level + templates if name.endswith(endings)]))
     weights = weight_files(Path(model), top_level, read_index(folder))
     refuse_other_formats(Path(model), weights)
     if absent := [name for name in weights if name not in names]:
@@ -76,7 +79,8 @@ def _fetch_settings(model: str, check: Check, endings: tuple[str, ...]) -> tuple
 
 def _write_header(model: str, name: str, file: Path) -> None:
     start = _read_start(model, name, _FIRST_READ)
-    if _FIRST_READ - 8 < (length := int.from_bytes(start[:8], "little")) <= LONGEST_HEADER:
+    length = int.from_bytes(start[:8], "little")
+    if _FIRST_READ - 8 < length <= LONGEST_HEADER:
         start = _read_start(model, name, 8 + length)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(start)
@@ -85,7 +89,8 @@ def _write_header(model: str, name: str, file: Path) -> None:
 
 def _read_start(model: str, name: str, size: int) -> bytearray:
     """The client's own reader of headers would hold a whole file in memory, if a mirror ignored its range."""
-    start, headers = bytearray(), build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+    start = bytearray()
+    headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
     with http_stream_backoff("GET", hf_hub_url(model, name), headers=headers, timeout=_TIMEOUT_S) as response:
         response.raise_for_status()
         for piece in response.iter_bytes(1 << 16):

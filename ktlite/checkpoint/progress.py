@@ -18,7 +18,8 @@ def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     """Gives the function to call with each count of bytes done."""
     console = Console(stderr=True)
     columns = (title, BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    started = logged = time.monotonic()
+    started = time.monotonic()
+    logged = started
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, total=total_bytes)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ktlite.checkpoint.checkpoint import Stored
 from ktlite.checkpoint.files import opened
-from ktlite.checkpoint.headers import ELEMENT_BYTES
+from ktlite.checkpoint.safetensors.headers import ELEMENT_BYTES
 from ktlite.errors import CheckpointError
 
 log = logging.getLogger(__name__)

@@ -38,7 +38,8 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     """`folder` holds the checkpoint, and `sockets` is a private folder. `numerics` overrides the precision's."""
     numerics = numerics or PRECISIONS[config.precision]
     checkpoint = open_checkpoint(folder)
-    architecture, device = describe_model(checkpoint, config), choose_device(config.device)
+    architecture = describe_model(checkpoint, config)
+    device = choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
     check_finished(checkpoint.tensors)

@@ -23,7 +23,9 @@ _DTYPES = {
 
 class WeightReader:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, advance: Callable[[int], None]) -> None:
-        self._checkpoint, self._device, self._advance = checkpoint, device, advance
+        self._checkpoint = checkpoint
+        self._device = device
+        self._advance = advance
 
     def tensor(self, name: str) -> Tensor:
         stored = self._checkpoint.tensors[name]
@@ -59,8 +61,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    if tensor.dtype == torch.float8_e4m3fn:
+    if tensor.dtype == torch.float8_e4m3fn:  # it has no infinity, and NaN has all seven low bits set
         return int((tensor.view(torch.uint8) & 0x7F).max()) < 0x7F
-    if tensor.dtype == torch.uint8:
+    if tensor.dtype == torch.uint8:  # E8M0 scales, in which 0xFF is NaN
         return int(tensor.max()) < 0xFF
     return all(bool(extreme.isfinite()) for extreme in tensor.aminmax())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ktlite.checkpoint.headers import find_tensors
+from ktlite.checkpoint import open_checkpoint
 from ktlite.checkpoint.locate import locate
 from ktlite.config import Config
 from ktlite.engine import rehearsal
@@ -21,7 +21,7 @@ def obtain_model(config: Config) -> Path:
     if config.cache_dir and os.path.isfile(cache := Path(config.cache_dir).expanduser()):  # noqa: PTH113 (never raises)
         raise ConfigError(f"The cache folder {cache} is a file. Name a folder, or a path that does not exist yet.")
     folder = locate(config.model, family_of, before_weights=partial(_rehearse, config))
-    find_tensors(folder)  # a broken file need not wait for torch to be imported
+    _ = open_checkpoint(folder).tensors  # a broken file need not wait for torch to be imported
     return folder
 
 

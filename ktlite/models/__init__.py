@@ -14,7 +14,7 @@ from ktlite.errors import CheckpointError
 FOLDERS = {"deepseek_v4": "deepseek_v4", "granitemoe": "granite"}
 
 
-def family_of(config: Mapping[str, Any], source: object = "config.json") -> str:
+def family_of(config: Mapping[str, Any], source: object = "The model's config") -> str:
     """The folder of the family that runs a checkpoint with this config, which was read from `source`."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FOLDERS:

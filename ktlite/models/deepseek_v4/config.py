@@ -1,4 +1,4 @@
-"""The keys of DeepSeek-V4's config.json that shape the model."""
+"""The keys of DeepSeek-V4's config that shape the model."""
 
 from typing import Annotated, Literal
 
@@ -10,7 +10,8 @@ Positive = Annotated[float, Meta(gt=0)]
 
 DraftKind = Literal["dspark", "mtp"]
 
-SPARSE_RATIO, DENSE_RATIO = 4, 128
+SPARSE_RATIO = 4
+DENSE_RATIO = 128
 
 
 class Yarn(Struct, frozen=True):

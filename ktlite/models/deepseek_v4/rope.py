@@ -1,4 +1,4 @@
-"""V4's two tables of rotary frequencies."""
+"""V4's two tables of RoPE frequencies."""
 
 import math
 
@@ -10,16 +10,18 @@ from ktlite.models.deepseek_v4.config import Config
 
 def rotary_frequencies(config: Config, ratio: int) -> Tensor:
     """Layers that compress have their own base and YaRN, which changes frequencies only, at every length."""
-    channels, yarn = config.qk_rope_head_dim, config.rope_scaling
+    channels = config.qk_rope_head_dim
+    yarn = config.rope_scaling
     base = config.compress_rope_theta if ratio else config.rope_theta
     frequencies = 1 / base ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
     if not ratio or yarn is None:
         return frequencies
 
-    def pair_that_turns(times: float) -> float:
-        return channels / 2 * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times), base)
+    def correction_dim(rotations: float) -> float:
+        """The pair of channels that makes this many rotations over the original context."""
+        return channels / 2 * math.log(yarn.original_max_position_embeddings / (2 * math.pi * rotations), base)
 
-    low = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
-    high = min(math.ceil(pair_that_turns(yarn.beta_slow)), channels - 1)
-    kept = 1 - ((torch.arange(channels // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
-    return frequencies / yarn.factor * (1 - kept) + frequencies * kept
+    low = max(math.floor(correction_dim(yarn.beta_fast)), 0)
+    high = min(math.ceil(correction_dim(yarn.beta_slow)), channels - 1)
+    extrapolated = 1 - ((torch.arange(channels // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
+    return frequencies / yarn.factor * (1 - extrapolated) + frequencies * extrapolated

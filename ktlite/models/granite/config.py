@@ -1,11 +1,11 @@
-"""The keys of Granite MoE's config.json that shape the model."""
+"""The keys of Granite MoE's config that shape the model."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 Size = Annotated[int, Meta(gt=0)]
-Blocks = Annotated[int, Meta(gt=0, multiple_of=32)]  # MXFP4 has a scale for each 32 values
+Blocks = Annotated[int, Meta(gt=0, multiple_of=32)]  # quantised experts have a scale for each 32 values
 Positive = Annotated[float, Meta(gt=0)]
 
 

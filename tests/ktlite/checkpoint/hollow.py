@@ -7,11 +7,11 @@ import shutil
 
 import msgspec
 
-from ktlite.checkpoint.headers import ELEMENT_BYTES, INDEX
+from ktlite.checkpoint.safetensors.headers import ELEMENT_BYTES
 from ktlite.models.deepseek_v4.config import Config
 from ktlite.models.deepseek_v4.tensors import expected_tensors
 from ktlite.tools.synthetic.description import model_config
-from tests.ktlite.checkpoint.editing import write_sparse
+from tests.ktlite.checkpoint.editing import INDEX, write_sparse
 
 
 def write_from_config(folder, width, layers=None, experts=None):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from ktlite.checkpoint.headers import find_tensors
+from ktlite.checkpoint.safetensors.headers import find_tensors
 from ktlite.checkpoint.unfinished import check_finished
 from ktlite.errors import CheckpointError
 

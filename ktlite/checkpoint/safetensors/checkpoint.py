@@ -1,4 +1,4 @@
-"""A checkpoint as transformers saves it: a folder of safetensors files, with JSON files beside them."""
+"""The `Checkpoint` of a folder."""
 
 import os
 from collections.abc import Mapping
@@ -9,8 +9,10 @@ from typing import Any
 import tokenizers
 
 from ktlite.checkpoint.checkpoint import Checkpoint, Stored, Template
-from ktlite.checkpoint.files import CONFIG, damaged, opened, read_config, read_json
-from ktlite.checkpoint.headers import find_tensors
+from ktlite.checkpoint.files import damaged, read_optional_json
+from ktlite.checkpoint.safetensors.folder import CONFIG, read_config
+from ktlite.checkpoint.safetensors.headers import find_tensors
+from ktlite.checkpoint.safetensors.template import read_template
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -25,7 +27,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return find_tensors(self.path)
 
     def generation_config(self) -> dict[str, Any]:
-        return _optional_json(self.generation_origin)
+        return read_optional_json(self.generation_origin)
 
     def tokenizer(self) -> tokenizers.Tokenizer | None:
         if not os.path.lexists(file := self.path / "tokenizer.json"):
@@ -36,20 +38,4 @@ class SafetensorsCheckpoint(Checkpoint):
             raise damaged(file, f"is not a readable tokenizer ({error})") from None
 
     def chat_template(self) -> Template | None:
-        settings = _optional_json(self.path / "tokenizer_config.json")
-        source = settings.get("chat_template")
-        if os.path.lexists(own_file := self.path / "chat_template.jinja"):
-            with opened(own_file) as stream:
-                source = stream.read().decode("utf-8", "replace")
-        if not isinstance(source, str):
-            return None
-        tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token")
-            if (token := settings.get(name))
-        }
-        return Template(source, tokens)
-
-
-def _optional_json(file: Path) -> dict[str, Any]:
-    return read_json(file) if os.path.lexists(file) else {}
+        return read_template(self.path)
