@@ -19,34 +19,37 @@ def follow_draws_twin(checked: Tensor, drawn: Tensor, inputs: Tensor) -> None:
     """Move a draft pass on to where the step before it ended, so that the host need not read that step first.
 
     `checked` are that step's inputs and `inputs` the pass's, both int32 [5, FEW_TOKENS]: ids, positions, starts, ends
-    and lanes. `drawn` is int32 [FEW_TOKENS]. Each run moves on by its drafts that were right, and begins with the token
+    and lanes. `drawn` is int32 [FEW_TOKENS]. Each run moves on by its accepted drafts, and begins with the token
     drawn after those.
     """
     ids, positions, starts, ends, lanes = checked
     stops = (drawn != ids.roll(-1)) | (positions + 1 == ends)
-    last = ((inputs[4, :, None] == lanes) & stops).int().argmax(1)
-    inputs[0] = torch.where(inputs[1] == inputs[2], drawn[last], inputs[0])
-    inputs[1:4] += (positions - starts)[last] * (inputs[4] == lanes[last])
+    draft_ids, draft_positions, draft_starts, _, draft_lanes = inputs
+    last = ((draft_lanes[:, None] == lanes) & stops).int().argmax(1)
+    accepted = torch.where(draft_lanes == lanes[last], (positions - starts)[last], 0)
+    inputs[0] = torch.where(draft_positions == draft_starts, drawn[last], draft_ids)
+    inputs[1:4] += accepted
 
 
-def chain_drafts_twin(logits: Tensor, first: Tensor, hints: Tensor, table: Tensor) -> Tensor:
+def chain_drafts_twin(logits: Tensor, first: Tensor, embeddings: Tensor, table: Tensor) -> Tensor:
     """Each run's best tokens, int32 [runs, width], chosen one after another from float32 logits [runs, width, V].
 
-    A token's row of `hints` [V, rank] times `table` [V, rank] is added, in place, to the logits after it. `first`
+    A token's row of `embeddings` [V, rank] times `table` [V, rank] is added, in place, to the logits after it. `first`
     (int32 [runs]) stands before the first.
     """
-    tokens, table = [first], table.float()
+    tokens = [first]
+    table = table.float()
     for column in logits.unbind(1):
-        column += hints[tokens[-1]].float() @ table.T
+        column += embeddings[tokens[-1]].float() @ table.T
         tokens.append(column.argmax(1).int())
     return torch.stack(tokens[1:], 1)
 
 
-def draft_confidence_twin(streams: Tensor, head: HyperConnection, hints: Tensor, weights: Tensor) -> Tensor:
-    """float32 [T]: `weights` [D + rank] times the head's input before its norm, beside `hints` [T, rank]."""
+def draft_confidence_twin(streams: Tensor, head: HyperConnection, embeddings: Tensor, weights: Tensor) -> Tensor:
+    """float32 [T]: `weights` [D + rank] times the head's input before its norm, beside `embeddings` [T, rank]."""
     logits = rms(streams.flatten(1), head.norm_eps) @ head.projection[:STREAMS].T
     gates = (logits * head.scale[0] + head.base[:STREAMS]).sigmoid() + head.gate_eps
-    return torch.cat([(gates[:, :, None] * streams.float()).sum(1), hints.float()], 1) @ weights
+    return torch.cat([(gates[:, :, None] * streams.float()).sum(1), embeddings.float()], 1) @ weights
 
 
 @kernel(follow_draws_twin, Check(writes="inputs"))
@@ -55,26 +58,28 @@ def follow_draws(checked: Tensor, drawn: Tensor, inputs: Tensor) -> None:
 
 
 @kernel(chain_drafts_twin, Check(writes="logits"))
-def chain_drafts(logits: Tensor, first: Tensor, hints: Tensor, table: Tensor) -> Tensor:
-    (runs, width, vocabulary), rank = logits.shape, table.shape[1]
+def chain_drafts(logits: Tensor, first: Tensor, embeddings: Tensor, table: Tensor) -> Tensor:
+    runs, width, vocabulary = logits.shape
+    rank = table.shape[1]
     block = triton.next_power_of_2(rank)
     rows = min(max(_CHAIN_WEIGHTS // block, 1), 128)
     keys = torch.full((runs, width), _LOWEST_KEY, device=logits.device)
     tokens = keys.view(torch.int32)[:, ::2]
     for place, before in enumerate([first, *tokens.unbind(1)[:-1]]):
         _chain_kernel[(runs, triton.cdiv(vocabulary, rows))](
-            logits[:, place], before, before.stride(0), hints, table, keys[:, place], width, vocabulary, rank, block,
-            rows, num_warps=1, launch_pdl=starts_early(),
+            logits[:, place], before, before.stride(0), embeddings, table, keys[:, place], width, vocabulary, rank,
+            block, rows, num_warps=1, launch_pdl=starts_early(),
         )  # fmt: skip
     return tokens
 
 
 @kernel(draft_confidence_twin, Check())
-def draft_confidence(streams: Tensor, head: HyperConnection, hints: Tensor, weights: Tensor) -> Tensor:
-    (count, _, width), rank = streams.shape, hints.shape[1]
+def draft_confidence(streams: Tensor, head: HyperConnection, embeddings: Tensor, weights: Tensor) -> Tensor:
+    count, _, width = streams.shape
+    rank = embeddings.shape[1]
     out = weights.new_empty(count)
     _confidence_kernel[(count,)](
-        streams, head.projection, head.base, head.scale, head.norm_eps, head.gate_eps, hints, weights, out, width,
+        streams, head.projection, head.base, head.scale, head.norm_eps, head.gate_eps, embeddings, weights, out, width,
         triton.next_power_of_2(width), rank, triton.next_power_of_2(rank), num_warps=16,
     )  # fmt: skip
     return out
@@ -85,32 +90,36 @@ def _follow_kernel(
     checked: tl.tensor, drawn: tl.tensor, drawn_stride: int, inputs: tl.tensor, ROWS: tl.constexpr
 ) -> None:
     rows = tl.arange(0, ROWS)
-    positions, starts = tl.load(checked + ROWS + rows), tl.load(checked + 2 * ROWS + rows)
-    ends, lanes = tl.load(checked + 3 * ROWS + rows), tl.load(checked + 4 * ROWS + rows)
+    positions = tl.load(checked + ROWS + rows)
+    starts = tl.load(checked + 2 * ROWS + rows)
+    ends = tl.load(checked + 3 * ROWS + rows)
+    lanes = tl.load(checked + 4 * ROWS + rows)
     stops = (tl.load(drawn + rows * drawn_stride) != tl.load(checked + (rows + 1) % ROWS)) | (positions + 1 == ends)
     own = (tl.load(inputs + 4 * ROWS + rows)[:, None] == lanes[None, :]) & stops[None, :]
     last = tl.min(tl.where(own, rows[None, :], ROWS), 1)
-    right = tl.sum(tl.where(rows[None, :] == last[:, None], (positions - starts)[None, :], 0), 1)
+    accepted = tl.sum(tl.where(rows[None, :] == last[:, None], (positions - starts)[None, :], 0), 1)
     begins = tl.load(inputs + ROWS + rows) == tl.load(inputs + 2 * ROWS + rows)
     tl.store(inputs + rows, tl.load(drawn + last % ROWS * drawn_stride), begins)
     for field in tl.static_range(1, 4):
-        tl.store(inputs + field * ROWS + rows, tl.load(inputs + field * ROWS + rows) + right)
+        tl.store(inputs + field * ROWS + rows, tl.load(inputs + field * ROWS + rows) + accepted)
 
 
 @triton.jit(do_not_specialize=["before_stride"], do_not_specialize_on_alignment=["logits", "before", "keys"])
 def _chain_kernel(
-    logits: tl.tensor, before: tl.tensor, before_stride: int, hints: tl.tensor, table: tl.tensor, keys: tl.tensor,
+    logits: tl.tensor, before: tl.tensor, before_stride: int, embeddings: tl.tensor, table: tl.tensor, keys: tl.tensor,
     WIDTH: tl.constexpr, VOCABULARY: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A key holds a logit above its token, in bits that sort as integers, so the largest key names the best token."""
-    run, tokens = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    columns, inside = tl.arange(0, BLOCK)[None, :], tokens < VOCABULARY
+    run = tl.program_id(0)
+    tokens = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = tokens < VOCABULARY
     # No kernel writes the table, so it can be read while the one before still runs.
     weights = tl.load(table + tokens[:, None] * RANK + columns, inside[:, None] & (columns < RANK), 0.0)
     await_inputs()
-    hint = tl.load(hints + tl.load(before + run * before_stride) * RANK + columns, columns < RANK, 0.0)
+    embedding = tl.load(embeddings + tl.load(before + run * before_stride) * RANK + columns, columns < RANK, 0.0)
     logits += run * WIDTH * VOCABULARY + tokens
-    sums = tl.load(logits, inside) + tl.sum(weights.to(tl.float32) * hint.to(tl.float32), 1)
+    sums = tl.load(logits, inside) + tl.sum(weights.to(tl.float32) * embedding.to(tl.float32), 1)
     tl.store(logits, sums, inside)
     bits = sums.to(tl.int32, bitcast=True)
     rising = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64)
@@ -121,12 +130,16 @@ def _chain_kernel(
 @triton.jit
 def _confidence_kernel(
     streams: tl.tensor, projection: tl.tensor, base: tl.tensor, scale: tl.tensor, norm_eps: float, gate_eps: float,
-    hints: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, RANK: tl.constexpr,
-    RANK_BLOCK: tl.constexpr,
+    embeddings: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, four, columns = tl.program_id(0), tl.arange(0, 4), tl.arange(0, BLOCK)[None, :]
+    token = tl.program_id(0)
+    four = tl.arange(0, 4)
+    columns = tl.arange(0, BLOCK)[None, :]
     own_weights = tl.load(weights + columns, columns < WIDTH, 0.0)
-    logits, squares, scores = tl.zeros((4,), tl.float32), 0.0, tl.zeros((4,), tl.float32)
+    logits = tl.zeros((4,), tl.float32)
+    squares = 0.0
+    scores = tl.zeros((4,), tl.float32)
     for stream in tl.static_range(4):
         values = tl.load(streams + (token * 4 + stream) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
         matrix = tl.load(projection + (four[:, None] * 4 + stream) * WIDTH + columns, columns < WIDTH, 0.0)
@@ -136,5 +149,7 @@ def _confidence_kernel(
     logits *= tl.rsqrt(squares / (4 * WIDTH) + norm_eps)
     gates = tl.sigmoid(logits * tl.load(scale) + tl.load(base + four)) + gate_eps
     ranks = tl.arange(0, RANK_BLOCK)
-    hint = tl.load(hints + token * RANK + ranks, ranks < RANK, 0.0).to(tl.float32)
-    tl.store(out + token, tl.sum(gates * scores) + tl.sum(hint * tl.load(weights + WIDTH + ranks, ranks < RANK, 0.0)))
+    embedding = tl.load(embeddings + token * RANK + ranks, ranks < RANK, 0.0).to(tl.float32)
+    tl.store(
+        out + token, tl.sum(gates * scores) + tl.sum(embedding * tl.load(weights + WIDTH + ranks, ranks < RANK, 0.0))
+    )

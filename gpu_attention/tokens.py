@@ -46,7 +46,8 @@ class Tokens:
     @cached_property
     def runs(self) -> list[Run]:
         """For the twins. It reads the device, so no kernel's launcher may ask."""
-        runs, first = [], 0
+        runs = []
+        first = 0
         for (lane, start, end), members in groupby(
             zip(self.lanes.tolist(), self.starts.tolist(), self.ends.tolist(), strict=True)
         ):

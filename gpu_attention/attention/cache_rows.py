@@ -18,9 +18,11 @@ def vector_row(width: int, rotary: int, packed: bool, tail: torch.dtype = torch.
     """The type and length of a stored vector. Packed rows are padded for 16-byte loads."""
     if not packed:
         return torch.float32, width
-    if (width - rotary) % VECTOR_BLOCK:
-        raise ValueError(f"a packed vector needs a multiple of {VECTOR_BLOCK} unturned channels, not {width - rotary}")
-    return torch.uint8, -(-(width - rotary + rotary * tail.itemsize + (width - rotary) // VECTOR_BLOCK) // 16) * 16
+    nope = width - rotary
+    if nope % VECTOR_BLOCK:
+        raise ValueError(f"a packed vector needs a multiple of {VECTOR_BLOCK} NoPE channels, not {nope}")
+    size = nope + rotary * tail.itemsize + nope // VECTOR_BLOCK
+    return torch.uint8, -(-size // 16) * 16
 
 
 def tail_of(rows: Tensor, width: int, rotary: int) -> torch.dtype:
@@ -48,9 +50,10 @@ def store_vectors(x: Tensor, rotary: int, dtype: torch.dtype, tail: torch.dtype 
 def load_vectors(rows: Tensor, width: int, rotary: int) -> Tensor:
     if rows.dtype != torch.uint8:
         return rows
-    still, tail_type = width - rotary, tail_of(rows, width, rotary)
-    scales = still + rotary * tail_type.itemsize
-    codes, tail, exponents, _ = rows.tensor_split([still, scales, scales + still // VECTOR_BLOCK], -1)
+    nope = width - rotary
+    tail_type = tail_of(rows, width, rotary)
+    tail_end = nope + rotary * tail_type.itemsize
+    codes, tail, exponents, _ = rows.tensor_split([nope, tail_end, tail_end + nope // VECTOR_BLOCK], -1)
     return torch.cat([unpack_fp8(codes, exponents), tail.view(tail_type).float()], -1)
 
 

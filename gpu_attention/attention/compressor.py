@@ -32,9 +32,9 @@ class Compressor:
 def window_rows_twin(
     x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype
 ) -> Tensor:
-    """x [T, d], perhaps a range of a wider tensor's columns, normed, turned and laid out as rows of `dtype`."""
-    turned = rotate_tail(rms(x, eps) * norm, tokens.positions, frequencies)
-    return store_vectors(turned, 2 * len(frequencies), dtype, x.dtype)
+    """x [T, d], perhaps a range of a wider tensor's columns, after its norm and RoPE, as rows of `dtype`."""
+    vectors = rotate_tail(rms(x, eps) * norm, tokens.positions, frequencies)
+    return store_vectors(vectors, 2 * len(frequencies), dtype, x.dtype)
 
 
 def compress_twin(
@@ -44,18 +44,20 @@ def compress_twin(
 
     A row of `fresh` or `ring` is float32: a token's values, then their scores. Both may be ranges of wider rows.
     """
-    ratio, width = len(weights.position_bias), len(weights.norm)
+    ratio = len(weights.position_bias)
+    width = len(weights.norm)
     overlaps = weights.position_bias.shape[1] > width
     for run in tokens.runs:
         first, last = run.start // ratio, run.end // ratio
         if first == last:
             continue
-        oldest = max(first - overlaps, 0)
+        oldest = max(first - 1, 0) if overlaps else first
         blocks = recall(ring, fresh, run, oldest * ratio)[: (last - oldest) * ratio].unflatten(0, (-1, ratio))
         values, scores = blocks.chunk(2, -1)
         scores = scores + weights.position_bias
         if overlaps:
-            values, scores = _with_previous_block(values, 0), _with_previous_block(scores, -torch.inf)
+            values = _with_previous_block(values, 0)
+            scores = _with_previous_block(scores, -torch.inf)
         pooled = (scores.softmax(1) * values).sum(1)[first - oldest :]
         numbers = torch.arange(first, last, device=fresh.device)
         entries = rotate_tail(rms(pooled, weights.eps) * weights.norm, numbers * ratio, frequencies)
@@ -74,7 +76,8 @@ def _with_previous_block(blocks: Tensor, missing: float) -> Tensor:
 
 @kernel(window_rows_twin, Check())
 def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype) -> Tensor:
-    width, rotary = len(norm), 2 * len(frequencies)
+    width = len(norm)
+    rotary = 2 * len(frequencies)
     row_type, length = vector_row(width, rotary, dtype == torch.uint8, x.dtype)
     rows = x.new_empty((len(x), length), dtype=row_type)
     _window_kernel[(len(x),)](
@@ -88,7 +91,8 @@ def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens
 def compress(
     fresh: Tensor, ring: Tensor, weights: Compressor, frequencies: Tensor, tokens: Tokens, pages: Tensor
 ) -> None:
-    (ratio, channels), width = weights.position_bias.shape, len(weights.norm)
+    ratio, channels = weights.position_bias.shape
+    width = len(weights.norm)
     block = triton.next_power_of_2(width)
     step = 1 if len(tokens) <= FEW_TOKENS else ratio
     _compress_kernel[(triton.cdiv(len(tokens), step),)](
@@ -108,12 +112,14 @@ def _window_kernel(
     rows: tl.tensor, row_stride: int, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    position, rates = tl.load(positions + token), tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
-    gains = tl.load(norm + columns, columns < WIDTH, 0.0)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)[None, :]
+    position = tl.load(positions + token)
+    pair_frequencies = tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
+    norm_weights = tl.load(norm + columns, columns < WIDTH, 0.0)
     vector = tl.load(x + token * x_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
-    turned = rotated(normed(vector, eps, WIDTH) * gains, position, rates)
-    write_vector(rows + token * row_stride, turned, WIDTH, ROTARY, x.dtype.element_ty.primitive_bitwidth // 8)
+    vector = rotated(normed(vector, eps, WIDTH) * norm_weights, position, pair_frequencies)
+    write_vector(rows + token * row_stride, vector, WIDTH, ROTARY, x.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit(
@@ -132,35 +138,41 @@ def _compress_kernel(
     await_inputs()
     CHANNELS: tl.constexpr = SPAN // RATIO * WIDTH
     token = tl.program_id(0).to(tl.int64) * step
-    position, start, lane = tl.load(positions + token), tl.load(starts + token), tl.load(lanes + token).to(tl.int64)
+    position = tl.load(positions + token)
+    start = tl.load(starts + token)
+    lane = tl.load(lanes + token).to(tl.int64)
     number = position // RATIO
     block_end = (number + 1) * RATIO
     if block_end > tl.minimum(position + step, tl.load(ends + token)):
         return
     row = page_rows(pages, page_stride, row_stride, page_table + lane * table_stride, number, True, PAGE_ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
-    gains, rates = tl.load(norm + columns, columns < WIDTH, 0.0), tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
-    fresh_run, lane_ring = fresh + (token - position + start) * fresh_stride, ring + lane * lane_stride
+    norm_weights = tl.load(norm + columns, columns < WIDTH, 0.0)
+    pair_frequencies = tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
+    fresh_run = fresh + (token - position + start) * fresh_stride
+    lane_ring = ring + lane * lane_stride
 
-    peak = tl.full((1, BLOCK), -1e30, tl.float32)
-    mass, pooled = tl.zeros((1, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
+    max_score = tl.full((1, BLOCK), -1e30, tl.float32)
+    exp_sum = tl.zeros((1, BLOCK), tl.float32)
+    pooled = tl.zeros((1, BLOCK), tl.float32)
     for first in range(0, SPAN, ROWS):
         places = first + tl.arange(0, ROWS)[:, None]
-        wanted, channels = block_end - SPAN + places, places // RATIO * WIDTH + columns
+        wanted = block_end - SPAN + places
+        channels = places // RATIO * WIDTH + columns
         sources = recalled_rows(wanted, start, fresh_run, fresh_stride, lane_ring, ring_stride, LENGTH) + channels
         inside = (wanted >= 0) & (columns < WIDTH)
         values = tl.load(sources, inside, 0.0)
-        scores = tl.load(sources + CHANNELS, inside, 0.0) + tl.load(
-            bias + places % RATIO * CHANNELS + channels, inside, 0.0
-        )
+        scores = tl.load(sources + CHANNELS, inside, 0.0)
+        scores += tl.load(bias + places % RATIO * CHANNELS + channels, inside, 0.0)
         scores = tl.where(wanted >= 0, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 0, keep_dims=True))
-        shares, fade = tl.exp(scores - higher), tl.exp(peak - higher)
-        mass = mass * fade + tl.sum(shares, 0, keep_dims=True)
-        pooled = pooled * fade + tl.sum(shares * values, 0, keep_dims=True)
-        peak = higher
+        new_max = tl.maximum(max_score, tl.max(scores, 0, keep_dims=True))
+        exps = tl.exp(scores - new_max)
+        rescale = tl.exp(max_score - new_max)
+        exp_sum = exp_sum * rescale + tl.sum(exps, 0, keep_dims=True)
+        pooled = pooled * rescale + tl.sum(exps * values, 0, keep_dims=True)
+        max_score = new_max
 
-    entry = rotated(normed(pooled / mass, eps, WIDTH) * gains, number * RATIO, rates)
+    entry = rotated(normed(pooled / exp_sum, eps, WIDTH) * norm_weights, number * RATIO, pair_frequencies)
     if MAKES_KEYS:
         write_key(row, entry, WIDTH)
     else:

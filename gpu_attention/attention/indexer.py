@@ -27,103 +27,116 @@ _DECODE_TILE = _Tile(64, 1, 4, 1)
 _PREFILL_TILE = _Tile(128, 64, 4, 3)
 _FLOAT32_TILE = _Tile(32, 16, 8, 1)
 _DECODE_PROGRAMS = 512
-_DECODE_HEADS, _PREFILL_HEADS = 1, 8  # for each warp that turns queries
+# Heads for each warp that applies RoPE to queries.
+_DECODE_HEADS = 1
+_PREFILL_HEADS = 8
 _TWIN_KEYS = 1024
 
 
 def select_entries_twin(
-    queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, count: int
+    queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, top_k: int
 ) -> Tensor:
-    """The `count` best visible entries of each token, as int32 [T, count] in rising order, and then -1.
+    """The `top_k` best visible entries of each token, as int32 [T, top_k] in rising order, and then -1.
 
-    queries is [T, H, d], not yet turned, and head_weights float32 [T, H]; both may be ranges of wider rows.
+    queries is [T, H, d], before RoPE, and head_weights float32 [T, H]; both may be ranges of wider rows.
     keys is [pages, PAGE_TOKENS / ratio, row]. Of equal scores the earlier entry wins.
     """
-    ratio, width = PAGE_TOKENS // keys.shape[1], queries.shape[2]
-    turned = load_keys(store_keys(rotate_tail(queries, tokens.positions, frequencies), keys.dtype), width)
-    selected = torch.full((len(tokens), count), -1, dtype=torch.int32, device=queries.device)
+    ratio = PAGE_TOKENS // keys.shape[1]
+    width = queries.shape[2]
+    queries = rotate_tail(queries, tokens.positions, frequencies)
+    queries = load_keys(store_keys(queries, keys.dtype), width)  # rounded as the keys were
+    selected = torch.full((len(tokens), top_k), -1, dtype=torch.int32, device=queries.device)
     for run in tokens.runs:
         stored = load_keys(paged_rows(keys, tokens.page_table, run, run.end // ratio), width)
         weights = head_weights[run.span, :, None]
         scores = torch.cat(
-            [((turned[run.span] @ part.T).relu() * weights).sum(1) for part in stored.split(_TWIN_KEYS)], 1
+            [((queries[run.span] @ part.T).relu() * weights).sum(1) for part in stored.split(_TWIN_KEYS)], 1
         )
         visible = (tokens.positions[run.span, None] + 1) // ratio
         scores.masked_fill_(torch.arange(len(stored), device=keys.device) >= visible, -torch.inf)
-        best = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k].sort().values
         selected[run.span, : best.shape[1]] = torch.where(best < visible, best, -1)
     return selected
 
 
 @kernel(select_entries_twin, Check())
 def select_entries(
-    queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, count: int
+    queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, top_k: int
 ) -> Tensor:
     """Decode scores all entries in one pass. Prefill takes a segment in each, so that its scratch does not grow."""
-    ratio, decoding = PAGE_TOKENS // keys.shape[1], len(tokens) <= FEW_TOKENS
+    ratio = PAGE_TOKENS // keys.shape[1]
+    decoding = len(tokens) <= FEW_TOKENS
     most = max(tokens.longest // ratio, 1)
     segments = triton.cdiv(most, SEGMENT) if decoding else 1
-    best = Shortlists.empty(segments + 1, len(tokens), count, queries.device)
+    best = Shortlists.empty(segments + 1, len(tokens), top_k, queries.device)
     scores = best.scores.new_empty((len(tokens), segments * SEGMENT))
-    turned = _turn_queries(queries, keys.dtype == torch.uint8, frequencies, tokens)
+    queries = _prepare_queries(queries, keys.dtype == torch.uint8, frequencies, tokens)
     for first in range(0, most, scores.shape[1]):
-        _score(turned, head_weights, keys, tokens, count, first, min(most - first, scores.shape[1]), scores)
+        _score(queries, head_weights, keys, tokens, top_k, first, min(most - first, scores.shape[1]), scores)
         keep_best(best, scores, first, tokens.positions, ratio, decoding)
     return best.entries[0]
 
 
-def _turn_queries(queries: Tensor, rounds: bool, frequencies: Tensor, tokens: Tokens) -> Tensor:
+def _prepare_queries(queries: Tensor, packed: bool, frequencies: Tensor, tokens: Tokens) -> Tensor:
+    """RoPE and, if the keys are `packed`, their rounding."""
     count, heads, width = queries.shape
-    turned = queries.new_empty(queries.shape, dtype=torch.bfloat16 if rounds else torch.float32)
+    out = queries.new_empty(queries.shape, dtype=torch.bfloat16 if packed else torch.float32)
     head_block = _DECODE_HEADS if count <= FEW_TOKENS else _PREFILL_HEADS
-    _turn_kernel[(count, triton.cdiv(heads, head_block))](
-        queries, queries.stride(0), queries.stride(1), frequencies, tokens.positions, turned, heads, width,
+    _prepare_kernel[(count, triton.cdiv(heads, head_block))](
+        queries, queries.stride(0), queries.stride(1), frequencies, tokens.positions, out, heads, width,
         2 * len(frequencies), triton.next_power_of_2(width), head_block, num_warps=1, launch_pdl=starts_early(),
     )  # fmt: skip
-    return turned
+    return out
 
 
 def _score(
-    turned: Tensor,
+    queries: Tensor,
     head_weights: Tensor,
     keys: Tensor,
     tokens: Tokens,
-    count: int,
+    top_k: int,
     first: int,
     most: int,
     out: Tensor,
 ) -> None:
     """Score entries `first` onward, of which no token sees more than `most`."""
-    (_, heads, width), decoding = turned.shape, len(tokens) <= FEW_TOKENS
-    tile = _FLOAT32_TILE if keys.dtype == torch.float32 else _DECODE_TILE if decoding else _PREFILL_TILE
-    group, programs = tile.tokens, triton.cdiv(most, tile.keys)
+    _, heads, width = queries.shape
+    decoding = len(tokens) <= FEW_TOKENS
+    tile = _DECODE_TILE if decoding else _PREFILL_TILE
+    if keys.dtype == torch.float32:
+        tile = _FLOAT32_TILE
+    group = tile.tokens
+    programs = triton.cdiv(most, tile.keys)
     if decoding:
-        group, programs = 1, min(programs, triton.cdiv(_DECODE_PROGRAMS, len(tokens)))
+        group = 1
+        programs = min(programs, triton.cdiv(_DECODE_PROGRAMS, len(tokens)))
     _score_kernel[(programs, triton.cdiv(len(tokens), group))](
-        turned, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), tokens.positions,
+        queries, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), tokens.positions,
         tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out, len(tokens), first, out.shape[1],
-        COUNT=count, PAGE_ROWS=keys.shape[1], RATIO=PAGE_TOKENS // keys.shape[1], HEADS=heads, WIDTH=width,
+        TOP_K=top_k, PAGE_ROWS=keys.shape[1], RATIO=PAGE_TOKENS // keys.shape[1], HEADS=heads, WIDTH=width,
         HEAD_BLOCK=max(triton.next_power_of_2(heads), 16), BLOCK=max(triton.next_power_of_2(width), 16), KEYS=tile.keys,
         GROUP=group, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions"])
-def _turn_kernel(
+def _prepare_kernel(
     queries: tl.tensor, query_stride: int, head_stride: int, frequencies: tl.tensor, positions: tl.tensor,
-    turned: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr,
+    out: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)[None, :]
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     inside = (heads < HEADS) & (columns < WIDTH)
-    position, rates = tl.load(positions + token), tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
+    position = tl.load(positions + token)
+    pair_frequencies = tail_frequencies(frequencies, BLOCK, WIDTH, ROTARY)
     query = tl.load(queries + token * query_stride + heads * head_stride + columns, inside, 0.0).to(tl.float32)
-    query = rotated(query, position, rates)
-    if turned.dtype.element_ty != tl.float32:
+    query = rotated(query, position, pair_frequencies)
+    if out.dtype.element_ty != tl.float32:
         query = rounded_like_keys(query)
-    tl.store(turned + (token * HEADS + heads) * WIDTH + columns, query, inside)
+    tl.store(out + (token * HEADS + heads) * WIDTH + columns, query, inside)
 
 
 @triton.jit(
@@ -131,9 +144,9 @@ def _turn_kernel(
     do_not_specialize_on_alignment=["positions", "lanes", "page_table"],
 )
 def _score_kernel(
-    turned: tl.tensor, head_weights: tl.tensor, weight_stride: int, keys: tl.tensor, page_stride: int, row_stride: int,
+    queries: tl.tensor, head_weights: tl.tensor, weight_stride: int, keys: tl.tensor, page_stride: int, row_stride: int,
     positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int, scores: tl.tensor,
-    token_count: int, first: int, span: int, COUNT: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr,
+    token_count: int, first: int, span: int, TOP_K: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -143,18 +156,18 @@ def _score_kernel(
     members = 1 if GROUP == 1 else tl.minimum(token_count - tl.program_id(1) * GROUP, GROUP)
     visible = (tl.load(positions + leader) + members) // RATIO
     table = page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
-    end = tl.where(visible > COUNT, tl.minimum(visible - first, span), 0)
+    end = tl.where(visible > TOP_K, tl.minimum(visible - first, span), 0)
     for offset in range(tl.program_id(0) * KEYS, end, tl.num_programs(0) * KEYS):
         places = offset + tl.arange(0, KEYS)
         if GROUP == 1:  # A lone query is asked for first, so that it arrives with the keys.
-            query, weights = _load_query(turned, head_weights, weight_stride, leader, HEADS, WIDTH, HEAD_BLOCK, BLOCK)
+            query, weights = _load_query(queries, head_weights, weight_stride, leader, HEADS, WIDTH, HEAD_BLOCK, BLOCK)
         rows = page_rows(keys, page_stride, row_stride, table, first + places, places < end, PAGE_ROWS)
         tile = read_keys(rows, places < end, WIDTH, BLOCK)
         for member in range(members):
             token = leader + member
             if GROUP > 1:
                 query, weights = _load_query(
-                    turned, head_weights, weight_stride, token, HEADS, WIDTH, HEAD_BLOCK, BLOCK
+                    queries, head_weights, weight_stride, token, HEADS, WIDTH, HEAD_BLOCK, BLOCK
                 )
             matches = tl.maximum(tl.dot(tile, query, input_precision="ieee"), 0.0)
             totals = tl.sum(matches * weights, 1)
@@ -163,9 +176,10 @@ def _score_kernel(
 
 @triton.jit
 def _load_query(
-    turned: tl.tensor, head_weights: tl.tensor, weight_stride: int, token: tl.tensor, HEADS: tl.constexpr,
+    queries: tl.tensor, head_weights: tl.tensor, weight_stride: int, token: tl.tensor, HEADS: tl.constexpr,
     WIDTH: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    heads, columns = tl.arange(0, HEAD_BLOCK)[None, :], tl.arange(0, BLOCK)[:, None]
-    query = tl.load(turned + (token * HEADS + heads) * WIDTH + columns, (heads < HEADS) & (columns < WIDTH), 0.0)
+    heads = tl.arange(0, HEAD_BLOCK)[None, :]
+    columns = tl.arange(0, BLOCK)[:, None]
+    query = tl.load(queries + (token * HEADS + heads) * WIDTH + columns, (heads < HEADS) & (columns < WIDTH), 0.0)
     return query, tl.load(head_weights + token * weight_stride + heads, heads < HEADS, 0.0)

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention over pages of keys and values."""
+"""Causal grouped-query attention over a paged KV cache."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.attention.cache_rows import paged_rows
-from gpu_attention.attention.rotary import turn, turned_pairs
+from gpu_attention.attention.rotary import rotate_pairs, rotated_pairs
 from gpu_attention.attention.row_codec import page_rows
 from gpu_attention.attention.softmax import (
     LOG2_E,
@@ -43,14 +43,15 @@ _TILE_VALUES = 8192  # of keys at most, for shared memory
 def paged_attention_twin(heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens) -> Tensor:
     """Store these tokens' keys and values, and attend, giving [T, H, d].
 
-    heads is [T, H + 2 G, d]: queries, keys and values. The first two are turned here, with channel i paired to
+    heads is [T, H + 2 G, d]: queries, keys and values. The first two get RoPE here, with channel i paired to
     i + d / 2. pages is [pages, PAGE_TOKENS, 2 G × d], of the same type unless heads is float32 on a CPU.
     """
     width = heads.shape[2]
     groups = pages.shape[2] // width // 2
     low, high = heads[:, :-groups].float().chunk(2, -1)
-    turned = torch.cat(turn(low, high, tokens.positions, frequencies), -1)
-    queries, fresh = turned[:, :-groups], torch.cat([turned[:, -groups:], heads[:, -groups:]], 1)
+    rotated = torch.cat(rotate_pairs(low, high, tokens.positions, frequencies), -1)
+    queries = rotated[:, :-groups]
+    fresh = torch.cat([rotated[:, -groups:], heads[:, -groups:]], 1)
     page = tokens.page_table[tokens.lanes, tokens.positions // PAGE_TOKENS]
     pages[page, tokens.positions % PAGE_TOKENS] = fresh.flatten(1).to(pages.dtype)
 
@@ -70,8 +71,10 @@ def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Ten
     count, all_heads, width = heads.shape
     if width > _WIDEST:
         raise ValueError(f"paged attention takes heads of up to {_WIDEST} channels, not {width}")
-    groups, block = pages.shape[2] // width // 2, max(triton.next_power_of_2(width), 16)
-    query_heads, decoding = all_heads - 2 * groups, count <= FEW_TOKENS
+    groups = pages.shape[2] // width // 2
+    block = max(triton.next_power_of_2(width), 16)
+    query_heads = all_heads - 2 * groups
+    decoding = count <= FEW_TOKENS
     queries = heads.new_empty((count, query_heads, width))
     paging = (
         pages,
@@ -86,20 +89,26 @@ def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Ten
         _STORED_HEADS, launch_pdl=starts_early(),
     )  # fmt: skip
 
-    tile = _FLOAT32_TILE if heads.dtype == torch.float32 else _DECODE_TILE if decoding else _PREFILL_TILE
+    tile = _DECODE_TILE if decoding else _PREFILL_TILE
+    if heads.dtype == torch.float32:
+        tile = _FLOAT32_TILE
     members = triton.next_power_of_2(query_heads // groups)
     rows = max(tile.rows, members)
     if decoding:
         splits = min(triton.cdiv(_DECODE_PROGRAMS, count * groups), MOST_SPLITS)
-        tile_tokens, (out, log_masses) = 1, split_scratch(queries, query_heads, splits)
+        tile_tokens = 1
+        out, log_sums = split_scratch(queries, query_heads, splits)
     else:
-        splits, tile_tokens, out, log_masses = 1, rows // members, torch.empty_like(queries), None
+        splits = 1
+        tile_tokens = rows // members
+        out = torch.empty_like(queries)
+        log_sums = None
     _attend_kernel[(groups, triton.cdiv(count, tile_tokens), splits)](
-        queries, float(scale), out, log_masses, count, *paging, PAGE_TOKENS, query_heads, groups, width, block,
+        queries, float(scale), out, log_sums, count, *paging, PAGE_TOKENS, query_heads, groups, width, block,
         tile_tokens, rows, min(tile.keys, _TILE_VALUES // block), num_warps=tile.warps, num_stages=tile.stages,
         launch_pdl=starts_early(),
     )  # fmt: skip
-    return out if log_masses is None else join_splits(out, log_masses)
+    return out if log_sums is None else join_splits(out, log_sums)
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["positions", "lanes", "page_table"])
@@ -109,17 +118,20 @@ def _store_kernel(
     PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turn a token's queries and keys, and put its keys and values in their page."""
+    """Apply RoPE to a token's queries and keys, and put its keys and values in their page."""
     await_inputs()
-    token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK // 2)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, BLOCK // 2)[None, :]
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     inside = (heads < HEADS + 2 * GROUPS) & (pairs < WIDTH // 2)
     sources = fresh + token * token_stride + heads * head_stride + pairs
-    low, high = tl.load(sources, inside).to(tl.float32), tl.load(sources + WIDTH // 2, inside).to(tl.float32)
-    rates = tl.load(frequencies + pairs, inside & (heads < HEADS + GROUPS), 0.0)
-    position, table = tl.load(positions + token), page_table + tl.load(lanes + token).to(tl.int64) * table_stride
+    low = tl.load(sources, inside).to(tl.float32)
+    high = tl.load(sources + WIDTH // 2, inside).to(tl.float32)
+    pair_frequencies = tl.load(frequencies + pairs, inside & (heads < HEADS + GROUPS), 0.0)
+    position = tl.load(positions + token)
+    table = page_table + tl.load(lanes + token).to(tl.int64) * table_stride
     row = page_rows(pages, page_stride, row_stride, table, position, True, PAGE_ROWS)
-    low, high = turned_pairs(low, high, position.to(tl.float32) * rates)
+    low, high = rotated_pairs(low, high, position.to(tl.float32) * pair_frequencies)
     targets = tl.where(heads < HEADS, queries + (token * HEADS + heads) * WIDTH, row + (heads - HEADS) * WIDTH) + pairs
     tl.store(targets, low, inside)
     tl.store(targets + WIDTH // 2, high, inside)
@@ -129,38 +141,44 @@ def _store_kernel(
     do_not_specialize=["count", "table_stride"], do_not_specialize_on_alignment=["positions", "lanes", "page_table"]
 )
 def _attend_kernel(
-    queries: tl.tensor, scale: float, out: tl.tensor, log_masses: tl.tensor, count: int, pages: tl.tensor,
+    queries: tl.tensor, scale: float, out: tl.tensor, log_sums: tl.tensor, count: int, pages: tl.tensor,
     page_stride: int, row_stride: int, positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int,
     PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A group's heads for TOKENS tokens of one run, over every `splits`th tile of keys. The longest go first."""
     await_inputs()
-    group, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    group = tl.program_id(0)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     leader = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS
-    steps, members = tl.arange(0, ROWS) // (ROWS // TOKENS), tl.arange(0, ROWS) % (ROWS // TOKENS)
+    steps = tl.arange(0, ROWS) // (ROWS // TOKENS)
+    members = tl.arange(0, ROWS) % (ROWS // TOKENS)
     present = (leader + steps < count) & (members < HEADS // GROUPS)
     rows = (leader + steps).to(tl.int64) * HEADS + group * (HEADS // GROUPS) + members
     columns = tl.arange(0, BLOCK)[None, :]
     query = tl.load(queries + rows[:, None] * WIDTH + columns, present[:, None] & (columns < WIDTH), 0.0)
-    position, table = tl.load(positions + leader), page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
+    position = tl.load(positions + leader)
+    table = page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
     end = position + tl.minimum(count - leader, TOKENS)
 
-    peak, mass = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
+    max_score = tl.full((ROWS,), NO_SCORE, tl.float32)
+    exp_sum = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(split * KEYS, end, splits * KEYS):
         places = tl.arange(0, KEYS)
         sources = page_rows(pages, page_stride, row_stride, table, first, True, PAGE_ROWS) + group * WIDTH
         sources += places[:, None] * row_stride + columns
         stored = (first + places < end)[:, None] & (columns < WIDTH)
-        keys, values = tl.load(sources, stored, 0.0), tl.load(sources + GROUPS * WIDTH, stored, 0.0)
+        keys = tl.load(sources, stored, 0.0)
+        values = tl.load(sources + GROUPS * WIDTH, stored, 0.0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
         scores = tl.where(places[None, :] <= (position - first + steps)[:, None], scores, -float("inf"))
-        shares, fade, peak, mass = softmax_step(scores, peak, mass)
-        total = tl.dot(shares.to(values.dtype), values, total * fade, input_precision="ieee")
+        exps, rescale, max_score, exp_sum = softmax_step(scores, max_score, exp_sum)
+        total = tl.dot(exps.to(values.dtype), values, total * rescale, input_precision="ieee")
 
-    factor, log_mass = close_split(peak, mass)
+    factor, log_sum = close_split(max_score, exp_sum)
     rows = rows * splits + split
     tl.store(out + rows[:, None] * WIDTH + columns, total * factor, present[:, None] & (columns < WIDTH))
-    if log_masses is not None:
-        tl.store(log_masses + rows, log_mass, present)
+    if log_sums is not None:
+        tl.store(log_sums + rows, log_sum, present)

@@ -32,14 +32,14 @@ def write_vector(
 ) -> None:
     """x is float32 [1, BLOCK]."""
     BLOCK: tl.constexpr = x.shape[1]
-    STILL: tl.constexpr = WIDTH - ROTARY
+    NOPE: tl.constexpr = WIDTH - ROTARY
     columns = tl.arange(0, BLOCK)[None, :]
     if row.dtype.element_ty == tl.uint8:
-        tl.store(_tails(row + STILL, TAIL_BYTES) + (columns - STILL), x, (columns >= STILL) & (columns < WIDTH))
+        tl.store(_tails(row + NOPE, TAIL_BYTES) + (columns - NOPE), x, (columns >= NOPE) & (columns < WIDTH))
         scaled, exponents = _scaled_blocks(x, PART, 1e-4, 448.0)
-        tl.store(row + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), columns < STILL)
+        tl.store(row + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), columns < NOPE)
         blocks = tl.arange(0, BLOCK // PART)[None, :]
-        tl.store(row + STILL + ROTARY * TAIL_BYTES + blocks, exponents.to(tl.uint8), blocks < STILL // PART)
+        tl.store(row + NOPE + ROTARY * TAIL_BYTES + blocks, exponents.to(tl.uint8), blocks < NOPE // PART)
     else:
         tl.store(row + columns, x, columns < WIDTH)
 
@@ -49,16 +49,17 @@ def fetch_vectors(
     rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr, TAIL_BYTES: tl.constexpr
 ) -> tl.tuple:
     """Start to read rows, for `unpack_vectors`: their parts as stored, and those parts' scales if they are packed."""
-    STILL: tl.constexpr = WIDTH - ROTARY
-    rows, wanted = rows[:, None], wanted[:, None]
+    NOPE: tl.constexpr = WIDTH - ROTARY
+    rows = rows[:, None]
+    wanted = wanted[:, None]
     exponents: tl.tuple = ()
     if rows.dtype.element_ty == tl.uint8:
-        tails = tl.multiple_of(_tails(rows + STILL, TAIL_BYTES), (16, 16))
+        tails = tl.multiple_of(_tails(rows + NOPE, TAIL_BYTES), (16, 16))
         parts = load_parts(rows, tails, wanted, WIDTH, ROTARY)
         for part in tl.static_range(len(parts) - 1):
-            exponents += (tl.load(rows + STILL + ROTARY * TAIL_BYTES + part, wanted, 0),)
+            exponents += (tl.load(rows + NOPE + ROTARY * TAIL_BYTES + part, wanted, 0),)
     else:
-        parts = load_parts(rows, rows + STILL, wanted, WIDTH, ROTARY)
+        parts = load_parts(rows, rows + NOPE, wanted, WIDTH, ROTARY)
     return parts, exponents
 
 
@@ -103,9 +104,11 @@ def write_key(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
 @triton.jit
 def read_keys(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """[rows, BLOCK], padded with zeros. Packed keys come as bfloat16, in which they are exact."""
-    rows, wanted = rows[:, None], wanted[:, None]
+    rows = rows[:, None]
+    wanted = wanted[:, None]
     if rows.dtype.element_ty == tl.uint8:
-        rows, places = rows.to(tl.pointer_type(tl.int32)), tl.arange(0, WIDTH // 8)[None, :]
+        rows = rows.to(tl.pointer_type(tl.int32))
+        places = tl.arange(0, WIDTH // 8)[None, :]
         words = tl.load(rows + places, wanted, 0)
         exponents = tl.load(rows + WIDTH // 8, wanted, 0) >> (places // (_KEY_BLOCK // 8) * 8)
         words = tl.interleave(words << 16, words)
@@ -161,10 +164,10 @@ def _scaled_blocks(
 ) -> tuple[tl.tensor, tl.tensor]:
     """x [rows, width] brought within LARGEST by a power of two for each block, and those powers' E8M0 codes."""
     blocks = tl.reshape(x, (x.shape[0], x.shape[1] // SIZE, SIZE))
-    peaks = tl.maximum(tl.max(tl.abs(blocks), 2), LEAST)
+    largest = tl.maximum(tl.max(tl.abs(blocks), 2), LEAST)
     # The difference of two floats' bits is the logarithm of their ratio, exact where that is a whole number.
     limit = tl.full((), LARGEST, tl.float32).to(tl.int32, bitcast=True)
-    exponents = ((peaks.to(tl.int32, bitcast=True) - limit + 0x7FFFFF) >> 23) + 127
+    exponents = ((largest.to(tl.int32, bitcast=True) - limit + 0x7FFFFF) >> 23) + 127
     return tl.reshape(blocks * _power_of_two(254 - exponents)[:, :, None], x.shape), exponents
 
 

@@ -56,12 +56,15 @@ class Memory:
 def sparse_attention_twin(
     queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor, tokens: Tokens
 ) -> Tensor:
-    """queries [T, H, d] are normed and turned here, and the result is turned back. They may be part of wider rows."""
-    width, rotary, device = queries.shape[2], 2 * len(frequencies), queries.device
-    turned = rotate_tail(rms(queries, eps), tokens.positions, frequencies)
-    out = torch.empty_like(turned)
+    """queries [T, H, d] may be part of wider rows. They get a norm and RoPE here; the result's RoPE is undone."""
+    width = queries.shape[2]
+    rotary = 2 * len(frequencies)
+    device = queries.device
+    normed = rotate_tail(rms(queries, eps), tokens.positions, frequencies)
+    out = torch.empty_like(normed)
     for run in tokens.runs:
-        positions, first = tokens.positions[run.span, None], max(run.start - memory.window + 1, 0)
+        positions = tokens.positions[run.span, None]
+        first = max(run.start - memory.window + 1, 0)
         rows = recall(memory.ring, memory.fresh, run, first)
         newest = torch.full_like(positions, run.end - 1) if memory.sees_ahead else positions
         age = newest - torch.arange(first, run.end, device=device)
@@ -78,9 +81,9 @@ def sparse_attention_twin(
             allowed = torch.cat([allowed, chosen], 1)
         needed = allowed.any(0)
         vectors = load_vectors(rows[needed], width, rotary)
-        scores = (turned[run.span] @ vectors.T * width**-0.5).masked_fill(~allowed[:, None, needed], -torch.inf)
-        shares = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], 2).softmax(2)
-        out[run.span] = shares[..., :-1] @ vectors
+        scores = (normed[run.span] @ vectors.T * width**-0.5).masked_fill(~allowed[:, None, needed], -torch.inf)
+        weights = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], 2).softmax(2)
+        out[run.span] = weights[..., :-1] @ vectors
     return rotate_tail(out, -tokens.positions, frequencies).to(queries.dtype)
 
 
@@ -88,38 +91,43 @@ def sparse_attention_twin(
 def sparse_attention(
     queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor, tokens: Tokens
 ) -> Tensor:
-    (count, heads, width), rotary = queries.shape, 2 * len(frequencies)
+    count, heads, width = queries.shape
+    rotary = 2 * len(frequencies)
     if width > _WIDEST or rotary > PART.value:
         raise ValueError(
             f"heads may have up to {_WIDEST} channels, {PART.value} of them rotary, not {width} and {rotary}"
         )
     decoding = count <= FEW_TOKENS
-    fast_tile = _HOPPER_PREFILL_TILE if capability() == HOPPER and not decoding else _TILE
-    tile = _FLOAT32_TILE if queries.dtype == torch.float32 else fast_tile
+    tile = _HOPPER_PREFILL_TILE if capability() == HOPPER and not decoding else _TILE
+    if queries.dtype == torch.float32:
+        tile = _FLOAT32_TILE
     head_block = min(tile.heads, max(triton.next_power_of_2(heads), 16))
     head_blocks = triton.cdiv(heads, head_block)
-    entries, selected = memory.entries, memory.selected
+    entries = memory.entries
+    selected = memory.selected
     chosen = 0 if selected is None else selected.shape[1]
     page_stride, row_stride, page_entries = (0, 0, 0) if entries is None else (*entries.stride()[:2], entries.shape[1])
     if decoding:
         splits = min(triton.cdiv(_DECODE_PROGRAMS, count * head_blocks), MOST_SPLITS)
         if entries is None or selected is not None:
             splits = min(splits, triton.cdiv(memory.window + chosen, tile.keys))
-        out, log_masses = split_scratch(queries, heads, splits)
+        out, log_sums = split_scratch(queries, heads, splits)
     else:
-        splits, out, log_masses = 1, queries.new_empty(queries.shape), None
+        splits = 1
+        out = queries.new_empty(queries.shape)
+        log_sums = None
     # Neither this kernel nor the join starts early: that makes a batch of eight tokens a quarter slower.
     _attend_kernel[(count, head_blocks, splits)](
         queries, queries.stride(0), queries.stride(1), memory.fresh, memory.fresh.stride(0), memory.ring,
         memory.ring.stride(0), memory.ring.stride(1), entries, page_stride, row_stride, selected, sinks, eps,
         frequencies, tokens.positions, tokens.starts, tokens.ends if memory.sees_ahead else None, tokens.lanes,
-        tokens.page_table, tokens.page_table.stride(0), out, log_masses,
+        tokens.page_table, tokens.page_table.stride(0), out, log_sums,
         WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
         RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=chosen, HEADS=heads, WIDTH=width, ROTARY=rotary,
         TAIL_BYTES=tail_of(memory.fresh, width, rotary).itemsize,
         HEAD_BLOCK=head_block, KEYS=tile.keys, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
-    return out if log_masses is None else join_splits(out, log_masses, sinks, frequencies, tokens.positions)
+    return out if log_sums is None else join_splits(out, log_sums, sinks, frequencies, tokens.positions)
 
 
 @triton.jit(
@@ -130,51 +138,63 @@ def _attend_kernel(
     queries: tl.tensor, query_stride: int, head_stride: int, fresh: tl.tensor, fresh_stride: int, ring: tl.tensor,
     lane_stride: int, ring_stride: int, entries: tl.tensor, page_stride: int, row_stride: int, selected: tl.tensor,
     sinks: tl.tensor, eps: float, frequencies: tl.tensor, positions: tl.tensor, starts: tl.tensor, ends: tl.tensor,
-    lanes: tl.tensor, page_table: tl.tensor, table_stride: int, out: tl.tensor, log_masses: tl.tensor,
+    lanes: tl.tensor, page_table: tl.tensor, table_stride: int, out: tl.tensor, log_sums: tl.tensor,
     WINDOW: tl.constexpr, LENGTH: tl.constexpr, PAGE_ROWS: tl.constexpr, RATIO: tl.constexpr, SELECTED: tl.constexpr,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, TAIL_BYTES: tl.constexpr, HEAD_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some heads of one token, over every `splits`th tile of its keys. Each tile is fetched a step ahead."""
     await_inputs()
-    token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    position, start, lane = tl.load(positions + token), tl.load(starts + token), tl.load(lanes + token).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    position = tl.load(positions + token)
+    start = tl.load(starts + token)
+    lane = tl.load(lanes + token).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    query_rows, present = (queries + token * query_stride + heads * head_stride)[:, None], (heads < HEADS)[:, None]
+    query_rows = (queries + token * query_stride + heads * head_stride)[:, None]
+    present = (heads < HEADS)[:, None]
     query = load_parts(query_rows, query_rows + (WIDTH - ROTARY), present, WIDTH, ROTARY)
-    rates = tail_frequencies(frequencies, PART, ROTARY, ROTARY)
+    pair_frequencies = tail_frequencies(frequencies, PART, ROTARY, ROTARY)
 
     fresh_run = fresh + (token - position + start) * fresh_stride
     window = (start, fresh_run, fresh_stride, ring + lane * lane_stride, ring_stride)
-    history, key_count, newest = None, WINDOW, position
+    history = None
+    key_count = WINDOW
+    newest = position
     if ends is not None:
         newest = tl.load(ends + token) - 1
     if entries is not None:
         history = (entries, page_stride, row_stride, page_table + lane * table_stride)
         key_count += (position + 1) // RATIO
     if selected is not None:
-        selected, key_count = selected + token * SELECTED, tl.minimum(key_count, WINDOW + SELECTED)
+        selected = selected + token * SELECTED
+        key_count = tl.minimum(key_count, WINDOW + SELECTED)
     places = split * KEYS + tl.arange(0, KEYS)
     rows, wanted = _key_rows(places, key_count, newest, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
     stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY, TAIL_BYTES)
-    query = _normed_and_turned(query, eps, position, rates, WIDTH)
+    query = _normed_and_rotated(query, eps, position, pair_frequencies, WIDTH)
 
-    peak, mass = tl.full((HEAD_BLOCK,), NO_SCORE, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
+    max_score = tl.full((HEAD_BLOCK,), NO_SCORE, tl.float32)
+    exp_sum = tl.zeros((HEAD_BLOCK,), tl.float32)
     sums = [tl.zeros(part.shape, tl.float32) for part in query]
     for first in range(split * KEYS, key_count, splits * KEYS):
-        places, vectors = first + tl.arange(0, KEYS), unpack_vectors(stored, exponents, query[0].dtype)
+        places = first + tl.arange(0, KEYS)
+        vectors = unpack_vectors(stored, exponents, query[0].dtype)
         following = places + splits * KEYS
         rows, wanted = _key_rows(following, key_count, newest, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
         stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY, TAIL_BYTES)
-        sums, peak, mass = _attend_tile(query, vectors, _is_key(places, key_count, newest, WINDOW), sums, peak, mass)
+        sums, max_score, exp_sum = _attend_tile(
+            query, vectors, _is_key(places, key_count, newest, WINDOW), sums, max_score, exp_sum
+        )
 
     out_rows = (token * HEADS + heads) * splits + split
-    if log_masses is None:
-        factor = 1 / (mass + tl.exp2(tl.load(sinks + heads, heads < HEADS, 0.0) * LOG2_E - peak))[:, None]
-        tail = rotated(sums[len(sums) - 1] * factor, -position, rates)
+    if log_sums is None:
+        factor = 1 / (exp_sum + tl.exp2(tl.load(sinks + heads, heads < HEADS, 0.0) * LOG2_E - max_score))[:, None]
+        tail = rotated(sums[len(sums) - 1] * factor, -position, pair_frequencies)
     else:
-        factor, log_mass = close_split(peak, mass)
-        tl.store(log_masses + out_rows, log_mass, heads < HEADS)
+        factor, log_sum = close_split(max_score, exp_sum)
+        tl.store(log_sums + out_rows, log_sum, heads < HEADS)
         tail = sums[len(sums) - 1] * factor
     columns = tl.arange(0, PART)[None, :]
     targets = out + out_rows[:, None] * WIDTH + columns
@@ -196,7 +216,8 @@ def _key_rows(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     rows = recalled_rows(position - places, *window, LENGTH)
     if history is not None:
-        numbers, is_entry = places - WINDOW, (places >= WINDOW) & (places < key_count)
+        numbers = places - WINDOW
+        is_entry = (places >= WINDOW) & (places < key_count)
         if selected is not None:
             numbers = tl.load(selected + numbers, is_entry, 0)
         rows = tl.where(is_entry, page_rows(*history, numbers, is_entry, PAGE_ROWS), rows)
@@ -204,8 +225,8 @@ def _key_rows(
 
 
 @triton.jit
-def _normed_and_turned(
-    parts: tl.tuple, eps: float, position: tl.tensor, rates: tl.tensor, WIDTH: tl.constexpr
+def _normed_and_rotated(
+    parts: tl.tuple, eps: float, position: tl.tensor, pair_frequencies: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
     """Normed vectors are small, so float16 can stand in for bfloat16. It is finer, and FP8 expands to it directly."""
     TYPE: tl.constexpr = tl.float32 if parts[0].dtype == tl.float32 else tl.float16
@@ -216,20 +237,24 @@ def _normed_and_turned(
     query: tl.tuple = ()
     for part in tl.static_range(len(parts)):
         values = parts[part].to(tl.float32) * factor
-        query += (computed_once((rotated(values, position, rates) if part == len(parts) - 1 else values).to(TYPE)),)
+        query += (
+            computed_once((rotated(values, position, pair_frequencies) if part == len(parts) - 1 else values).to(TYPE)),
+        )
     return query
 
 
 @triton.jit
 def _attend_tile(
-    query: tl.tuple, vectors: tl.tuple, wanted: tl.tensor, sums: tl.tuple, peak: tl.tensor, mass: tl.tensor
+    query: tl.tuple, vectors: tl.tuple, wanted: tl.tensor, sums: tl.tuple, max_score: tl.tensor, exp_sum: tl.tensor
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    scores = tl.zeros((peak.shape[0], wanted.shape[0]), tl.float32)
+    scores = tl.zeros((max_score.shape[0], wanted.shape[0]), tl.float32)
     for part in tl.static_range(len(query)):
         scores = tl.dot(query[part], tl.trans(vectors[part]), scores, input_precision="ieee")
-    shares, fade, peak, mass = softmax_step(tl.where(wanted[None, :], scores, -float("inf")), peak, mass)
-    shares = shares.to(query[0].dtype)
+    exps, rescale, max_score, exp_sum = softmax_step(
+        tl.where(wanted[None, :], scores, -float("inf")), max_score, exp_sum
+    )
+    exps = exps.to(query[0].dtype)
     updated: tl.tuple = ()
     for part in tl.static_range(len(query)):
-        updated += (tl.dot(shares, vectors[part], sums[part] * fade, input_precision="ieee"),)
-    return updated, peak, mass
+        updated += (tl.dot(exps, vectors[part], sums[part] * rescale, input_precision="ieee"),)
+    return updated, max_score, exp_sum

@@ -57,7 +57,8 @@ def hyper_connect_twin(streams: Streams, update: Tensor | None, weights: HyperCo
     """End one sublayer by writing its `update` [T, D] (float32 or the streams' type), and give the next its input."""
     values = streams.values
     if update is not None and streams.gates is not None:
-        write, mix = streams.gates[:, :STREAMS], streams.gates[:, STREAMS:].unflatten(1, (STREAMS, STREAMS))
+        write = streams.gates[:, :STREAMS]
+        mix = streams.gates[:, STREAMS:].unflatten(1, (STREAMS, STREAMS))
         values = (write[:, :, None] * update.float()[:, None] + mix.mT @ values.float()).to(values.dtype)
 
     logits = rms(values.flatten(1), weights.norm_eps) @ weights.projection.T
@@ -74,7 +75,8 @@ def hyper_connect_twin(streams: Streams, update: Tensor | None, weights: HyperCo
 
 @kernel(hyper_connect_twin, Check())
 def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnection) -> tuple[Streams, Tensor]:
-    old, (count, _, width) = streams.values, streams.values.shape
+    old = streams.values
+    count, _, width = streams.values.shape
     tile = _DECODE_TILE if count <= FEW_TOKENS else _PREFILL_TILE
     steps = triton.cdiv(width, tile.channels * tile.slices)
     slices = triton.cdiv(width, tile.channels * steps)
@@ -87,7 +89,8 @@ def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnect
         0 if update is None else update.stride(0), values, weights.projection, sums, count, width, slices, steps,
         tile.tokens, tile.channels, num_warps=tile.write_warps, num_stages=tile.stages, launch_pdl=starts_early(),
     )  # fmt: skip
-    gates, x = sums.new_empty((count, 20)), old.new_empty((count, width))
+    gates = sums.new_empty((count, 20))
+    x = old.new_empty((count, width))
     gate_programs = triton.cdiv(count, tile.gate_tokens)
     _read_kernel[(gate_programs + count,)](
         values, values.stride(0), values.stride(1), sums, weights.base, weights.scale, weights.norm, weights.norm_eps,
@@ -106,13 +109,16 @@ def _write_kernel(
     """Write the update into a slice of the streams' channels, and project that slice."""
     await_inputs()
     tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    present, outputs = tokens < count, tl.arange(0, _SUMS)[None, :]
+    present = tokens < count
+    outputs = tl.arange(0, _SUMS)[None, :]
     if update is not None:
         gate = _token_gates(gates + tokens * 20, present)
-    logits, squares = tl.zeros((TOKENS, _SUMS), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
+    logits = tl.zeros((TOKENS, _SUMS), tl.float32)
+    squares = tl.zeros((TOKENS, CHANNELS), tl.float32)
     for step in range(STEPS):
         channels = (tl.program_id(0) * STEPS + step) * CHANNELS + tl.arange(0, CHANNELS)
-        columns, inside = channels[None, :], present & (channels[None, :] < WIDTH)
+        columns = channels[None, :]
+        inside = present & (channels[None, :] < WIDTH)
         sources = projection + outputs * (4 * WIDTH) + channels[:, None]
         matrices = _four_loads(sources, WIDTH, (outputs < _SQUARES) & (channels[:, None] < WIDTH))
         streams = _four_loads(old + tokens * token_stride + columns, stream_stride, inside)
@@ -187,13 +193,13 @@ def _read_kernel(
     else:
         columns = tl.arange(0, BLOCK)
         streams = _four_loads(values + token * token_stride + columns, stream_stride, columns < WIDTH)
-        gains = tl.load(norm + columns, columns < WIDTH)
+        norm_weights = tl.load(norm + columns, columns < WIDTH)
         own = _logits(sums, token + tl.arange(0, 1), base, scale, norm_eps, WIDTH, SLICES, SLICE_BLOCK)
         reads = tl.sigmoid(own) + gate_eps
         total = tl.zeros((BLOCK,), tl.float32)
         for i in tl.static_range(4):
             total += tl.sum(tl.sum(tl.where(outputs == i, reads, 0.0), 1), 0) * streams[i].to(tl.float32)
-        tl.store(x + token * WIDTH + columns, normed(total, norm_eps, WIDTH) * gains, columns < WIDTH)
+        tl.store(x + token * WIDTH + columns, normed(total, norm_eps, WIDTH) * norm_weights, columns < WIDTH)
 
 
 @triton.jit
@@ -203,7 +209,8 @@ def _logits(
 ) -> tl.tensor:  # fmt: skip
     """[tokens, _SUMS], of which the first 24 columns are the gates' logits."""
     outputs = tl.arange(0, _SUMS)[None, :]
-    offsets, gains = tl.load(base + outputs, outputs < _SQUARES, 0.0), tl.load(scale + tl.minimum(outputs // 4, 2))
+    offsets = tl.load(base + outputs, outputs < _SQUARES, 0.0)
+    scales = tl.load(scale + tl.minimum(outputs // 4, 2))
     sums += tokens[:, None] * (SLICES * _SUMS) + outputs
     if tokens.shape[0] == 1:
         slices = tl.arange(0, SLICE_BLOCK)[:, None]
@@ -213,4 +220,4 @@ def _logits(
         for later in tl.static_range(1, SLICES):
             totals += tl.load(sums + later * _SUMS)
     squares = tl.sum(tl.where(outputs == _SQUARES, totals, 0.0), 1, keep_dims=True)
-    return totals * tl.rsqrt(squares / (4 * WIDTH) + eps) * gains + offsets
+    return totals * tl.rsqrt(squares / (4 * WIDTH) + eps) * scales + offsets

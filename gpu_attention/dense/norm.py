@@ -40,7 +40,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def add_rms_norm(
     residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    total, out = residual.new_empty(residual.shape), residual.new_empty(residual.shape, dtype=dtype)
+    total = residual.new_empty(residual.shape)
+    out = residual.new_empty(residual.shape, dtype=dtype)
     _norm_kernel[(len(out),)](
         residual, residual.stride(0), update, update.stride(0), float(multiplier), total, weight, eps, out,
         **_row_tile(len(weight)), launch_pdl=starts_early(),
@@ -65,11 +66,12 @@ def _norm_kernel(
     weight: tl.tensor, eps: float, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gains = tl.load(weight + columns, inside)
+    weights = tl.load(weight + columns, inside)
     row = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
     if update is not None:
         row += multiplier * tl.load(update + token * update_stride + columns, inside, 0.0).to(tl.float32)
         tl.store(total + token * WIDTH + columns, row, inside)
-    tl.store(out + token * WIDTH + columns, normed(row, eps, WIDTH) * gains, inside)
+    tl.store(out + token * WIDTH + columns, normed(row, eps, WIDTH) * weights, inside)

@@ -32,31 +32,29 @@ def sinkhorn(logits: tl.tensor, FIRST: tl.constexpr, ROUNDS: tl.constexpr, eps: 
 
 @triton.jit
 def _softmax_row(logits: tl.tensor, FIRST: tl.constexpr, eps: float) -> tl.tuple:
-    a, b, c, d = (
-        _column(logits, FIRST),
-        _column(logits, FIRST + 1),
-        _column(logits, FIRST + 2),
-        _column(logits, FIRST + 3),
-    )
-    peak = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
-    a, b, c, d = _shares(tl.exp(a - peak), tl.exp(b - peak), tl.exp(c - peak), tl.exp(d - peak), 0.0)
+    a = _column(logits, FIRST)
+    b = _column(logits, FIRST + 1)
+    c = _column(logits, FIRST + 2)
+    d = _column(logits, FIRST + 3)
+    largest = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
+    a, b, c, d = _normalized(tl.exp(a - largest), tl.exp(b - largest), tl.exp(c - largest), tl.exp(d - largest), 0.0)
     return a + eps, b + eps, c + eps, d + eps
 
 
 @triton.jit
 def _balance_columns(mix: tl.tuple, eps: float) -> tl.tuple:
     """The result is transposed, so that the next call balances the rows."""
-    balanced = _shares(mix[0], mix[4], mix[8], mix[12], eps)
+    balanced = _normalized(mix[0], mix[4], mix[8], mix[12], eps)
     for j in tl.static_range(1, 4):
-        balanced += _shares(mix[j], mix[4 + j], mix[8 + j], mix[12 + j], eps)
+        balanced += _normalized(mix[j], mix[4 + j], mix[8 + j], mix[12 + j], eps)
     return balanced
 
 
 @triton.jit
-def _shares(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, eps: float) -> tl.tuple:
+def _normalized(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, eps: float) -> tl.tuple:
     total = (a + b) + (c + d + eps)
-    share = tl.rsqrt(total * total)  # a third of the instructions of a division
-    return a * share, b * share, c * share, d * share
+    inverse = tl.rsqrt(total * total)  # a third of the instructions of a division
+    return a * inverse, b * inverse, c * inverse, d * inverse
 
 
 @triton.jit

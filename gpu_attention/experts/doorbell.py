@@ -48,20 +48,22 @@ def post_misses_twin(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetche
 
     `homes` (int32 [experts]) holds the places of the layer's experts in the store.
     """
-    experts, places = routing.experts.cpu().numpy(), routing.places.cpu().numpy().copy()
+    experts = routing.experts.cpu().numpy()
+    places = routing.places.cpu().numpy().copy()
     home_of = homes.cpu().numpy()
     for_pools = (experts >= 0) & (places < 0)
     missed = list(dict.fromkeys(experts[for_pools].tolist()))
-    fetches.orders[0] = fetched = int(fetches.share[len(missed)])
-    for rank, expert in enumerate(missed[:fetched]):
-        fetches.orders[1 + rank] = int(home_of[expert])
-        places[for_pools & (experts == expert)] = fetches.first_slot + rank
+    fetched = int(fetches.share[len(missed)])
+    fetches.orders[0] = fetched
+    for order, expert in enumerate(missed[:fetched]):
+        fetches.orders[1 + order] = int(home_of[expert])
+        places[for_pools & (experts == expert)] = fetches.first_slot + order
     for_pools &= places < 0
     posted = [] if int(bell.state[EXPIRED]) else np.flatnonzero(for_pools.any(1)).tolist()
     bell.state[POSTED] = sum(1 << token for token in posted)
     if posted:
         bell.tokens[0] = len(x)
-        bell.experts.numpy()[: len(x)] = (home_of[experts] + 1) * for_pools - 1
+        bell.experts.numpy()[: len(x)] = np.where(for_pools, home_of[experts], -1)
         bell.weights[: len(x)] = routing.weights
         for token in posted:
             bell.x[token] = x[token]
@@ -82,9 +84,10 @@ def collect_answers_twin(bell: Doorbell, out: Tensor) -> None:
             bell.state[EXPIRED] = 1
             return
         time.sleep(0)
-    for token in (token for token in range(len(out)) if posted >> token & 1):
-        for answer in bell.answers[:, token]:
-            out[token] += answer.to(out.device)
+    for token in range(len(out)):
+        if posted >> token & 1:
+            for answer in bell.answers[:, token]:
+                out[token] += answer.to(out.device)
 
 
 @triton.jit
@@ -125,22 +128,24 @@ def _post_misses(
 ) -> None:
     pairs = tl.arange(0, PAIR_SPAN)
     real = pairs < tokens * TOP_K
-    experts, places = tl.load(experts_in + pairs, real, -1), tl.load(places_in + pairs, real, -1)
+    experts = tl.load(experts_in + pairs, real, -1)
+    places = tl.load(places_in + pairs, real, -1)
     weights = tl.load(weights_in + pairs, real)
-    ticket, expired = tl.load(state + _TICKET) + 1, tl.load(state + _EXPIRED)
+    ticket = tl.load(state + _TICKET) + 1
+    expired = tl.load(state + _EXPIRED)
     missed = (experts >= 0) & (places < 0)
     home = tl.load(homes + experts, missed, -1)
-    # An expert is ranked by its first missed pair. One promoted during routing may have both hits and misses.
+    # Experts are ordered by their first missed pairs. One promoted during routing may have both hits and misses.
     alike = missed[None, :] & (experts[:, None] == experts[None, :])
     first = tl.min(tl.where(alike, pairs[None, :], PAIR_SPAN), 1)
     leads = missed & (first == pairs)
-    rank = tl.sum((leads[None, :] & (pairs[None, :] < first[:, None])).to(tl.int32), 1)
+    order = tl.sum((leads[None, :] & (pairs[None, :] < first[:, None])).to(tl.int32), 1)
     fetched = tl.load(share + tl.sum(leads.to(tl.int32)))
     tl.store(orders, fetched)
-    tl.store(orders + 1 + rank, home, leads & (rank < fetched))
-    tl.store(places_out + pairs, tl.where(missed & (rank < fetched), first_slot + rank, places), real)
+    tl.store(orders + 1 + order, home, leads & (order < fetched))
+    tl.store(places_out + pairs, tl.where(missed & (order < fetched), first_slot + order, places), real)
 
-    for_pools = missed & (rank >= fetched) & (expired == 0)
+    for_pools = missed & (order >= fetched) & (expired == 0)
     posted = tl.reduce_or(tl.where(for_pools, 1 << (pairs // TOP_K), 0), 0)
     tl.store(state + _POSTED, posted)
     if posted != 0:
@@ -172,7 +177,8 @@ def _collect_answers(
     POOLS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    token, channels = tl.program_id(1), tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    token = tl.program_id(1)
+    channels = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     if (tl.load(state + _POSTED) >> token) & 1:
         if done is not None:
             ticket = tl.load(state + _TICKET)
@@ -182,7 +188,8 @@ def _collect_answers(
                 while (answered != ticket) & (_nanoseconds() < deadline):
                     answered = tl.load(done + pool * done_stride, volatile=True)
                 tl.store(state + _EXPIRED, 1, answered != ticket)
-        at, inside = token * hidden + channels, channels < hidden
+        at = token * hidden + channels
+        inside = channels < hidden
         total = tl.load(out + at, inside)
         for pool in tl.static_range(POOLS):
             total += tl.load(answers + pool * answer_stride + at, inside, volatile=True)
@@ -191,7 +198,8 @@ def _collect_answers(
 
 @kernel(post_misses_twin, check=None)
 def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
-    (tokens, hidden), top_k = x.shape, routing.experts.shape[1]
+    tokens, hidden = x.shape
+    top_k = routing.experts.shape[1]
     places = torch.empty_like(routing.places)
     _post_misses[(1,)](
         x,

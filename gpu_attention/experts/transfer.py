@@ -10,7 +10,9 @@ from torch import Tensor
 
 from gpu_attention.kernels import kernel
 
-_FETCH_PROGRAMS, _FETCH_SPAN, _COPY_SPAN = 128, 4096, 1024
+_FETCH_PROGRAMS = 128
+_FETCH_SPAN = 4096
+_COPY_SPAN = 1024
 
 
 def copy_words_twin(source: Tensor, target: Tensor) -> None:
@@ -42,8 +44,10 @@ def _fetch_experts(
         home = tl.load(orders + 1 + order).to(tl.int64)
         for part in range(SLICES):
             # Slices are whole 16-byte vectors, which the division lets the compiler see.
-            start, size = tl.load(regions + 2 * part) // 16, tl.load(regions + 2 * part + 1) // 16
-            source, target = store + (start + home * size) * 4, slots + written * 4
+            start = tl.load(regions + 2 * part) // 16
+            size = tl.load(regions + 2 * part + 1) // 16
+            source = store + (start + home * size) * 4
+            target = slots + written * 4
             for first in range(tl.program_id(0) * SPAN, size * 4, tl.num_programs(0) * SPAN):
                 at = first + tl.arange(0, SPAN)
                 tl.store(target + at, tl.load(source + at, at < size * 4), at < size * 4)

@@ -9,20 +9,27 @@ from gpu_attention.tokens import Tokens
 from ktlite.family.batch import Batch, Tile
 from ktlite.family.contract import Drafts
 from ktlite.models.deepseek_v4.attention import Attention
-from ktlite.models.deepseek_v4.layer import Carried, Layer, Parts, Vocabulary
+from ktlite.models.deepseek_v4.layer import Layer, Parts, Residual, Vocabulary
 
 
 class DSpark:
     def __init__(self, parts: Parts, vocabulary: Vocabulary) -> None:
-        config, weights = parts.config, parts.weights
-        self._config, self._kernels, self._state, self._vocabulary = config, parts.kernels, parts.state, vocabulary
-        self.width, self.window = config.dspark_block_size, config.sliding_window
+        config = parts.config
+        weights = parts.weights
+        self._config = config
+        self._kernels = parts.kernels
+        self._state = parts.state
+        self._vocabulary = vocabulary
+        self.width = config.dspark_block_size
+        self.window = config.sliding_window
         self.tapped_layers = config.dspark_target_layer_ids
-        self._project, self._norm = weights.matrix("mtp.0.main_proj"), weights.floats("mtp.0.main_norm.weight")
+        self._main_proj = weights.matrix("mtp.0.main_proj")
+        self._main_norm = weights.floats("mtp.0.main_norm.weight")
         self._blocks = [Layer(parts, layer, _BlockAttention) for layer in config.draft_layers]
         last = config.name_of(config.draft_layers[-1])
         self._to_head = parts.hyper_connection(f"{last}.hc_head", f"{last}.norm")
-        self._markov = [weights.tensor(f"{last}.markov_head.markov_w{number}.weight") for number in (1, 2)]
+        self._markov_embedding = weights.tensor(f"{last}.markov_head.markov_w1.weight")
+        self._markov_head = weights.tensor(f"{last}.markov_head.markov_w2.weight")
         self._confidence = weights.floats(f"{last}.confidence_head.proj.weight")[0]
 
     def inputs(self, token: int) -> list[int]:
@@ -32,29 +39,34 @@ class DSpark:
         """The blocks' windows are made from the main model's streams: `means` of earlier layers', and the last's."""
         if len(means) < len(self.tapped_layers):
             means = [*means, streams.mean(1)]
-        joined = self._kernels.linear(torch.cat(means, 1), self._project)
-        x = self._kernels.rms_norm(joined, self._norm, self._config.rms_norm_eps)
+        joined = self._kernels.linear(torch.cat(means, 1), self._main_proj)
+        x = self._kernels.rms_norm(joined, self._main_norm, self._config.rms_norm_eps)
         for number, block in zip(self._config.draft_layers, self._blocks, strict=True):
             block.attention.absorb(x, tile.tokens)
             if tile.snapshot:
                 self._state.save(tile.snapshot, number)
 
     def draft(self, batch: Batch) -> Drafts:
-        carried: Carried = [(self._vocabulary.streams(batch.ids), None)]
+        kernels = self._kernels
+        residuals = [Residual(self._vocabulary.streams(batch.ids))]
         for block in self._blocks:
-            block(carried, batch)
-        streams, x = self._kernels.hyper_connect(*carried[0], self._to_head)
-        logits, first = self._vocabulary.logits(x), batch.ids[:: self.width]
-        tokens = self._kernels.chain_drafts(logits.unflatten(0, (-1, self.width)), first, *self._markov)
-        hints = embedding(torch.cat([first[:, None], tokens[:, :-1]], 1).flatten(), self._markov[0])
-        confidence = self._kernels.draft_confidence(streams.values, self._to_head, hints, self._confidence)
+            block(residuals, batch)
+        streams, x = kernels.hyper_connect(*residuals[0], self._to_head)
+        logits = self._vocabulary.logits(x)
+
+        first = batch.ids[:: self.width]
+        by_sequence = logits.unflatten(0, (-1, self.width))
+        tokens = kernels.chain_drafts(by_sequence, first, self._markov_embedding, self._markov_head)
+        previous = torch.cat([first[:, None], tokens[:, :-1]], 1).flatten()
+        embeddings = embedding(previous, self._markov_embedding)
+        confidence = kernels.draft_confidence(streams.values, self._to_head, embeddings, self._confidence)
         return Drafts(tokens.flatten(), confidence, logits)
 
 
 class _BlockAttention(Attention):
     """Every draft sees the same rows: the window, and all the drafts. The drafts' rows are not kept."""
 
-    def _attend(self, x: Tensor, queries: Tensor, fresh: Tensor, tokens: Tokens) -> Tensor:
+    def _attend(self, x: Tensor, queries: Tensor, kv: Tensor, tokens: Tokens) -> Tensor:
         config = self._config
-        memory = Memory(config.sliding_window + config.dspark_block_size, fresh, self._window, sees_ahead=True)
-        return self._read(queries.unflatten(1, (-1, config.head_dim)), memory, tokens)
+        memory = Memory(config.sliding_window + config.dspark_block_size, kv, self._window, sees_ahead=True)
+        return self._sparse_attention(queries, memory, tokens)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,12 @@ from ktlite.family.weights import WeightReader
 from ktlite.models.deepseek_v4.attention import Attention
 from ktlite.models.deepseek_v4.config import Config
 
-# For each tile: its streams, and the last sublayer's output, which the next hyper-connection writes into them.
-Carried = list[tuple[Streams, Tensor | None]]
+
+class Residual(NamedTuple):
+    """A tile's state between two sublayers."""
+
+    streams: Streams
+    update: Tensor | None = None  # the last sublayer's output, which the next hyper-connection writes into the streams
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,9 @@ class Parts:
 
     def hyper_connection(self, name: str, norm: str) -> HyperConnection:
         """A head's has only the gates that read. Zeros stand in for the others, whose results it never uses."""
-        projection, base, scale = (self.weights.floats(f"{name}_{part}") for part in ("fn", "base", "scale"))
+        projection = self.weights.floats(f"{name}_fn")
+        base = self.weights.floats(f"{name}_base")
+        scale = self.weights.floats(f"{name}_scale")
         return HyperConnection(
             projection=pad(projection, (0, 0, 0, 24 - len(projection))),
             base=pad(base, (0, 24 - len(base))),
@@ -45,8 +52,10 @@ class Parts:
 
 class Vocabulary:
     def __init__(self, parts: Parts, dtype: torch.dtype) -> None:
-        self._kernels, self.dtype = parts.kernels, dtype
-        self._embedding, self._head = parts.weights.tensor("embed.weight"), parts.weights.matrix("head")
+        self._kernels = parts.kernels
+        self.dtype = dtype
+        self._embedding = parts.weights.tensor("embed.weight")
+        self._head = parts.weights.matrix("head")
 
     def embed(self, ids: Tensor) -> Tensor:
         return embedding(ids, self._embedding).to(self.dtype)
@@ -60,8 +69,12 @@ class Vocabulary:
 
 class Layer:
     def __init__(self, parts: Parts, layer: int, attention: type[Attention] = Attention) -> None:
-        config, weights, name = parts.config, parts.weights, parts.config.name_of(layer)
-        self._layer, self._kernels, self._limit = layer, parts.kernels, config.swiglu_limit
+        config = parts.config
+        weights = parts.weights
+        name = parts.config.name_of(layer)
+        self._layer = layer
+        self._kernels = parts.kernels
+        self._swiglu_limit = config.swiglu_limit
         self.to_attention = parts.hyper_connection(f"{name}.hc_attn", f"{name}.attn_norm")
         self.attention = attention(config, layer, weights, parts.kernels, parts.state)
         self._to_experts = parts.hyper_connection(f"{name}.hc_ffn", f"{name}.ffn_norm")
@@ -72,26 +85,37 @@ class Layer:
         else:
             bias = weights.floats(f"{name}.ffn.gate.bias")
             self._router = Router("sqrt_softplus", config.routed_scaling_factor, bias=bias)
-        self._shared_up = weights.matrix(f"{name}.ffn.shared_experts.w1", f"{name}.ffn.shared_experts.w3")
+        self._shared_gate_up = weights.matrix(f"{name}.ffn.shared_experts.w1", f"{name}.ffn.shared_experts.w3")
         self._shared_down = weights.matrix(f"{name}.ffn.shared_experts.w2")
 
-    def __call__(self, carried: Carried, batch: Batch, tap: Callable[[int, Tensor], None] | None = None) -> None:
-        """Works in place, so that a long chunk never holds two copies of its streams.
+    def __call__(
+        self, residuals: list[Residual], batch: Batch, tap: Callable[[int, Tensor], None] | None = None
+    ) -> None:
+        """Replaces each tile's residual in place, so that a long chunk never holds two copies of its streams.
 
         `tap` is shown each tile's number and its streams as the previous layer left them.
         """
-        kernels, inputs = self._kernels, []
+        kernels = self._kernels
+        inputs = []
         for index, tile in enumerate(batch.tiles):
-            streams, x = kernels.hyper_connect(*carried[index], self.to_attention)
+            streams, x = kernels.hyper_connect(*residuals[index], self.to_attention)
             if tap:
                 tap(index, streams.values)
             streams, x = kernels.hyper_connect(streams, self.attention(x, tile), self._to_experts)
-            carried[index] = streams, None
+            residuals[index] = Residual(streams)
             inputs.append(x)
         x = batch.join(inputs)
         del inputs
 
+        for index, update in enumerate(batch.split(self._experts(x, batch))):
+            residuals[index] = Residual(residuals[index].streams, update)
+
+    def _experts(self, x: Tensor, batch: Batch) -> Tensor:
+        """The routed experts start first, so that the pools work while the device computes the shared one."""
+        kernels = self._kernels
         batch.experts.start(self._layer, x, kernels.linear(x, self._gate, torch.float32), self._router, batch)
-        out = kernels.linear(kernels.gated_linear(x, self._shared_up, self._limit), self._shared_down, torch.float32)
+        out = kernels.linear(
+            kernels.gated_linear(x, self._shared_gate_up, self._swiglu_limit), self._shared_down, torch.float32
+        )
         batch.experts.finish(out)
-        carried[:] = [(streams, update) for (streams, _), update in zip(carried, batch.split(out), strict=True)]
+        return out

@@ -9,7 +9,7 @@ from gpu_attention.dense.hyper_connection import STREAMS, Streams
 from gpu_attention.tokens import Tokens
 from ktlite.family.batch import Batch, Tile
 from ktlite.family.contract import Drafts
-from ktlite.models.deepseek_v4.layer import Carried, Layer, Parts, Vocabulary
+from ktlite.models.deepseek_v4.layer import Layer, Parts, Residual, Vocabulary
 
 
 class Mtp:
@@ -19,10 +19,15 @@ class Mtp:
     tapped_layers: tuple[int, ...] = ()
 
     def __init__(self, parts: Parts, vocabulary: Vocabulary) -> None:
-        self._kernels, self._state, self._vocabulary = parts.kernels, parts.state, vocabulary
-        self._number, self._eps, weights = parts.config.draft_layers[0], parts.config.rms_norm_eps, parts.weights
-        self._from_token = weights.floats("mtp.0.enorm.weight"), weights.matrix("mtp.0.e_proj")
-        self._from_streams = weights.floats("mtp.0.hnorm.weight"), weights.matrix("mtp.0.h_proj")
+        self._kernels = parts.kernels
+        self._state = parts.state
+        self._vocabulary = vocabulary
+        self._number = parts.config.draft_layers[0]
+        self._eps = parts.config.rms_norm_eps
+        self._enorm = parts.weights.floats("mtp.0.enorm.weight")
+        self._e_proj = parts.weights.matrix("mtp.0.e_proj")
+        self._hnorm = parts.weights.floats("mtp.0.hnorm.weight")
+        self._h_proj = parts.weights.matrix("mtp.0.h_proj")
         self.window = parts.config.sliding_window
         self._block = Layer(parts, self._number)
         self._to_head = parts.hyper_connection("mtp.0.hc_head", "mtp.0.norm")
@@ -33,34 +38,37 @@ class Mtp:
         return [token]
 
     def absorb(self, tile: Tile, means: list[Tensor], streams: Tensor) -> None:
-        tokens, fresh = tile.tokens, streams.flatten(1)
+        tokens = tile.tokens
+        fresh = streams.flatten(1)
         before = torch.where((tokens.positions == tokens.starts)[:, None], self._before(tokens), fresh.roll(1, 0))
         self._kernels.remember(self._streams, fresh, tokens)
-        x = self._kernels.hyper_connect(self._joined(tile.ids, before), None, self._block.to_attention)[1]
-        # A whole turn of the ring later, so that the first token's row, which nothing reads, has a place too.
+        _, x = self._kernels.hyper_connect(self._joined(tile.ids, before), None, self._block.to_attention)
+        # One ring length later, so that the first token's row, which nothing reads, has a place too.
         self._block.attention.absorb(x, _shifted(tokens, -1), _shifted(tokens, self._window_length - 1))
         if tile.snapshot:
             self._state.save(tile.snapshot, self._number)
 
     def draft(self, batch: Batch) -> Drafts:
         (tile,) = batch.tiles
-        carried: Carried = [(self._joined(tile.ids, self._before(tile.tokens)), None)]
+        residuals = [Residual(self._joined(tile.ids, self._before(tile.tokens)))]
         behind = _shifted(tile.tokens, -tile.tokens.positions.sign())  # padding stays at position 0
-        self._block(carried, replace(batch, tiles=[Tile(tile.ids, behind)]))
-        logits = self._vocabulary.logits(self._kernels.hyper_connect(*carried[0], self._to_head)[1])
-        share, tokens = logits.softmax(1).max(1)
-        return Drafts(tokens, share.logit(), logits)
+        self._block(residuals, replace(batch, tiles=[Tile(tile.ids, behind)]))
+        _, x = self._kernels.hyper_connect(*residuals[0], self._to_head)
+        logits = self._vocabulary.logits(x)
+        probability, tokens = logits.softmax(1).max(1)
+        return Drafts(tokens, probability.logit(), logits)
 
     def _before(self, tokens: Tokens) -> Tensor:
+        """The main model's streams at the position before each token, from the ring."""
         return self._streams[tokens.lanes, (tokens.positions - 1) % self._streams.shape[1]]
 
     def _joined(self, ids: Tensor, streams: Tensor) -> Streams:
-        inputs = self._vocabulary.embed(ids), streams.view(len(ids) * STREAMS, -1)
-        token, each = (
-            self._kernels.linear(self._kernels.rms_norm(x, norm, self._eps), matrix)
-            for x, (norm, matrix) in zip(inputs, (self._from_token, self._from_streams), strict=True)
-        )
-        return Streams(token[:, None] + each.unflatten(0, (-1, STREAMS)))
+        kernels = self._kernels
+        embeddings = self._vocabulary.embed(ids)
+        streams = streams.view(len(ids) * STREAMS, -1)
+        from_token = kernels.linear(kernels.rms_norm(embeddings, self._enorm, self._eps), self._e_proj)
+        from_streams = kernels.linear(kernels.rms_norm(streams, self._hnorm, self._eps), self._h_proj)
+        return Streams(from_token[:, None] + from_streams.unflatten(0, (-1, STREAMS)))
 
 
 def _shifted(tokens: Tokens, by: int | Tensor) -> Tokens:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ktlite.family.batch import Batch
 from ktlite.models.deepseek_v4.config import DraftKind
 from ktlite.models.deepseek_v4.dspark import DSpark
-from ktlite.models.deepseek_v4.layer import Carried, Layer, Parts, Vocabulary
+from ktlite.models.deepseek_v4.layer import Layer, Parts, Residual, Vocabulary
 from ktlite.models.deepseek_v4.mtp import Mtp
 
 
@@ -18,22 +18,27 @@ class Network:
         self._vocabulary = Vocabulary(parts, dtype)
         self._layers = [Layer(parts, layer) for layer in range(parts.config.num_hidden_layers)]
         self._to_head = parts.hyper_connection("hc_head", "norm")
-        self.draft_head = (DSpark if draft == "dspark" else Mtp)(parts, self._vocabulary) if draft else None
+        self.draft_head: DSpark | Mtp | None = None
+        if draft == "dspark":
+            self.draft_head = DSpark(parts, self._vocabulary)
+        elif draft == "mtp":
+            self.draft_head = Mtp(parts, self._vocabulary)
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
         draft = self.draft_head if batch.for_drafts else None
-        carried: Carried = [(self._vocabulary.streams(tile.ids), None) for tile in batch.tiles]
-        tapped: list[list[Tensor]] = [[] for _ in batch.tiles]
+        residuals = [Residual(self._vocabulary.streams(tile.ids)) for tile in batch.tiles]
+        tapped: list[list[Tensor]] = [[] for _ in batch.tiles]  # for the draft head: some layers' mean streams
 
         def tap(tile: int, streams: Tensor) -> None:
             tapped[tile].append(streams.mean(1))
 
         for number, layer in enumerate(self._layers):
-            layer(carried, batch, tap if draft and number - 1 in draft.tapped_layers else None)
+            # A layer's output reaches the streams only as the next layer begins.
+            layer(residuals, batch, tap if draft and number - 1 in draft.tapped_layers else None)
             yield
 
         hidden = []
-        for tile, (streams, update), means in zip(batch.tiles, carried, tapped, strict=True):
+        for tile, (streams, update), means in zip(batch.tiles, residuals, tapped, strict=True):
             streams, x = self._kernels.hyper_connect(streams, update, self._to_head)
             hidden.append(x)
             if draft:
