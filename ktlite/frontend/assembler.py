@@ -49,7 +49,8 @@ class Assembler:
         self._cached_tokens = 0
 
     def echo(self, first: Output) -> Echo:
-        prompt, tokens = self._job.request.prompt, self._job.generate.prompt
+        prompt = self._job.request.prompt
+        tokens = self._job.generate.prompt
         if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
             text = prompt.content
         else:
@@ -57,7 +58,7 @@ class Assembler:
         if not self._job.generate.prompt_logprobs:
             return Echo(text)
         scored = map(self._logprobs, tokens[1:], first.prompt_logprobs)
-        return Echo(text, (Logprobs(Candidate(self._piece(tokens[0]), None)), *scored))
+        return Echo(text, (Logprobs(Candidate(self._token_bytes(tokens[0]), None)), *scored))
 
     def events(self, output: Output) -> Iterator[Event]:
         """A `Finish` is the last, and comes before the scheduler's own ending if a stop string matches."""
@@ -85,11 +86,11 @@ class Assembler:
             return "", ""
         if self._parser is None:
             return self._release("", self._detokenizer.push(token))
-        self._reasoning_tokens += self._parser.in_reasoning
+        if self._parser.in_reasoning:
+            self._reasoning_tokens += 1
         marker = self._parser.markers.get(token)
-        return self._release(
-            *self._parser.push(self._detokenizer.flush() + marker if marker else self._detokenizer.push(token))
-        )
+        text = self._detokenizer.flush() + marker if marker else self._detokenizer.push(token)
+        return self._release(*self._parser.push(text))
 
     def _release(self, reasoning: str, text: str) -> tuple[str, str]:
         if text and len(self._tokens) > self._job.generate.min_tokens:
@@ -99,9 +100,13 @@ class Assembler:
         return reasoning, text
 
     def _end(self, cut_off: bool) -> Iterator[Event]:
-        reasoning, text = "", self._detokenizer.flush()
+        reasoning = ""
+        text = self._detokenizer.flush()
         if self._parser:
-            reasoning, text = map(str.__add__, self._parser.push(text), self._parser.finish(cut_off))
+            reasoning, text = self._parser.push(text)
+            held_reasoning, held_text = self._parser.finish(cut_off)
+            reasoning += held_reasoning
+            text += held_text
         reasoning, text = self._release(reasoning, text)
         stop_string = self._stops.found
         if not stop_string:
@@ -112,12 +117,15 @@ class Assembler:
         if stop_string:
             yield self._finish("stop", stop_string)
             return
-        calls = self._settle_calls(cut_off)
+        calls = self._deliver_calls(cut_off)
         for call in calls:
             yield from (CallStart(call.id, call.name), CallArguments(call.arguments))
-        yield self._finish("length" if cut_off else "tool_calls" if calls else "stop")
+        if cut_off:
+            yield self._finish("length")
+        else:
+            yield self._finish("tool_calls" if calls else "stop")
 
-    def _settle_calls(self, cut_off: bool) -> Sequence[ToolCall]:
+    def _deliver_calls(self, cut_off: bool) -> Sequence[ToolCall]:
         """Gives the calls their ids, and remembers the reply before any client can send it back."""
         conversation = self._job.request.prompt
         if self._parser is None or not isinstance(conversation, Conversation):
@@ -129,7 +137,8 @@ class Assembler:
             for call in kept
         )
         if not cut_off and not conversation.continue_final_message and len(kept) == len(self._parser.calls):
-            reasoning, text = "".join(self._reasoning), "".join(self._text)
+            reasoning = "".join(self._reasoning)
+            text = "".join(self._text)
             reply = Message(role="assistant", content=text, reasoning=reasoning, tool_calls=calls)
             self._replays.remember(conversation.messages[-1], reply, self._tokens[:-1], self._job.starts_in_reasoning)
         return calls
@@ -144,9 +153,9 @@ class Assembler:
         return Finish(reason=reason, usage=usage, stop_string=stop_string)
 
     def _logprobs(self, token: int, scores: Logprob) -> Logprobs:
-        top = tuple(Candidate(self._piece(other), logprob) for other, logprob in scores.top)
-        return Logprobs(Candidate(self._piece(token), scores.chosen), top)
+        top = tuple(Candidate(self._token_bytes(other), logprob) for other, logprob in scores.top)
+        return Logprobs(Candidate(self._token_bytes(token), scores.chosen), top)
 
-    def _piece(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """Never empty, because completions key their alternatives by it."""
         return (self._tokenizer and self._tokenizer.token_bytes(token)) or f"token_id:{token}".encode()

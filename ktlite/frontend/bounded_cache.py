@@ -32,4 +32,5 @@ class BoundedCache(Generic[Key, Value]):
             self._entries[key] = (value, content_bytes + _ENTRY_BYTES)
             self._room -= content_bytes + _ENTRY_BYTES
             while self._room < 0:
-                self._room += self._entries.popitem(last=False)[1][1]
+                _, (_, size) = self._entries.popitem(last=False)
+                self._room += size

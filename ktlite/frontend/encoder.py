@@ -1,11 +1,11 @@
-"""Tokenizes a prompt piece by piece, so that an agent's next turn pays only for its new text."""
+"""Tokenizes a prompt segment by segment, so that an agent's next turn pays only for its new text."""
 
 import sys
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from ktlite.family.chat.chat_format import Piece
+from ktlite.family.chat.chat_format import Segment
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.bounded_cache import BoundedCache
 from ktlite.server.backend import ContextOverflow
@@ -21,28 +21,28 @@ class PieceEncoder:
         self._tokenizer = tokenizer
         self._cache: BoundedCache[str, Sequence[int]] = BoundedCache(cache_bytes)
 
-    def encode(self, pieces: Iterable[Piece]) -> list[int]:
-        merged = _merge_texts(pieces)
-        known = {piece: self._cache.get(piece) for piece in merged if isinstance(piece, str)}
+    def encode(self, segments: Iterable[Segment]) -> list[int]:
+        merged = _merge_texts(segments)
+        known = {segment: self._cache.get(segment) for segment in merged if isinstance(segment, str)}
         new = [text for text, ids in known.items() if ids is None]
         for text, ids in zip(new, self._tokenizer.encode_plain(new), strict=True):
             known[text] = packed = array("i", ids)
             self._cache.add(text, packed, sys.getsizeof(text) + sys.getsizeof(packed))
         tokens: list[int] = []
-        for piece in merged:
-            if isinstance(piece, int):
-                tokens.append(piece)
+        for segment in merged:
+            if isinstance(segment, int):
+                tokens.append(segment)
             else:
-                tokens += (known[piece] or ()) if isinstance(piece, str) else piece
+                tokens += (known[segment] or ()) if isinstance(segment, str) else segment
         return tokens
 
 
-def refuse_huge(tokenizer: Tokenizer, pieces: Iterable[Piece], max_model_len: int) -> None:
+def refuse_huge(tokenizer: Tokenizer, segments: Iterable[Segment], max_model_len: int) -> None:
     """Refuses text that is far too long from a sample of it, since counting all would take seconds and gigabytes.
 
     The count in the error is then an estimate. A prompt that passes here may still be too long.
     """
-    texts = [piece for piece in pieces if isinstance(piece, str)]
+    texts = [segment for segment in segments if isinstance(segment, str)]
     if sum(map(len, texts)) <= max(_SUSPECT_CHARACTERS_PER_TOKEN * max_model_len, 4 * _SLICE):
         return
     text = "".join(texts)
@@ -53,9 +53,9 @@ def refuse_huge(tokenizer: Tokenizer, pieces: Iterable[Piece], max_model_len: in
             raise ContextOverflow(count * len(text) // end, max_model_len)
 
 
-def _merge_texts(pieces: Iterable[Piece]) -> list[Piece]:
-    merged: list[Piece] = []
-    for are_texts, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+def _merge_texts(segments: Iterable[Segment]) -> list[Segment]:
+    merged: list[Segment] = []
+    for are_texts, run in groupby(segments, lambda segment: isinstance(segment, str)):
         if are_texts:
             merged.append("".join(map(str, run)))
         else:

@@ -15,7 +15,7 @@ from ktlite.family.chat.reply import ReplySyntax
 from ktlite.server.backend import Conversation, Message, Tool
 
 # Text, in which nothing becomes a control token; one control token; or tokens as they were sampled.
-Piece = str | int | Sequence[int]
+Segment = str | int | Sequence[int]
 
 # For each callable tool, what its arguments must fit. None allows any.
 Schemas = dict[str, Mapping[str, Any] | None]
@@ -33,8 +33,8 @@ class Sampled:
 class Rendered:
     """Adjacent texts are tokenized as one, but the head and the turns are tokenized apart."""
 
-    head: list[Piece]  # the system text and tools, which other conversations are likely to share
-    turns: list[Piece]
+    head: list[Segment]  # the system text and tools, which other conversations are likely to share
+    turns: list[Segment]
     ends_in_reasoning: bool = False
 
 

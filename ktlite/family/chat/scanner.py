@@ -1,11 +1,11 @@
-"""Watches a stream of text for any of several strings."""
+"""Searches a stream of text for any of several strings."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
 
 
 class Scanner:
-    """Finds the needle that ends first, and the longest of those, however the stream is cut into pieces."""
+    """Finds the needle that ends first, and the longest of those, however the stream is cut."""
 
     def __init__(self, needles: Iterable[str]) -> None:
         self._needles = sorted(set(needles))
@@ -24,7 +24,9 @@ class Scanner:
         return text[:free]
 
     def flush(self) -> str:
-        held, self._held, self.found = self._held, "", None
+        held = self._held
+        self._held = ""
+        self.found = None
         return held
 
     def _first_possible_start(self, text: str) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby, takewhile
 
 from ktlite.checkpoint import Checkpoint
-from ktlite.family.chat.chat_format import ChatFormat, Piece, Rendered, Sampled, Schemas, in_call_order, shown_text
+from ktlite.family.chat.chat_format import ChatFormat, Rendered, Sampled, Schemas, Segment, in_call_order, shown_text
 from ktlite.family.chat.lark import Lark
 from ktlite.family.chat.reply import ReplySyntax
 from ktlite.family.chat.tokenizer import Tokenizer
@@ -12,9 +12,12 @@ from ktlite.models.deepseek_v4 import dsml, dsml_reader
 from ktlite.models.deepseek_v4.chat_head import write_head
 from ktlite.server.backend import Conversation, Effort, Message
 
-_BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-_USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
-_THINK, _END_THINK = "<think>", "</think>"
+_BOS = "<｜begin▁of▁sentence｜>"
+_EOS = "<｜end▁of▁sentence｜>"
+_USER = "<｜User｜>"
+_ASSISTANT = "<｜Assistant｜>"
+_THINK = "<think>"
+_END_THINK = "</think>"
 
 # The first release has a text for its highest effort only, which later releases use for "high".
 _FIRST_RELEASE_EFFORTS: dict[Effort, Effort] = {"low": "low", "high": "low", "max": "high"}
@@ -61,7 +64,7 @@ class V4Chat:
 
     def _turns(
         self, conversation: Conversation, first: int, thinking: bool, sampled: Mapping[int, Sampled]
-    ) -> Iterator[Piece]:
+    ) -> Iterator[Segment]:
         messages = in_call_order(conversation.messages)
         last_user = max((index for index, message in enumerate(messages) if _is_users(message)), default=-1)
         for from_user, run in groupby(range(first, len(messages)), lambda index: _is_users(messages[index])):
@@ -76,7 +79,7 @@ class V4Chat:
                 keeps_reasoning = thinking and (bool(conversation.tools) or index > last_user)
                 yield from self._assistant_turn(message, keeps_reasoning, sampled.get(index))
 
-    def _assistant_turn(self, message: Message, keeps_reasoning: bool, sampled: Sampled | None) -> Iterator[Piece]:
+    def _assistant_turn(self, message: Message, keeps_reasoning: bool, sampled: Sampled | None) -> Iterator[Segment]:
         yield from self._open_reply(keeps_reasoning)
         if sampled and sampled.began_in_reasoning == keeps_reasoning:
             yield sampled.tokens

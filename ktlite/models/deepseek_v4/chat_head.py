@@ -9,11 +9,14 @@ from collections.abc import Mapping, Sequence
 
 import deepseek_recipe as recipe
 
-from ktlite.family.chat.chat_format import Piece, list_tools
+from ktlite.family.chat.chat_format import Segment, list_tools
 from ktlite.family.chat.json_text import to_json
 from ktlite.server.backend import Effort, ResponseFormat, Tool
 
-_SYSTEM, _TOOL, _SCHEMA, _USER = "@system@", "@tool@", "@schema@", "@user@"
+_SYSTEM = "@system@"
+_TOOL = "@tool@"
+_SCHEMA = "@schema@"
+_USER = "@user@"
 _SLOT = re.compile(rf'({_SYSTEM})|^.*({_TOOL}).*$|\{{"({_SCHEMA})".*\}}', re.MULTILINE)
 
 
@@ -23,7 +26,7 @@ def write_head(
     response_format: ResponseFormat | None,
     effort: Effort,
     controls: Mapping[str, int],
-) -> list[Piece]:
+) -> list[Segment]:
     schema = response_format.schema if response_format else None
     outline = recipe.Conversation(
         [recipe.SystemMessage(_SYSTEM), recipe.UserMessage(_USER)],
@@ -35,12 +38,12 @@ def write_head(
     rendered = recipe.DeepseekV4Encoding().render_conversation(outline)
     fillings = {_SYSTEM: system, _TOOL: list_tools(tools), _SCHEMA: to_json(schema)}
     user_text = rendered.prompt.index(_USER)
-    pieces: list[Piece] = []
+    segments: list[Segment] = []
     position = 0
     for start, end in rendered.special_ranges:
-        pieces.append(_SLOT.sub(lambda slot: fillings[slot[slot.lastindex or 0]], rendered.prompt[position:start]))
+        segments.append(_SLOT.sub(lambda slot: fillings[slot[slot.lastindex or 0]], rendered.prompt[position:start]))
         if end == user_text:
             break
-        pieces.append(controls[rendered.prompt[start:end]])
+        segments.append(controls[rendered.prompt[start:end]])
         position = end
-    return pieces
+    return segments

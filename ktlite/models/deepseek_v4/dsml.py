@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ktlite.family.chat.calls import properties, required_names
-from ktlite.family.chat.chat_format import Piece, Schemas
+from ktlite.family.chat.chat_format import Schemas, Segment
 from ktlite.family.chat.json_text import from_json, to_json
 from ktlite.family.chat.lark import Lark, control, literal, one_of
 from ktlite.server.backend import ToolCall
@@ -28,7 +28,7 @@ _DOCUMENT_KEYWORDS = {"$defs", "definitions", "$schema", "$id"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
 
-def write_calls(calls: Sequence[ToolCall], dsml: int) -> Iterator[Piece]:
+def write_calls(calls: Sequence[ToolCall], dsml: int) -> Iterator[Segment]:
     yield from (CALLS_LEAD, dsml, "tool_calls>\n")
     for call in calls:
         arguments = from_json(call.arguments.strip() or "{}")
@@ -50,7 +50,8 @@ class CallGrammar:
 
     def block(self, schemas: Schemas, parallel: bool, after_text: bool) -> str:
         invokes = one_of(self._invoke(name, schema) for name, schema in schemas.items())
-        calls = f"{self._lark.rule(literal('<'), self._dsml, invokes)}{'+' if parallel else ''}"
+        call = self._lark.rule(literal("<"), self._dsml, invokes)
+        calls = f"{call}+" if parallel else call
         lead = self._lark.any_text(CALLS_LEAD) if after_text else literal(CALLS_LEAD)
         closing = self._lark.rule(literal("</"), self._dsml, literal("tool_calls>"))
         return self._lark.rule(lead, self._dsml, literal("tool_calls>\n"), calls, closing)

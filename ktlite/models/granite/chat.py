@@ -1,6 +1,5 @@
 """Granite's chat format: the checkpoint's own template, which leaves it to us to write calls into a message."""
 
-import json
 from collections.abc import Mapping
 
 from ktlite.checkpoint import Checkpoint
@@ -13,7 +12,6 @@ from ktlite.family.chat.chat_format import (
     in_call_order,
     shown_text,
 )
-from ktlite.family.chat.json_text import to_json
 from ktlite.family.chat.lark import Lark
 from ktlite.family.chat.reply import ReplySyntax
 from ktlite.family.chat.template import ChatTemplate, Slots
@@ -45,9 +43,11 @@ class GraniteChat:
             {"role": self._roles.get(message.role, message.role), "content": _content(message, sampled.get(at), slots)}
             for at, message in enumerate(in_call_order(conversation.messages))
         ]
-        head_end, prompt_end = slots.hold(""), slots.hold("")
+        head_end = slots.hold("")
+        prompt_end = slots.hold("")
         if first_turn := next((message for message in messages if message["role"] != "system"), None):
-            first_turn["content"] = head_end + first_turn["content"]
+            words = first_turn["content"].lstrip()  # a template may trim what precedes them
+            first_turn["content"] = first_turn["content"].removesuffix(words) + head_end + words
         if conversation.continue_final_message:
             messages[-1]["content"] += prompt_end
         tools = [
@@ -55,12 +55,12 @@ class GraniteChat:
         ]
         prompt = self._template.render(
             messages=messages,
-            tools=json.loads(slots.shield(to_json(tools))) or None,
+            tools=slots.shield(tools) or None,
             add_generation_prompt=not conversation.continue_final_message,
         ).partition(prompt_end)[0]
         # The cut is made at a control token, where it cannot change how the text is tokenized.
         cut = max(0, prompt.rfind("<|start_of_role|>", 0, max(0, prompt.find(head_end))))
-        return Rendered(slots.pieces(prompt[:cut]), slots.pieces(prompt[cut:]))
+        return Rendered(slots.segments(prompt[:cut]), slots.segments(prompt[cut:]))
 
     def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:
         return calls.call_grammar(lark, self.syntax.call_token, schemas, parallel, after_text)

@@ -1,5 +1,6 @@
 import pytest
 
+from ktlite.checkpoint import open_checkpoint
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.encoder import PieceEncoder, refuse_huge
 from ktlite.server.backend import ContextOverflow
@@ -8,7 +9,7 @@ from tests.ktlite.family.chat.checkpoints import small_v4
 
 class Recording(Tokenizer):
     def __init__(self, folder):
-        super().__init__(folder)
+        super().__init__(open_checkpoint(folder).tokenizer())
         self.seen = []
 
     def encode_plain(self, texts):
