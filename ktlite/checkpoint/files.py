@@ -11,6 +11,7 @@ import msgspec
 
 from ktlite.errors import CheckpointError
 
+CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 
 _LFS_POINTER = b"version https://git-lfs"

@@ -8,10 +8,9 @@ from typing import Any
 
 import msgspec
 
-from ktlite.checkpoint.files import INDEX, damaged, names_in, read_json
+from ktlite.checkpoint.files import CONFIG, INDEX, damaged, names_in, read_json
 from ktlite.errors import CheckpointError
 
-CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 
 _USE_RELEASE = "Use the publisher's safetensors release."
