@@ -25,13 +25,17 @@ class _Bench(click.Group):
 def _counts(text: str) -> list[int]:
     words = [word.strip() for word in text.split(",")]
     if not all(word.isdecimal() and int(word) for word in words):
-        raise ValueError(f"{text!r} is not a list of positive numbers, such as 1,8.")
+        raise click.BadParameter(f"{text!r} is not a list of positive numbers, such as 1,8.")
     return list(dict.fromkeys(map(int, words)))
 
 
 def _fields(text: str) -> dict[str, Any]:
-    if not isinstance(fields := json.loads(text), dict):
-        raise ValueError(f"{text!r} is not a JSON object.")
+    try:
+        fields = json.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{text!r} is not JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise click.BadParameter(f"{text!r} is not a JSON object.")
     return fields
 
 
@@ -39,9 +43,11 @@ def _text(file: str) -> str:
     try:
         text = Path(file).read_text("utf-8-sig")
     except OSError as error:
-        raise ValueError(error) from None
+        raise click.BadParameter(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeError:
+        raise click.BadParameter(f"{file} is not text in UTF-8. Save it as UTF-8.") from None
     if not text.strip():
-        raise ValueError(f"{file} is empty.")
+        raise click.BadParameter(f"{file} is empty.")
     return text
 
 
@@ -136,7 +142,7 @@ def engine(config: Path | None, **flags: Any) -> None:
 @command.command()
 @click.argument("folder", type=Path)
 @click.option("--width", type=click.Choice(["flash", "pro", "tiny"]), default="flash", show_default=True)
-@click.option("--layers", type=int, metavar="N", help="Default: all. A layer takes 3.6 GB in flash and 13.9 GB in pro.")
+@click.option("--layers", type=int, metavar="N", help="Default: all. A layer takes 3.3 GB in flash and 12.9 GB in pro.")
 @click.option("--experts", type=int, metavar="N", help="In each layer. Default: as many as the real model has.")
 @click.option(
     "--pattern",
@@ -146,7 +152,7 @@ def engine(config: Path | None, **flags: Any) -> None:
 @click.option("--trace", type=Path, metavar="FILE", help="Replay this routing, an .npz file, and not a generated one.")
 @click.option("--draft", type=click.Choice(["mtp", "dspark"]), help="Add this draft head's one or three blocks.")
 @click.option("--draft-accuracy", default=0.8, show_default=True, metavar="SHARE", help="How often a draft is right.")
-@click.option("--sparse", is_flag=True, help="Leave the routed experts' codes as holes, so that flash takes 18 GB.")
+@click.option("--sparse", is_flag=True, help="Leave the routed experts' codes as holes, so that flash takes 17 GB.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 def checkpoint(folder: Path, **choices: Any) -> None:
     """Write a synthetic DeepSeek-V4 checkpoint to FOLDER. It counts: "w500 w501" goes on "w502"."""

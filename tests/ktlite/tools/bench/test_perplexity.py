@@ -44,6 +44,8 @@ def test_what_cannot_be_scored(tmp_path):
     (tmp_path / "text").write_text("a")
     with other_server(bytes_model) as url:
         assert "at least two tokens" in str(perplexity(url, "--text", tmp_path / "text").exception)
+        (tmp_path / "text").write_text("Some words", "utf-16")
+        assert "not text in UTF-8" in perplexity(url, "--text", tmp_path / "text").stderr
     only_the_reply = {"tokens": [1, 2, 3], "choices": [{"logprobs": {"token_logprobs": [-1]}}]}
     with other_server(lambda body: only_the_reply) as url:
         assert "does not give a prompt's log-probabilities" in str(perplexity(url).exception)
