@@ -5,18 +5,17 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import tokenizers
 
 from ktlite.checkpoint.files import damaged, unreadable
+from ktlite.checkpoint.settings import Settings, read_settings
 from ktlite.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
-
-Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 
 class Expected(NamedTuple):
@@ -65,13 +64,8 @@ class Checkpoint(ABC):
     def chat_template(self) -> Template | None: ...
 
     def settings(self, kind: type[Settings]) -> Settings:
-        """The config, as a family's typed view of it."""
-        try:
-            return msgspec.convert(self.config, kind)
-        except msgspec.ValidationError as error:
-            raise CheckpointError(
-                f"{self.config_origin} does not describe a model that ktlite runs: {error}. Use the publisher's own."
-            ) from error
+        """The config, as a family's typed view of it. A key that the view does not account for is refused."""
+        return read_settings(self.config, kind, self.config_origin)
 
     def verify(self, expected: Mapping[str, Expected], skipped: tuple[str, ...] = ()) -> None:
         """Every tensor must be accounted for: expected, or under one of the `skipped` prefixes."""

@@ -20,7 +20,7 @@ from ktlite.family.chat.constraint import Constraints
 from ktlite.family.contract import PRECISIONS, Architecture, Numerics
 from ktlite.family.state import State
 from ktlite.messages import Ready
-from ktlite.models import family_module
+from ktlite.models import check_config, family_module
 from ktlite.plan import Plan, make_plan
 from ktlite.plan.device import DeviceSizes
 from ktlite.plan.machine import CUDA_RUNTIME, GB
@@ -30,6 +30,7 @@ _STATE_VERSION = 1  # of the bytes in pages and snapshots; a cache folder from a
 
 
 def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
+    check_config(checkpoint)
     return family_module(checkpoint.config, "model").describe(checkpoint, config.speculate)
 
 

@@ -14,14 +14,17 @@ from ktlite.config import Config
 from ktlite.engine import rehearsal
 from ktlite.errors import ConfigError, KtliteError
 from ktlite.launch.sockets import socket_folder
-from ktlite.models import family_of
+from ktlite.models import check_config, family_of
 
 
 def obtain_model(config: Config) -> Path:
     if config.cache_dir and os.path.isfile(cache := Path(config.cache_dir).expanduser()):  # noqa: PTH113 (never raises)
         raise ConfigError(f"The cache folder {cache} is a file. Name a folder, or a path that does not exist yet.")
     folder = locate(config.model, family_of, before_weights=partial(_rehearse, config))
-    _ = open_checkpoint(folder).tensors  # a broken file need not wait for torch to be imported
+    # A broken file need not wait for torch to be imported.
+    checkpoint = open_checkpoint(folder)
+    check_config(checkpoint)
+    _ = checkpoint.tensors
     return folder
 
 

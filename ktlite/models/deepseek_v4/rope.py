@@ -11,8 +11,8 @@ from ktlite.models.deepseek_v4.config import Config
 def rotary_frequencies(config: Config, ratio: int) -> Tensor:
     """Layers that compress have their own base and YaRN, which changes frequencies only, at every length."""
     channels = config.qk_rope_head_dim
-    yarn = config.rope_scaling
-    base = config.compress_rope_theta if ratio else config.rope_theta
+    yarn = config.rope.yarn
+    base = config.rope.compress_base if ratio else config.rope.window_base
     frequencies = 1 / base ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
     if not ratio or yarn is None:
         return frequencies
