@@ -7,15 +7,16 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, HfFileMetadata, get_hf_file_metadata, hf_hub_url, snapshot_download
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
 from ktlite.checkpoint.files import INDEX, names_in
+from ktlite.checkpoint.hub_cache import CachedModel
 from ktlite.checkpoint.safetensors.folder import CONFIG, read_index, refuse_other_formats, weight_files
-from ktlite.checkpoint.safetensors.headers import LONGEST_HEADER, find_tensors
+from ktlite.checkpoint.safetensors.headers import LONGEST_HEADER
 from ktlite.checkpoint.safetensors.template import NAMED_TEMPLATES
 from ktlite.errors import CheckpointError
 
@@ -31,24 +32,27 @@ Check = Callable[[Path], Path]  # gets the folder once it has its config, and ma
 
 def fetch(model: str, check: Check, before_weights: Callable[[], None]) -> Path:
     """A whole copy in the cache is used as it is: it needs no network, and a new revision never arrives unasked."""
-    if folder := _cached(model):
+    cache = CachedModel(model)
+    cache.remove_orphans()
+    if folder := cache.whole_snapshot():
         log.info("Using %s from %s", model, folder)
         return check(folder)
     log.info("Fetching %s from Hugging Face", model)
-    folder, weights = _fetch_settings(model, check, _SETTINGS)
-    if lacking := [name for name in weights if not (folder / name).exists()]:
-        _require_room(model, folder, lacking)
+    folder, settings, weights = _fetch_settings(model, check, _SETTINGS)
+    if needed := _bytes_to_fetch(model, [name for name in weights if not (folder / name).exists()]):
+        _require_room(model, folder, needed)
         before_weights()
-    return _download(model, weights)
+    # The settings are named again, in case a commit has arrived meanwhile.
+    return check(_download(model, settings + weights))
 
 
 @contextmanager
 def fetch_headers(model: str, check: Check) -> Iterator[Path]:
     """The whole copy in the cache, or one that lasts for the block and whose weights are holes."""
-    if folder := _cached(model):
+    if folder := CachedModel(model).whole_snapshot():
         yield check(folder)
         return
-    folder, weights = _fetch_settings(model, check, (CONFIG, INDEX))
+    folder, _, weights = _fetch_settings(model, check, (CONFIG, INDEX))
     with tempfile.TemporaryDirectory(prefix="ktlite-") as hollow:
         for name in {CONFIG, INDEX}.intersection(names_in(folder)):
             Path(hollow, name).symlink_to(folder / name)
@@ -60,8 +64,8 @@ def fetch_headers(model: str, check: Check) -> Iterator[Path]:
             raise CheckpointError(str(error).replace(hollow, model)) from error
 
 
-def _fetch_settings(model: str, check: Check, endings: tuple[str, ...]) -> tuple[Path, list[str]]:
-    """The folder that they went to, and the names of the weight files that they call for."""
+def _fetch_settings(model: str, check: Check, endings: tuple[str, ...]) -> tuple[Path, list[str], list[str]]:
+    """The folder that they went to, their names, and those of the weight files that they call for."""
     with _explained(model):
         names = [file.rfilename for file in HfApi().model_info(model, timeout=_TIMEOUT_S).siblings or []]
     if CONFIG not in names:
@@ -69,12 +73,13 @@ def _fetch_settings(model: str, check: Check, endings: tuple[str, ...]) -> tuple
         raise CheckpointError(f"{model} has no {CONFIG}. Use the publisher's own repository.")
     top_level = [name for name in names if "/" not in name]
     templates = [name for name in names if name.startswith(f"{NAMED_TEMPLATES}/")]
-    folder = check(_download(model, [name for name in top_level + templates if name.endswith(endings)]))
+    settings = [name for name in top_level + templates if name.endswith(endings)]
+    folder = check(_download(model, settings))
     weights = weight_files(Path(model), top_level, read_index(folder))
     refuse_other_formats(Path(model), weights)
     if absent := [name for name in weights if name not in names]:
         raise CheckpointError(f"{model} lacks its file {absent[0]}. Use the publisher's own repository.")
-    return folder, weights
+    return folder, settings, weights
 
 
 def _write_header(model: str, name: str, file: Path) -> None:
@@ -84,7 +89,7 @@ def _write_header(model: str, name: str, file: Path) -> None:
         start = _read_start(model, name, 8 + length)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(start)
-    os.truncate(file, _size(model, name))
+    os.truncate(file, _metadata(model, name).size or 0)
 
 
 def _read_start(model: str, name: str, size: int) -> bytearray:
@@ -100,27 +105,24 @@ def _read_start(model: str, name: str, size: int) -> bytearray:
     return start
 
 
-def _size(model: str, name: str) -> int:
+def _metadata(model: str, name: str) -> HfFileMetadata:
     """Not every mirror's listing has sizes."""
-    return get_hf_file_metadata(hf_hub_url(model, name), timeout=_TIMEOUT_S, retry_on_errors=True).size or 0
-
-
-def _cached(model: str) -> Path | None:
-    with suppress(OSError, ValueError, CheckpointError):
-        folder = Path(snapshot_download(model, allow_patterns=[CONFIG, "tokenizer*.json"], local_files_only=True))
-        find_tensors(folder)
-        return folder
-    return None
+    return get_hf_file_metadata(hf_hub_url(model, name), timeout=_TIMEOUT_S, retry_on_errors=True)
 
 
 def _download(model: str, names: list[str]) -> Path:
-    with _explained(model):
+    with _explained(model), CachedModel(model).leaving_no_parts():
         return Path(snapshot_download(model, allow_patterns=[glob.escape(name) for name in names]))
 
 
-def _require_room(model: str, folder: Path, names: list[str]) -> None:
+def _bytes_to_fetch(model: str, names: list[str]) -> int:
     with _explained(model):
-        needed = sum(_size(model, name) for name in names)
+        files = [_metadata(model, name) for name in names]
+    cache = CachedModel(model)
+    return sum(file.size or 0 for file in files if not cache.has_blob(file.etag))
+
+
+def _require_room(model: str, folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise CheckpointError(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-MODEL, COMMIT = "owner/model", "c" * 40
+MODEL = "owner/model"
 
 
 class Hub(ThreadingHTTPServer):
@@ -15,7 +15,10 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        self.requests, self.downloads, self.range_ends = 0, [], []
+        self.commit = "c" * 40
+        self.requests = 0
+        self.downloads = []
+        self.range_ends = []
         self.fail_once = set()  # of requests, by method and file
         self.weights_flow = threading.Event()  # cleared, a download of weights stalls
         self.weights_flow.set()
@@ -43,7 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
             sizes = {name: (len(data), _hash(data)) for name, data in hub.files.items()}
             self._json([{"type": "file", "path": name, "size": n, "oid": oid} for name, (n, oid) in sizes.items()])
         elif path.startswith(f"/api/models/{MODEL}"):
-            self._json({"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]})
+            self._json({"id": MODEL, "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]})
         elif path.startswith(f"/{MODEL}/resolve/") and (name := path.split("/", 5)[5]) in hub.files:
             self._file(name, hub.files[name])
         else:
@@ -60,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.fail_once.remove((self.command, name))
             self._head(503, {}, 0)
             return
-        self._head(200, {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": COMMIT}, len(data))
+        self._head(200, {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": self.server.commit}, len(data))
         if self.command == "GET" and "Range" in self.headers:  # a header is wanted, and like some mirrors it sends all
             self.server.range_ends.append(int(self.headers["Range"].partition("-")[2]))
             self.wfile.write(data)

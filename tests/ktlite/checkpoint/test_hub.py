@@ -1,10 +1,17 @@
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
+from ktlite.checkpoint.hub_cache import CachedModel
 from ktlite.checkpoint.locate import locate
 from ktlite.config import Config
 from ktlite.engine.headers import describe_without_weights
@@ -121,3 +128,91 @@ def test_a_wrong_name_and_a_dead_connection(hub):
     hub.server_close()
     with pytest.raises(CheckpointError, match=r"did not deliver it: .*refused.*the connection"):
         locate(MODEL)
+
+
+def commit_upstream(hub, **files):
+    """Then another program asks for one file, which moves the cache's `main` to a snapshot without weights."""
+    hub.commit = "d" * 40
+    hub.files |= files
+    hf_hub_download(MODEL, "config.json")
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("changed", ["README.md", SHARD])
+def test_a_whole_copy_is_used_after_any_commit(hub, v4_folder, monkeypatch, offline, changed):
+    folder = locate(MODEL)
+    commit_upstream(hub, **{changed: b"new"})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    hub.requests = 0
+    assert (locate(MODEL), experts_of(MODEL), hub.requests) == (folder, experts_of(v4_folder), 0)
+
+
+def test_a_newer_commit_is_used_once_it_is_whole(hub):
+    locate(MODEL)
+    commit_upstream(hub)
+    for name in hub.files.keys() - {"tokenizer.json"}:
+        hf_hub_download(MODEL, name)
+    assert locate(MODEL).name == "c" * 40
+    hf_hub_download(MODEL, "tokenizer.json")
+    assert locate(MODEL).name == "d" * 40
+
+
+def test_another_branch_does_not_stand_in_for_main(hub):
+    refs = locate(MODEL).parents[1] / "refs"
+    (refs / "main").rename(refs / "pruned")
+    commit_upstream(hub)
+    assert locate(MODEL).name == "d" * 40
+
+
+def test_only_what_a_commit_lacks_needs_room(hub, v4_folder, monkeypatch):
+    (locate(MODEL) / SHARD).resolve().unlink()
+    commit_upstream(hub)
+    hub.downloads.clear()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=len(hub.files[SHARD])))
+    assert contents(locate(MODEL)) == contents(v4_folder)
+    assert hub.downloads == [SHARD]
+
+
+def test_named_templates_are_fetched(hub):
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"x"
+    assert (locate(MODEL) / "additional_chat_templates/tool_use.jinja").read_text() == "x"
+
+
+def parts_in(cache):
+    return set(cache.rglob("*.incomplete"))
+
+
+@contextmanager
+def stalled_download(hub, cache):
+    """Another process, which takes Ctrl-C as `ktlite serve` does, and has begun all four shards."""
+    code = "import signal, ktlite.checkpoint.locate as l; signal.signal(2, signal.SIG_DFL); l.locate('owner/model')"
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
+    settings |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    hub.weights_flow.clear()
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | settings) as process:
+        try:
+            while len(weights_fetched(hub)) < 4:
+                assert process.poll() is None
+                time.sleep(0.02)
+            yield process
+        finally:
+            process.kill()
+            hub.weights_flow.set()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_download_leaves_no_parts(hub, tmp_path, number):
+    with stalled_download(hub, tmp_path) as process:
+        assert len(parts_in(tmp_path)) == 4
+        process.send_signal(number)
+        assert (process.wait(), parts_in(tmp_path)) == (-number, set())
+
+
+def test_parts_are_kept_while_their_download_lives_and_removed_after_it_is_killed(hub, tmp_path):
+    with stalled_download(hub, tmp_path) as process:
+        CachedModel(MODEL).remove_orphans()
+        process.kill()
+        process.wait()
+    assert len(parts_in(tmp_path)) == 4
+    locate(MODEL)
+    assert not parts_in(tmp_path)
