@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +12,15 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from ktlite.checkpoint.files import damaged, unreadable
+from ktlite.checkpoint.checksums import check_downloads
+from ktlite.checkpoint.files import Stamp, damaged, unchanged
+from ktlite.checkpoint.holes import has_hole, lacks_scales
 from ktlite.checkpoint.settings import Settings, read_settings
 from ktlite.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
+
+_LARGE_BYTES = 1 << 20
 
 
 class Expected(NamedTuple):
@@ -31,6 +36,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     size: int
+    stamp: Stamp  # of the file, from before its header was read
 
 
 class Template(NamedTuple):
@@ -46,6 +52,7 @@ class Checkpoint(ABC):
     config: dict[str, Any]  # under transformers' keys, whatever the files call them
     config_origin: Path  # the file to name in a message about the config
     generation_origin: Path  # and about `generation_config`
+    checksums: Mapping[Path, str] = {}  # the SHA-256 of each file that `check_downloads` proved to be the publisher's
 
     @property
     @abstractmethod
@@ -62,6 +69,15 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def chat_template(self) -> Template | None: ...
+
+    @property
+    def weight_files(self) -> dict[Path, Stamp]:
+        stamps = {stored.file: stored.stamp for stored in self.tensors.values()}
+        return dict(sorted(stamps.items()))
+
+    def check_downloads(self) -> None:
+        """Holds the files against their publisher's checksums, if there are any. The first time, it reads them all."""
+        self.checksums = check_downloads(self.weight_files)
 
     def settings(self, kind: type[Settings]) -> Settings:
         """The config, as a family's typed view of it. A key that the view does not account for is refused."""
@@ -88,7 +104,32 @@ class Checkpoint(ABC):
         """A tensor's bytes in its shape, the last axis counted in bytes; or those of one `index` of its first axis.
 
         Reading, where mapping would do, keeps the files out of the process's memory and gives aligned data.
+        Any thread may call this. It refuses a file that has changed, or that has a hole and no checksum.
         """
+        data = self._read_unchecked(name, index)
+        file = self.tensors[name].file
+        if file not in self.checksums and self._has_hole(name, index, data):
+            raise damaged(file, f"is damaged or not fully downloaded: it has a hole of zeros in {name}")
+        return data
+
+    def identity(self) -> str:
+        """Changes when the config or a weight file does."""
+        files = sorted({stored.file for stored in self.tensors.values()})
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return hashlib.sha256(msgspec.json.encode([self.config, stamps], order="sorted")).hexdigest()
+
+    def _has_hole(self, name: str, index: int | None, data: np.ndarray) -> bool:
+        codes = name.removesuffix("scale") + "weight"
+        may_lack_scales = self.tensors[name].dtype == "F8_E8M0" and codes in self.tensors and data.min() == 0
+        if may_lack_scales and lacks_scales(data, self._read_unchecked(codes, index)):
+            return True
+        return has_hole(name, data, self._is_expert(name))
+
+    def _is_expert(self, name: str) -> bool:
+        """Whether it is a routed expert's tensor, or a stack of them."""
+        return ".experts." in name or len(self.tensors[name].shape) == 3
+
+    def _read_unchecked(self, name: str, index: int | None) -> np.ndarray:
         stored = self.tensors[name]
         shape = stored.shape
         offset = stored.offset
@@ -97,21 +138,14 @@ class Checkpoint(ABC):
             size //= shape[0]
             shape = shape[1:]
             offset += index * size
-        data = np.empty(size, np.uint8)
-        try:
-            with stored.file.open("rb") as stream:
-                stream.seek(offset)
-                if stream.readinto(data.data) != size:
-                    raise damaged(stored.file, f"is cut short, inside {name}")
-        except OSError as error:
-            raise unreadable(stored.file, error) from error
+        # An expert's buffer is soon freed, and malloc hands it out again without a page fault.
+        data = np.empty(size, np.uint8) if self._is_expert(name) else _without_huge_pages(size)
+        with unchanged(stored.file, stored.stamp) as stream:
+            stream.seek(offset)
+            length = stream.readinto(data.data)
+        if length != size:
+            raise damaged(stored.file, f"is cut short, inside {name}")
         return data.reshape(*shape[:-1], -1)
-
-    def identity(self) -> str:
-        """Changes when the config or a weight file does."""
-        files = sorted({stored.file for stored in self.tensors.values()})
-        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        return hashlib.sha256(msgspec.json.encode([self.config, stamps], order="sorted")).hexdigest()
 
     def _verify_formats(self, expected: Mapping[str, Expected]) -> None:
         """Names the kind of misfit that takes most bytes, which tells a release in another format by its experts."""
@@ -134,6 +168,13 @@ class Checkpoint(ABC):
         place = bisect.bisect(names, missing)
         files = {self.tensors[name].file for name in names[max(place - 1, 0) : place + 1]}
         return files.pop() if len(files) == 1 else self.path
+
+
+def _without_huge_pages(size: int) -> np.ndarray:
+    """numpy asks for them, and once the experts have filled RAM the kernel spends minutes on compacting it."""
+    if size < _LARGE_BYTES:
+        return np.empty(size, np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
 
 
 def _first_of(names: list[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,6 +15,19 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class Stamp(NamedTuple):
+    """Differs once a file has been written or replaced. Programs can set the first time back, but not the second."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, stream: BufferedReader) -> "Stamp":
+        status = os.fstat(stream.fileno())
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def damaged(file: Path, fault: str) -> CheckpointError:
@@ -42,6 +55,18 @@ def opened(file: Path) -> Iterator[BufferedReader]:
             if stream.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
                 raise CheckpointError(f"{file} is only a Git LFS pointer. Run `git lfs pull` in {file.parent}.")
             yield stream
+    except OSError as error:
+        raise unreadable(file, error) from error
+
+
+@contextmanager
+def unchanged(file: Path, stamp: Stamp) -> Iterator[BufferedReader]:
+    """Opens a file again. If the block ends without an error, what it read is of the file that was stamped."""
+    try:
+        with file.open("rb") as stream:
+            yield stream
+            if Stamp.of(stream) != stamp:
+                raise CheckpointError(f"{file} changed while it was being loaded. Start again once nothing writes it.")
     except OSError as error:
         raise unreadable(file, error) from error
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from ktlite.checkpoint import Checkpoint, open_checkpoint
-from ktlite.checkpoint.unfinished import check_finished
 from ktlite.config import Config
 from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.engine import Engine
@@ -43,9 +42,9 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     device = choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
-    check_finished(checkpoint.tensors)
     earlier = Earlier.read(config, architecture)
     log_plan(architecture, config, machine, plan)
+    checkpoint.check_downloads()
 
     with ExitStack() as resources, torch.no_grad():
         if machine.gpu and config.gpu_memory is not None:

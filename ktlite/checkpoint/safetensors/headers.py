@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ktlite.checkpoint.checkpoint import Stored
-from ktlite.checkpoint.files import INDEX, damaged, names_in, opened
+from ktlite.checkpoint.files import INDEX, Stamp, damaged, names_in, opened
 from ktlite.checkpoint.safetensors.folder import gguf_refusal, read_index, weight_files
 from ktlite.errors import CheckpointError
 
@@ -42,11 +42,12 @@ def find_tensors(folder: Path) -> dict[str, Stored]:
 
 def _read_header(file: Path) -> dict[str, Stored]:
     with opened(file) as stream:
+        stamp = Stamp.of(stream)
         start = stream.read(8)
         if start.startswith(b"GGUF"):
             raise gguf_refusal(file)
         length = int.from_bytes(start, "little")
-        size = file.stat().st_size
+        size = stamp.size
         if length > LONGEST_HEADER:
             raise damaged(file, "has a broken header, or is no safetensors file")
         if 8 + length > size:
@@ -60,7 +61,7 @@ def _read_header(file: Path) -> dict[str, Stored]:
             raise damaged(file, f"has a broken header: {name} overlaps another tensor")
         if entry.dtype in ELEMENT_BYTES and last - first != math.prod(entry.shape) * ELEMENT_BYTES[entry.dtype]:
             raise damaged(file, f"has a broken header: the shape of {name} does not match its bytes")
-        tensors[name] = Stored(file, entry.dtype, entry.shape, 8 + length + first, last - first)
+        tensors[name] = Stored(file, entry.dtype, entry.shape, 8 + length + first, last - first, stamp)
         end = last
     if 8 + length + end > size:
         raise damaged(file, f"is cut short: it has {size} of its {8 + length + end} bytes")

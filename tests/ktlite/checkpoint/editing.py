@@ -1,6 +1,7 @@
 """Writing and changing checkpoints' files byte by byte, as no library would."""
 
 import json
+import os
 
 from safetensors.torch import load_file, save_file
 
@@ -35,3 +36,18 @@ def write_sparse(file, tensors):
     with file.open("wb") as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
         stream.truncate(8 + len(text) + max(entry["data_offsets"][1] for entry in tensors.values()))
+
+
+def write_zeros(file, offset, length):
+    with file.open("r+b") as stream:
+        stream.seek(offset)
+        stream.write(bytes(length))
+
+
+def flip_last_bit(file):
+    """The value stays finite, and the file keeps its size and its modification time."""
+    status = file.stat()
+    data = bytearray(file.read_bytes())
+    data[-2] ^= 1
+    file.write_bytes(data)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -4,7 +4,9 @@ import gzip
 import json
 import os
 import pickle
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from ktlite.checkpoint import open_checkpoint
 from ktlite.checkpoint.locate import locate
 from ktlite.errors import CheckpointError
 from ktlite.models import family_module, family_of
-from tests.ktlite.checkpoint.editing import INDEX, edit_header, edit_json, edit_tensors, write_sparse
+from tests.ktlite.checkpoint.editing import INDEX, edit_header, edit_json, edit_tensors, flip_last_bit, write_sparse
 
 SHARD, CONFIG = "model-00003-of-00004.safetensors", "config.json"
 SINK, NORM = "layers.1.attn.attn_sink", "layers.1.attn_norm.weight"
@@ -219,13 +221,38 @@ def test_other_layouts_give_the_same_bytes(v4_folder, folder, layout):
         assert torch.equal(torch.from_numpy(checkpoint.read(name)), tensor.view(torch.uint8)), name
 
 
-def test_a_file_that_changes_while_loading(folder):
+def test_the_blob_behind_a_damaged_link_is_named(folder):
     as_snapshot(folder)
-    checkpoint, blob = open_checkpoint(folder), (folder / SHARD).resolve()
+    blob = (folder / SHARD).resolve()
     os.truncate(blob, 100)
-    with pytest.raises(CheckpointError, match="cut short") as error:
+    assert f"Delete {blob} and download" in refusal(folder)
+
+
+def replace_with_twin(file):
+    twin = shutil.copy2(file, file.with_name("twin"))
+    flip_last_bit(twin)
+    twin.replace(file)
+
+
+@pytest.mark.parametrize("change", [flip_last_bit, replace_with_twin, lambda file: os.truncate(file, 100)])
+def test_a_file_that_changes_while_loading_is_refused(folder, change):
+    checkpoint = open_checkpoint(folder)
+    checkpoint.read(SINK)
+    change(folder / SHARD)
+    with pytest.raises(CheckpointError, match=f"{SHARD} changed while it was being loaded"):
         checkpoint.read(NORM)
-    assert f"Delete {blob} and download" in str(error.value)
+
+
+def test_dense_weights_ask_for_no_huge_pages(tmp_path):
+    (tmp_path / CONFIG).write_text("{}")
+    table = torch.ones(4096, 1024, dtype=torch.bfloat16)
+    save_file({"embed.weight": table}, tmp_path / "model.safetensors")
+    data = open_checkpoint(tmp_path).read("embed.weight")
+    assert torch.equal(torch.from_numpy(data), table.view(torch.uint8))
+    middle = data.ctypes.data + data.size // 2
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = (flags.split() for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16))
+    assert "hg" not in flags
 
 
 @pytest.mark.parametrize(
