@@ -1,14 +1,12 @@
 """What a model is read from: named tensors, a config, a tokenizer and a chat template, in files of any kind."""
 
 import bisect
-import hashlib
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import tokenizers
 
@@ -111,12 +109,6 @@ class Checkpoint(ABC):
         if file not in self.checksums and self._has_hole(name, index, data):
             raise damaged(file, f"is damaged or not fully downloaded: it has a hole of zeros in {name}")
         return data
-
-    def identity(self) -> str:
-        """Changes when the config or a weight file does."""
-        files = sorted({stored.file for stored in self.tensors.values()})
-        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        return hashlib.sha256(msgspec.json.encode([self.config, stamps], order="sorted")).hexdigest()
 
     def _has_hole(self, name: str, index: int | None, data: np.ndarray) -> bool:
         codes = name.removesuffix("scale") + "weight"

@@ -10,7 +10,10 @@ import torch
 from ktlite.checkpoint import Checkpoint, open_checkpoint
 from ktlite.config import Config
 from ktlite.engine.cache import PrefixCache, Tiers
+from ktlite.engine.cache.adoption import adopt_entries
+from ktlite.engine.cache.entry_file import digest_identity
 from ktlite.engine.engine import Engine
+from ktlite.engine.identity import Identity, identify
 from ktlite.engine.loading import load_runner, open_experts
 from ktlite.engine.machine import choose_device, confined_to, read_machine
 from ktlite.engine.scheduler.scheduler import Scheduler
@@ -24,8 +27,6 @@ from ktlite.plan import Plan, make_plan
 from ktlite.plan.device import DeviceSizes
 from ktlite.plan.machine import CUDA_RUNTIME, GB
 from ktlite.plan.summary import log_plan
-
-_STATE_VERSION = 1  # of the bytes in pages and snapshots; a cache folder from another version is a miss
 
 
 def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
@@ -45,6 +46,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     earlier = Earlier.read(config, architecture)
     log_plan(architecture, config, machine, plan)
     checkpoint.check_downloads()
+    identity = identify(checkpoint, numerics, conversion="")
 
     with ExitStack() as resources, torch.no_grad():
         if machine.gpu and config.gpu_memory is not None:
@@ -53,7 +55,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
         runner = load_runner(checkpoint, architecture, numerics, config, plan.device, host, slots)
 
         needs_snapshots = runner.state.snapshots.shape[1] > 0
-        tiers = _cache_tiers(runner.state, config, plan, f"{_STATE_VERSION} {checkpoint.identity()} {numerics}")
+        tiers = _cache_tiers(runner.state, config, plan, identity)
         cache = PrefixCache(plan.device.pages, plan.device.snapshots, needs_snapshots, tiers)
         resources.enter_context(closing(cache))
         if machine.gpu:
@@ -80,6 +82,11 @@ def _held_to(budget: int, device: torch.device) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 
-def _cache_tiers(state: State, config: Config, plan: Plan, identity: str) -> Tiers:
+def _cache_tiers(state: State, config: Config, plan: Plan, identity: Identity) -> Tiers:
     folder = Path(config.cache_dir).expanduser() if config.cache_dir else None
-    return Tiers(state.pages, state.snapshots, plan.host.cache_ram, folder, int(config.cache_dir_size * GB), identity)
+    if folder and identity.former:
+        sizes = state.pages.shape[1], state.snapshots.shape[1]
+        former = digest_identity(identity.former, *sizes)
+        adopt_entries(folder, former, digest_identity(identity.current, *sizes), identity.files_changed_ns)
+    folder_bytes = int(config.cache_dir_size * GB)
+    return Tiers(state.pages, state.snapshots, plan.host.cache_ram, folder, folder_bytes, identity.current)
