@@ -1,7 +1,6 @@
 """What a model is read from: named tensors, a config, a tokenizer and a chat template, in files of any kind."""
 
 import bisect
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,30 +10,18 @@ import numpy as np
 import tokenizers
 
 from ktlite.checkpoint.checksums import check_downloads
-from ktlite.checkpoint.files import Stamp, damaged, unchanged
-from ktlite.checkpoint.holes import has_hole, lacks_scales
+from ktlite.checkpoint.files import Stamp
+from ktlite.checkpoint.holes import refuse_hole, refuse_unfilled_ends
 from ktlite.checkpoint.settings import Settings, read_settings
+from ktlite.checkpoint.stored import Stored, read_bytes
 from ktlite.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
-
-_LARGE_BYTES = 1 << 20
 
 
 class Expected(NamedTuple):
     shape: tuple[int, ...]
     dtypes: tuple[str, ...] = FLOATS
-
-
-class Stored(NamedTuple):
-    """Where a tensor's bytes lie."""
-
-    file: Path
-    dtype: str  # such as "BF16", under the name that its kind of file gives it
-    shape: tuple[int, ...]
-    offset: int
-    size: int
-    stamp: Stamp  # of the file, from before its header was read
 
 
 class Template(NamedTuple):
@@ -76,6 +63,7 @@ class Checkpoint(ABC):
     def check_downloads(self) -> None:
         """Holds the files against their publisher's checksums, if there are any. The first time, it reads them all."""
         self.checksums = check_downloads(self.weight_files)
+        refuse_unfilled_ends({name: each for name, each in self.tensors.items() if each.file not in self.checksums})
 
     def settings(self, kind: type[Settings]) -> Settings:
         """The config, as a family's typed view of it. A key that the view does not account for is refused."""
@@ -101,43 +89,13 @@ class Checkpoint(ABC):
     def read(self, name: str, index: int | None = None) -> np.ndarray:
         """A tensor's bytes in its shape, the last axis counted in bytes; or those of one `index` of its first axis.
 
-        Reading, where mapping would do, keeps the files out of the process's memory and gives aligned data.
         Any thread may call this. It refuses a file that has changed, or that has a hole and no checksum.
         """
-        data = self._read_unchecked(name, index)
-        file = self.tensors[name].file
-        if file not in self.checksums and self._has_hole(name, index, data):
-            raise damaged(file, f"is damaged or not fully downloaded: it has a hole of zeros in {name}")
-        return data
-
-    def _has_hole(self, name: str, index: int | None, data: np.ndarray) -> bool:
-        codes = name.removesuffix("scale") + "weight"
-        may_lack_scales = self.tensors[name].dtype == "F8_E8M0" and codes in self.tensors and data.min() == 0
-        if may_lack_scales and lacks_scales(data, self._read_unchecked(codes, index)):
-            return True
-        return has_hole(name, data, self._is_expert(name))
-
-    def _is_expert(self, name: str) -> bool:
-        """Whether it is a routed expert's tensor, or a stack of them."""
-        return ".experts." in name or len(self.tensors[name].shape) == 3
-
-    def _read_unchecked(self, name: str, index: int | None) -> np.ndarray:
         stored = self.tensors[name]
-        shape = stored.shape
-        offset = stored.offset
-        size = stored.size
-        if index is not None:
-            size //= shape[0]
-            shape = shape[1:]
-            offset += index * size
-        # An expert's buffer is soon freed, and malloc hands it out again without a page fault.
-        data = np.empty(size, np.uint8) if self._is_expert(name) else _without_huge_pages(size)
-        with unchanged(stored.file, stored.stamp) as stream:
-            stream.seek(offset)
-            length = stream.readinto(data.data)
-        if length != size:
-            raise damaged(stored.file, f"is cut short, inside {name}")
-        return data.reshape(*shape[:-1], -1)
+        data = read_bytes(name, stored, index)
+        if stored.file not in self.checksums:
+            refuse_hole(self.tensors, name, index, data)
+        return data
 
     def _verify_formats(self, expected: Mapping[str, Expected]) -> None:
         """Names the kind of misfit that takes most bytes, which tells a release in another format by its experts."""
@@ -160,13 +118,6 @@ class Checkpoint(ABC):
         place = bisect.bisect(names, missing)
         files = {self.tensors[name].file for name in names[max(place - 1, 0) : place + 1]}
         return files.pop() if len(files) == 1 else self.path
-
-
-def _without_huge_pages(size: int) -> np.ndarray:
-    """numpy asks for them, and once the experts have filled RAM the kernel spends minutes on compacting it."""
-    if size < _LARGE_BYTES:
-        return np.empty(size, np.uint8)
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
 
 
 def _first_of(names: list[str]) -> str:

@@ -11,10 +11,19 @@ the shapes of the tensors, whereas a model's own zeros follow them. These are ta
 So a hole goes unseen if it fits one of these, or is under 1 KB and inside one tensor.
 """
 
+import os
 import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
+from ktlite.checkpoint.files import damaged, unchanged
+from ktlite.checkpoint.stored import Stored, is_expert, read_bytes
+from ktlite.errors import CheckpointError
+
+_EXPERT = re.compile(r".*\.experts\.\d+\.")
 _TABLE = re.compile(r"embed|head\.|router|\.gate\.weight")
 
 _WORD = 8  # bytes are compared this many at a time, so a run's ends are known only this well
@@ -25,22 +34,55 @@ _FEW_ROWS = 4
 _MOST_HOLES = 16  # in one matrix. More runs than that are its pattern
 
 
-def has_hole(name: str, data: np.ndarray, is_expert: bool) -> bool:
+def refuse_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data: np.ndarray) -> None:
+    """`data` has just been read, by this name and index."""
+    stored = tensors[name]
+    if has_hole(name, data, is_expert(name, stored)):
+        raise _refusal(stored.file, name)
+    codes = name.removesuffix("scale") + "weight"
+    has_zero_scale = stored.dtype == "F8_E8M0" and codes in tensors and data.min() == 0
+    if has_zero_scale and _lacks_scales(data, read_bytes(codes, tensors[codes], index)):
+        raise _refusal(stored.file, name)
+
+
+def refuse_unfilled_ends(tensors: Mapping[str, Stored]) -> None:
+    """Each matrix at a file's end could be dead, but not several that begin in the middle of an expert."""
+    last_first: dict[Path, list[str]] = defaultdict(list)
+    for name in sorted(tensors, key=lambda name: -tensors[name].offset):
+        last_first[tensors[name].file].append(name)
+    for file, names in last_first.items():
+        zeros = next((place for place, name in enumerate(names) if not _ends_in_zeros(tensors[name])), 0)
+        expert = _EXPERT.match(names[zeros])  # of the last tensor that has its bytes
+        if zeros > 1 and expert and names[zeros - 1].startswith(expert[0]) and names[zeros].endswith(".weight"):
+            raise _refusal(file, names[zeros - 1])
+
+
+def has_hole(name: str, data: np.ndarray, may_be_dead: bool) -> bool:
     """`data` is as `Checkpoint.read` gives it. Sound weights cost a look at one word in 512 bytes."""
     is_weight = name.endswith(".weight")
     words = data.ravel()[: data.size - data.size % _WORD].view(np.uint64)
     if not words.size or (words[-1] and words[:: _SHORTEST_HOLE // 2 // _WORD].all()):
         return False
     if data.ndim > 2:
-        return any(has_hole(name, matrix, is_expert) for matrix in data)
+        return any(has_hole(name, matrix, may_be_dead) for matrix in data)
     if not words.max():
-        return is_weight and not is_expert
+        return is_weight and not may_be_dead
     if data.ndim == 1 and not is_weight:
         return False
     return _has_unexplained_run(words, data.shape[-1], is_table=bool(_TABLE.search(name)))
 
 
-def lacks_scales(scales: np.ndarray, codes: np.ndarray) -> bool:
+def _refusal(file: Path, name: str) -> CheckpointError:
+    return damaged(file, f"is damaged or not fully downloaded: it has a hole of zeros in {name}")
+
+
+def _ends_in_zeros(stored: Stored) -> bool:
+    size = min(stored.size, _SHORTEST_HOLE)
+    with unchanged(stored.file, stored.stamp) as stream:
+        return os.pread(stream.fileno(), size, stored.offset + stored.size - size) == bytes(size)
+
+
+def _lacks_scales(scales: np.ndarray, codes: np.ndarray) -> bool:
     """Whether a row of E8M0 scales is zero although its codes are not. No quantiser writes that."""
     zero_rows = ~scales.reshape(len(scales), -1).any(axis=1)
     return bool(codes.reshape(len(scales), -1).max(axis=1)[zero_rows].any())

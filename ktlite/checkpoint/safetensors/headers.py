@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ktlite.checkpoint.checkpoint import Stored
 from ktlite.checkpoint.files import INDEX, Stamp, damaged, names_in, opened
 from ktlite.checkpoint.safetensors.folder import gguf_refusal, read_index, weight_files
+from ktlite.checkpoint.stored import Stored
 from ktlite.errors import CheckpointError
 
 ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "I32": 4, "I64": 8}

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ def zero(folder, name, start=0.0, end=1.0):
 
 def read_all(folder):
     checkpoint = open_checkpoint(folder)
+    checkpoint.check_downloads()
     return sum(checkpoint.read(name).size for name in checkpoint.tensors)
 
 
@@ -107,6 +109,14 @@ def test_a_sparse_end_stops_the_start(v4):
         pass
 
 
+@pytest.mark.parametrize(("matrices", "loads"), [(1, True), (2, False), (3, True), (8, False), (36, True)])
+def test_an_end_of_whole_matrices_must_be_one_matrix_or_whole_experts(v4, matrices, loads):
+    stored = open_checkpoint(v4).tensors[f"{EXPERT}.w1.weight"]
+    write_zeros(stored.file, stored.stamp.size - matrices * stored.size, matrices * stored.size)
+    with nullcontext() if loads else pytest.raises(CheckpointError, match="hole of zeros"):
+        read_all(v4)
+
+
 def test_v4_with_dead_experts_and_unused_rows_starts(v4):
     for name in open_checkpoint(v4).tensors:
         if name.startswith((EXPERT, "layers.2.ffn.experts.")) or name.endswith((".bias", "_base", "attn_sink", ".ape")):
@@ -135,7 +145,7 @@ def test_dead_channels_are_no_hole(share, axis):
     matrix = rng.integers(0, 256, (1024, 1024), np.uint8)
     channels = matrix if axis == "rows" else matrix.T
     channels[rng.random(1024) < share] = 0
-    assert not has_hole(f"{EXPERT}.w1.weight", matrix, is_expert=True)
+    assert not has_hole(f"{EXPERT}.w1.weight", matrix, may_be_dead=True)
 
 
 @pytest.mark.parametrize(
