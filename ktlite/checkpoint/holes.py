@@ -3,7 +3,7 @@
 Download managers give a file its full length before they fill it, and a crash can leave zeros in a copy. Either ignores
 the shapes of the tensors, whereas a model's own zeros follow them. These are taken as the model's:
 
-- an expert's matrix that is zero from end to end, and likewise a tensor that is no weight, such as a bias;
+- a tensor that is zero from end to end, if it is an expert's matrix, a router, or no weight at all, such as a bias;
 - whole rows of a table over the tokens or the experts;
 - whole rows of another matrix, if they are few or scattered, as dead channels are;
 - short runs all over a matrix, or a matrix with hardly anything else, as synthetic checkpoints have.
@@ -24,7 +24,8 @@ from ktlite.checkpoint.stored import Stored, is_expert, read_bytes
 from ktlite.errors import CheckpointError
 
 _EXPERT = re.compile(r".*\.experts\.\d+\.")
-_TABLE = re.compile(r"embed|head\.|router|\.gate\.weight")
+_ROUTER = re.compile(r"router|\.gate\.weight")
+_TOKEN_TABLE = re.compile(r"embed|head\.")
 
 _WORD = 8  # bytes are compared this many at a time, so a run's ends are known only this well
 _SHORTEST_RUN = 64  # shorter ones come about by chance
@@ -37,7 +38,7 @@ _MOST_HOLES = 16  # in one matrix. More runs than that are its pattern
 def refuse_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data: np.ndarray) -> None:
     """`data` has just been read, by this name and index."""
     stored = tensors[name]
-    if has_hole(name, data, is_expert(name, stored)):
+    if has_hole(name, data, may_be_zero=is_expert(name, stored) or bool(_ROUTER.search(name))):
         raise _refusal(stored.file, name)
     codes = name.removesuffix("scale") + "weight"
     has_zero_scale = stored.dtype == "F8_E8M0" and codes in tensors and data.min() == 0
@@ -57,19 +58,19 @@ def refuse_unfilled_ends(tensors: Mapping[str, Stored]) -> None:
             raise _refusal(file, names[zeros - 1])
 
 
-def has_hole(name: str, data: np.ndarray, may_be_dead: bool) -> bool:
+def has_hole(name: str, data: np.ndarray, may_be_zero: bool) -> bool:
     """`data` is as `Checkpoint.read` gives it. Sound weights cost a look at one word in 512 bytes."""
     is_weight = name.endswith(".weight")
     words = data.ravel()[: data.size - data.size % _WORD].view(np.uint64)
     if not words.size or (words[-1] and words[:: _SHORTEST_HOLE // 2 // _WORD].all()):
         return False
     if data.ndim > 2:
-        return any(has_hole(name, matrix, may_be_dead) for matrix in data)
+        return any(has_hole(name, matrix, may_be_zero) for matrix in data)
     if not words.max():
-        return is_weight and not may_be_dead
+        return is_weight and not may_be_zero
     if data.ndim == 1 and not is_weight:
         return False
-    return _has_unexplained_run(words, data.shape[-1], is_table=bool(_TABLE.search(name)))
+    return _has_unexplained_run(words, data.shape[-1], is_table=bool(_TOKEN_TABLE.search(name) or _ROUTER.search(name)))
 
 
 def _refusal(file: Path, name: str) -> CheckpointError:

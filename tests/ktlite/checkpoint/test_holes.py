@@ -126,6 +126,7 @@ def test_v4_with_dead_experts_and_unused_rows_starts(v4):
     for name in ("embed.weight", "head.weight"):
         zero(v4, name, 0.8, 1)
         zero(v4, name, 0.1, 0.2)
+    zero(v4, "layers.0.ffn.gate.weight")
     zero(v4, "layers.1.ffn.gate.weight", 0.5, 1)
     with running(v4) as harness:
         assert len(harness.generate([5, 6], 2)) == 2
@@ -145,7 +146,7 @@ def test_dead_channels_are_no_hole(share, axis):
     matrix = rng.integers(0, 256, (1024, 1024), np.uint8)
     channels = matrix if axis == "rows" else matrix.T
     channels[rng.random(1024) < share] = 0
-    assert not has_hole(f"{EXPERT}.w1.weight", matrix, may_be_dead=True)
+    assert not has_hole(f"{EXPERT}.w1.weight", matrix, may_be_zero=True)
 
 
 @pytest.mark.parametrize(
