@@ -100,8 +100,6 @@ class Speculation:
         ahead, self._ahead = self._ahead, None
         if ahead and ahead.proposals() is None:
             self._plain.undo()
-        elif ahead:
-            self.policy.record_waste(len(ahead.sequences))
 
     def _check_drafts(self, drafter: Drafter) -> None:
         decoder, policy = self._runner.decoder, self.policy

@@ -26,8 +26,6 @@ class Eager(Policy):
     def record_step(self, *measured):
         pass
 
-    record_waste = record_step
-
 
 class Settled(Eager):
     """Never waits for the drafts, if the device can make them ahead."""

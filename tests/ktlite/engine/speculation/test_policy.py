@@ -1,172 +1,171 @@
+"""The policy is judged by what simulated replies take, beside the best fixed width and plain decoding."""
+
 import random
+from dataclasses import replace
 
 import pytest
 
 from ktlite.engine.speculation.policy import Policy
+from tests.ktlite.engine.speculation.simulation import (
+    CPU_LOOKUP,
+    HEAD,
+    LOOKUP,
+    MOST_DRAFTS,
+    Simulation,
+    bursty_misses,
+    drafts_with,
+)
 
-MISS_COST = 0.05
+TOKENS = 4000
+MISSES = {"100%": [0], "50%": bursty_misses(5), "17%": bursty_misses(20)}  # by the share of experts that is resident
+GOOD = drafts_with([0.8] * TOKENS)
+BAD = drafts_with([0.2] * TOKENS, confidence=0.8)
 
-
-def speedup(
-    acceptance,
-    draft_cost,
-    token_cost,
-    confidence=0.7,
-    tokens=4000,
-    cold_steps=0,
-    jump=0,
-    misses=lambda at: 0,
-    more_misses=1,
-):
-    """Of a simulated reply. A plain step takes one second, and any drafts add `jump`.
-
-    A miss costs both alike, but drafted steps meet `more_misses` times as many.
-    """
-    rng, policy, made, spent = random.Random(0), Policy(), 0, 0.0
-    while made < tokens:
-        if not policy.wants_drafts(1):
-            seconds = 1 + MISS_COST * misses(made)
-            policy.record_plain(1, 5.0 if made < cold_steps else seconds, misses(made))
-            made, spent = made + 1, spent + seconds
-            continue
-        width = policy.width([[confidence] * 5], 16)
-        chance = acceptance(made) if callable(acceptance) else acceptance
-        outcomes = [rng.random() < chance for _ in range(5)]
-        right = min([*outcomes, False].index(False), width)
-        policy.record_drafts([confidence] * 5, outcomes[: right + 1])
-        missed = [more_misses * misses(made + row) for row in range(1 + width)]
-        seconds = 1 + jump * bool(width) + token_cost * width + MISS_COST * sum(missed)
-        policy.record_step(1, width, 1 + right, sum(missed[: 1 + right]), draft_cost, seconds)
-        made, spent = made + 1 + right, spent + draft_cost + seconds
-    return (made + MISS_COST * sum(map(misses, range(made)))) / spent
+drafters = pytest.mark.parametrize("costs", [HEAD, LOOKUP, CPU_LOOKUP], ids=["head", "lookup", "lookup on a CPU"])
+residencies = pytest.mark.parametrize("resident", MISSES)
 
 
-def best_speedup(acceptance, draft_cost, token_cost, jump=0):
-    return max(
-        sum(acceptance**n for n in range(width + 1)) / (1 + draft_cost + jump * bool(width) + token_cost * width)
-        for width in range(6)
-    )
+class Fixed(Policy):
+    """Always drafts, and checks so many."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.width = lambda *_: width
+        self.settled_width = lambda *_: width
+
+    def wants_drafts(self, sequences):
+        return True
+
+    def record_step(self, *measured):
+        pass
 
 
-def draft_in_vain(policy):
-    while policy.expects_drafts:
-        policy.record_step(1, 0, 1, 0, 0.25, 1.0)
+def simulation(costs, resident="100%"):
+    return Simulation(Policy(costs.window), costs, MISSES[resident])
 
 
-def paused_after_gains():
-    policy = Policy(lead_in=128)
-    policy.record_plain(1, 1.0, 0)
-    for _ in range(1000):
-        policy.record_step(1, 5, 4, 0, 0.5, 2.75)
-    draft_in_vain(policy)
-    return policy
+def best_speedup(costs, drafts, resident="100%"):
+    """With hindsight: of any fixed width, or of never drafting."""
+    widths = range(1, MOST_DRAFTS + 1)
+    return max(1, *(Simulation(Fixed(width), costs, MISSES[resident]).speedup(drafts) for width in widths))
 
 
-def sit_out_pause(policy):
-    """The plain steps before the lead-in, and those in it."""
-    states = []
-    while not policy.wants_drafts(1):
-        states.append(policy.expects_drafts)
-        policy.record_plain(1, 1.0, 0)
-    assert states == sorted(states)
-    return states.count(False), states.count(True)
+@drafters
+@residencies
+def test_good_drafts_come_near_the_best_fixed_width(costs, resident):
+    assert simulation(costs, resident).speedup(GOOD) > 0.95 * best_speedup(costs, GOOD, resident)
 
 
-@pytest.mark.parametrize("costs", [(0.8, 0.2, 0.1), (0.9, 0.1, 0.5), (0.6, 0.0, 0.2)])
-@pytest.mark.parametrize("confidence", [0.3, 0.95])
-def test_it_comes_near_the_best_fixed_width(costs, confidence):
-    assert speedup(*costs, confidence) > 0.9 * best_speedup(*costs)
+@drafters
+@residencies
+def test_bad_drafts_cost_under_three_percent(costs, resident):
+    assert simulation(costs, resident).speedup(BAD) > 0.97
 
 
-@pytest.mark.parametrize("costs", [(0.2, 0.4, 0.2), (0.8, 0.3, 0.9), (0.0, 2.0, 1.0)])
-def test_it_loses_little_where_drafts_do_not_pay(costs):
-    assert speedup(*costs, confidence=0.99) > 0.985
+@pytest.mark.parametrize(
+    "costs", [replace(HEAD, drafting=5), replace(HEAD, first_draft=9), replace(LOOKUP, later_draft=3, first_draft=3)]
+)
+def test_so_do_good_drafts_that_are_too_dear(costs):
+    assert simulation(costs).speedup(GOOD) > 0.97
+
+
+def test_so_do_drafts_that_lose_only_by_the_misses_that_they_bring():
+    perfect = drafts_with([1.0] * 20000)
+    assert simulation(replace(HEAD, miss=1, drafting=18), "17%").speedup(perfect) > 0.97
+
+
+@pytest.mark.parametrize("confidence", [0.3, 0.99])
+def test_a_drafter_may_misjudge_itself(confidence):
+    drafts = drafts_with([0.7] * TOKENS, confidence=confidence)
+    assert simulation(LOOKUP, "50%").speedup(drafts) > 0.95 * best_speedup(LOOKUP, drafts, "50%")
+
+
+def test_a_drafter_that_knows_its_chances_beats_every_fixed_width():
+    drafts = drafts_with(random.Random(1).choices([0.98, 0.1], [4, 1], k=TOKENS))
+    assert simulation(HEAD, "50%").speedup(drafts) > 1.03 * best_speedup(HEAD, drafts, "50%")
 
 
 def test_a_dear_first_draft_does_not_keep_steps_narrow():
-    assert speedup(0.8, 0.1, 0.1, jump=0.5) > 0.9 * best_speedup(0.8, 0.1, 0.1, jump=0.5)
+    costs = replace(LOOKUP, first_draft=1.2)
+    assert simulation(costs).speedup(GOOD) > 0.9 * best_speedup(costs, GOOD)
 
 
 def test_a_burst_of_misses_is_not_blamed_on_drafts():
-    def misses(at):
-        return at % 4 * 3 + 30 * (at % 400 >= 300)
-
-    plain = 1 + MISS_COST * sum(map(misses, range(400))) / 400
-    assert speedup(0.9, 0.4, 0.2, misses=misses) > 0.9 * best_speedup(0.9, 0.4 / plain, (0.2 + plain - 1) / plain)
-
-
-def test_the_misses_that_drafting_brings_are_blamed_on_it():
-    # Without those misses the drafts would gain 1%, and with them they lose 5%.
-    assert speedup(1, 2.4, 0.5, tokens=20000, misses=lambda at: 10 + at % 7 * 5, more_misses=1.11) > 0.98
+    misses = [token % 4 * 3 + 30 * (token >= 300) for token in range(400)]
+    drafts = drafts_with([0.95] * TOKENS)
+    always = Simulation(Fixed(MOST_DRAFTS), HEAD, misses).speedup(drafts)
+    assert Simulation(Policy(HEAD.window), HEAD, misses).speedup(drafts) > 0.97 * always > 1
 
 
-def test_gains_carry_drafting_through_a_bad_spell_whose_loss_is_bounded():
-    policy, bad_steps = Policy(), 0
-    policy.record_plain(1, 1.0, 0)
-    for _ in range(1000):
-        policy.record_step(1, 5, 4, 0, 0.5, 2.75)
-    saved = policy.saved_seconds
-    while policy.expects_drafts:
-        policy.record_step(1, 5, 1, 0, 0.5, 2.75)
-        bad_steps += 1
-    assert bad_steps > 20
-    assert saved - policy.saved_seconds < 63
+@drafters
+def test_it_follows_replies_whose_drafts_turn_bad_and_good_again(costs):
+    stream = simulation(costs)
+    first, bad, again = map(stream.speedup, (GOOD, BAD, GOOD))
+    assert bad > 0.97
+    assert again > 0.9 * first > 1.4
 
 
-def test_it_comes_back_when_drafts_begin_to_pay():
-    assert speedup(lambda made: 0.9 * (made > 1000), 0.2, 0.1, tokens=10000) > 1.8
+def test_a_few_bad_drafts_do_not_pause_good_ones():
+    spoilt = [*GOOD[:2000], *BAD[:20], *GOOD[2000:]]
+    assert simulation(HEAD).speedup(spoilt) > 0.98 * simulation(HEAD).speedup(GOOD)
 
 
-def test_the_width_settles_only_while_confidence_makes_no_difference():
-    policy, settled = Policy(), []
-    for confidence in [0.95] * 6 + [0.94, 0.01]:
-        policy.width([[confidence] * 5], 16)
-        settled.append(policy.settled_width(1))
-        assert policy.settled_width(2) is None
-    assert settled == [None] * 4 + [5] * 3 + [None]
-
-
-def test_a_paused_drafter_gets_its_lead_in():
-    policy = Policy(lead_in=128)
-    policy.record_plain(1, 1.0, 0)
-    policy.record_step(1, 0, 1, 0, 6.0, 1.0)
-    assert sit_out_pause(policy) == pytest.approx((800, 128), abs=1)
-
-
-def test_earlier_gains_shorten_pauses_until_they_are_spent():
-    policy, pauses = paused_after_gains(), []
-    for _ in range(30):
-        pauses.append(sit_out_pause(policy))
-        draft_in_vain(policy)
-    idle, lead_ins = zip(*pauses, strict=True)
-    assert max(idle[:20]) < 135 and min(idle[-3:]) >= 600
-    assert lead_ins == pytest.approx([128] * 30, abs=5)
-
-
-def test_attempts_from_the_reserve_cost_under_three_percent():
-    policy = paused_after_gains()
-    saved, steps = policy.saved_seconds, 0
-    for _ in range(10):
-        steps += sum(sit_out_pause(policy))
-        draft_in_vain(policy)
-    assert 0.01 < (saved - policy.saved_seconds) / steps < 0.025  # keeping the windows up takes the rest
-
-
-def test_one_stall_does_not_pause_drafting_but_many_do():
-    policy, expected = Policy(), []
-    policy.record_plain(1, 1.0, 0)
-    for seconds in [2.0] * 3 + [500.0] * 11:
-        policy.record_step(1, 5, 4, 0, 0.3, seconds)
-        expected.append(policy.expects_drafts)
-    assert expected == [True] * 13 + [False]
+@pytest.mark.parametrize("stalled", [range(3, 4), range(1000, 1006)], ids=["plain", "drafted"])
+def test_a_stall_does_not_pause_good_drafts(stalled):
+    stream = simulation(HEAD)
+    stream.stalls = {stalled: 1000}
+    assert stream.speedup(GOOD) > 0.99 * simulation(HEAD).speedup(GOOD)
+    assert not stream.stalls
 
 
 def test_slow_first_steps_do_not_make_drafts_look_cheap_for_long():
-    assert speedup(0.2, 0.4, 0.4, cold_steps=8) > 0.96
+    stream = simulation(HEAD)
+    stream.stalls = {range(token, token + 1): 4 * HEAD.plain for token in range(9)}
+    assert stream.speedup(BAD) > 0.96
+
+
+@residencies
+def test_the_time_that_it_reports_as_saved_is_true(resident):
+    stream = simulation(LOOKUP, resident)
+    speedup = stream.speedup(GOOD)
+    assert 1 + stream.policy.saved_seconds / stream.spent == pytest.approx(speedup, rel=0.03)
+
+
+def test_a_paused_head_gets_its_lead_in_and_no_more():
+    stream = simulation(HEAD)
+    while stream.policy.expects_drafts:
+        stream.speedup(BAD[:1])
+    expected = []
+    while not stream.policy.wants_drafts(1):
+        expected.append(stream.policy.expects_drafts)
+        stream.policy.record_plain(1, 1.0, 0)
+    assert expected == sorted(expected)
+    assert expected.count(True) == HEAD.window
+
+
+def trained_policy(sequences):
+    policy = Policy()
+    while not policy.wants_drafts(sequences):
+        policy.record_plain(sequences, 1.0, 0)
+    policy.record_step(sequences, 5 * sequences, 4 * sequences, 0, 0.2, 1.5)
+    return policy
+
+
+def test_each_number_of_sequences_is_timed_for_itself():
+    assert not trained_policy(1).wants_drafts(2)
 
 
 def test_confident_drafts_get_a_wider_step_within_its_room():
-    policy = Policy()
-    assert policy.width([[0.01] * 5], 16) == 0
-    assert policy.width([[0.99, 0.99, 0.01, 0.9]], 16) == 2
-    assert policy.width([[0.99] * 5] * 5, 16) == 2
+    assert trained_policy(1).width([[0.01] * 5], 16) == 0
+    assert trained_policy(1).width([[0.99, 0.99, 0.01, 0.9]], 16) == 2
+    assert trained_policy(5).width([[0.99] * 5] * 5, 16) == 2
+
+
+def test_the_width_is_settled_only_while_confidence_makes_no_difference():
+    policy = trained_policy(1)
+    assert policy.settled_width(1) is None
+    for confidence in [0.95, 0.94] * 5:
+        policy.width([[confidence] * 5], 16)
+    assert (policy.settled_width(1), policy.settled_width(2)) == (5, None)
+    policy.width([[0.01] * 5], 16)
+    assert policy.settled_width(1) is None
