@@ -31,7 +31,9 @@ class Decoding:
     """
 
     def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox) -> None:
-        self._runner, self._scheduler, self._outbox = runner, scheduler, outbox
+        self._runner = runner
+        self._scheduler = scheduler
+        self._outbox = outbox
         self.in_flight: _Step | None = None
         self._replays = 0
 
@@ -57,7 +59,7 @@ class Decoding:
             return False
         self._runner.experts.promote()
         for sequence, sample in zip(step.sequences, step.samples(), strict=True):
-            if sequence.queued:  # unless it has ended, or been set aside
+            if sequence.queued:  # unless it has ended, or been preempted
                 sequence.queued -= 1
                 self._outbox.commit(sequence, sample)
         return True
@@ -82,6 +84,5 @@ class Decoding:
 
 
 def _feed(sequence: Sequence) -> Feed:
-    return Feed(
-        sequence.lane, sequence.computed + sequence.queued, [LATEST if sequence.queued else sequence.tokens[-1]]
-    )
+    token = LATEST if sequence.queued else sequence.tokens[-1]
+    return Feed(sequence.lane, sequence.computed + sequence.queued, [token])

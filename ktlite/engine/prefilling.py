@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from ktlite.engine.cache import SnapshotKind
 from ktlite.engine.outbox import Outbox
 from ktlite.engine.runner.prefill import Chunk
 from ktlite.engine.runner.runner import Runner
-from ktlite.engine.scheduler.chunking import Piece, long_pieces, short_pieces, snapshot_points
+from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, short_chunks, snapshot_points
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.family.batch import SnapshotOrder
@@ -27,24 +28,34 @@ _SHORT_SHARE = 3  # while both run, short prompts get this many times a long one
 Snapshots = dict[SnapshotOrder, SnapshotKind]
 
 
+class JobKind(Enum):
+    SHORT = auto()  # a batch of short prompts
+    LONG = auto()  # a chunk of one long prompt
+
+
 @dataclass
-class _Job:
-    pieces: list[Piece]
-    snapshots: list[Snapshots]  # reserved for each piece
+class PrefillJob:
+    """One forward pass, which pauses after each layer."""
+
+    chunks: list[PlannedChunk]
+    snapshots: list[Snapshots]  # reserved for each chunk
     layers: Generator[None, None, list[Tensor]]
     layers_done: int = 0
     aborted: set[Sequence] = field(default_factory=set)  # they keep their pages while the job writes to them
 
 
 class Prefilling:
-    """At most two jobs are under way: a chunk of one long prompt, and a batch of short ones."""
+    """At most one job of each kind is under way."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox, chunk: int) -> None:
-        self._runner, self._scheduler, self._outbox, self.chunk = runner, scheduler, outbox, chunk
-        self._planned_chunk = chunk
-        self._jobs: dict[str, _Job] = {}
-        self._owed_to_short = 0.0  # seconds
-        self._logged = time.monotonic()
+    def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox, chunk_tokens: int) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._outbox = outbox
+        self._usual_chunk_tokens = chunk_tokens
+        self._chunk_tokens = chunk_tokens  # fewer after the GPU has run out of memory
+        self._jobs: dict[JobKind, PrefillJob] = {}
+        self._owed_to_short_s = 0.0
+        self._logged_at = time.monotonic()
 
     @property
     def has_work(self) -> bool:
@@ -53,35 +64,45 @@ class Prefilling:
     def step(self) -> None:
         """Run one layer of one job. No decode step may be in flight: they share the mailbox and the staging slots."""
         self._start_jobs()
-        contested = len(self._jobs) == 2
-        kind = "long" if contested and self._owed_to_short < 0 else max(self._jobs)
-        job, started = self._jobs[kind], time.monotonic()
+        both_run = len(self._jobs) == len(JobKind)
+        if both_run:
+            kind = JobKind.SHORT if self._owed_to_short_s >= 0 else JobKind.LONG
+        else:
+            (kind,) = self._jobs
+        job = self._jobs[kind]
+        started = time.monotonic()
         try:
             self._advance(kind, job)
         except torch.OutOfMemoryError:
             self._jobs.pop(kind, None)
-            self._retreat(job)
+            self._restart_in_smaller_chunks(job)
         took = time.monotonic() - started
-        self._owed_to_short = contested * (self._owed_to_short + (_SHORT_SHARE * took if kind == "long" else -took))
+
+        if not both_run:
+            self._owed_to_short_s = 0
+        elif kind is JobKind.LONG:
+            self._owed_to_short_s += _SHORT_SHARE * took
+        else:
+            self._owed_to_short_s -= took
 
     def rest(self) -> None:
         """Whatever took the memory may be gone by the next request."""
-        self.chunk = self._planned_chunk
+        self._chunk_tokens = self._usual_chunk_tokens
 
     def abort(self, sequence: Sequence) -> bool:
         """Returns whether a job holds the sequence, and will see to its removal."""
         for kind, job in self._jobs.items():
-            if any(piece.sequence is sequence for piece in job.pieces):
+            if any(chunk.sequence is sequence for chunk in job.chunks):
                 job.aborted.add(sequence)
-                if len(job.aborted) == len(job.pieces):
+                if len(job.aborted) == len(job.chunks):
                     del self._jobs[kind]
-                    for piece, snapshots in zip(job.pieces, job.snapshots, strict=True):
+                    for chunk, snapshots in zip(job.chunks, job.snapshots, strict=True):
                         self._discard(snapshots)
-                        self._outbox.drop(piece.sequence)
+                        self._outbox.drop(chunk.sequence)
                 return True
         return False
 
-    def _advance(self, kind: str, job: _Job) -> None:
+    def _advance(self, kind: JobKind, job: PrefillJob) -> None:
         try:
             next(job.layers)
         except StopIteration as end:
@@ -91,15 +112,16 @@ class Prefilling:
             job.layers_done += 1
             self._log_progress(job)
 
-    def _retreat(self, job: _Job) -> None:
+    def _restart_in_smaller_chunks(self, job: PrefillJob) -> None:
         """Out of memory. Some layers' rings have moved on, so the prompts start again from what is cached."""
         self._runner.experts.host.pools.wait()
-        tokens = sum(end - start for _, start, end in job.pieces)
+        tokens = sum(end - start for _, start, end in job.chunks)
         can_shrink = tokens > PAGE_TOKENS
         if can_shrink:
-            self.chunk = max(tokens // 2 // PAGE_TOKENS, 1) * PAGE_TOKENS
-            log.warning("Out of GPU memory. Until it is idle, prefill takes slower chunks of %d tokens", self.chunk)
-        for (sequence, _, _), snapshots in zip(reversed(job.pieces), reversed(job.snapshots), strict=True):
+            self._chunk_tokens = max(tokens // 2 // PAGE_TOKENS, 1) * PAGE_TOKENS
+            message = "Out of GPU memory. Until it is idle, prefill takes slower chunks of %d tokens"
+            log.warning(message, self._chunk_tokens)
+        for (sequence, _, _), snapshots in zip(reversed(job.chunks), reversed(job.snapshots), strict=True):
             self._discard(snapshots)
             if sequence not in self._outbox.replies:
                 continue
@@ -113,39 +135,44 @@ class Prefilling:
                 self._outbox.fail(sequence, "The GPU is out of memory. Is another program using it?")
 
     def _start_jobs(self) -> None:
-        busy = {piece.sequence for job in self._jobs.values() for piece in job.pieces}
+        busy = {chunk.sequence for job in self._jobs.values() for chunk in job.chunks}
         candidates = [each for each in self._scheduler.running if not each.decoding and each not in busy]
-        most = self._runner.decoder.sizes[-1]
-        for kind, pieces in (
-            ("short", short_pieces(candidates, self.chunk, most)),
-            ("long", long_pieces(candidates, self.chunk)),
-        ):
-            if pieces and kind not in self._jobs:
-                snapshots = [self._reserve_snapshots(piece) for piece in pieces]
-                chunks = [
-                    Chunk(sequence.lane, start, sequence.tokens[start:end], len(sequence.tokens) - end, list(orders))
-                    for (sequence, start, end), orders in zip(pieces, snapshots, strict=True)
-                ]
-                self._jobs[kind] = _Job(pieces, snapshots, self._runner.prefiller.forward(chunks))
+        planned = {
+            JobKind.SHORT: short_chunks(candidates, self._chunk_tokens, most=self._runner.decoder.sizes[-1]),
+            JobKind.LONG: long_chunks(candidates, self._chunk_tokens),
+        }
+        for kind, chunks in planned.items():
+            if chunks and kind not in self._jobs:
+                self._jobs[kind] = self._start_job(chunks)
 
-    def _reserve_snapshots(self, piece: Piece) -> Snapshots:
-        sequence, cache, reserved = piece.sequence, self._scheduler.cache, Snapshots()
+    def _start_job(self, chunks: list[PlannedChunk]) -> PrefillJob:
+        snapshots = [self._reserve_snapshots(chunk) for chunk in chunks]
+        inputs = [
+            Chunk(sequence.lane, start, sequence.tokens[start:end], len(sequence.tokens) - end, list(orders))
+            for (sequence, start, end), orders in zip(chunks, snapshots, strict=True)
+        ]
+        return PrefillJob(chunks, snapshots, self._runner.prefiller.forward(inputs))
+
+    def _reserve_snapshots(self, chunk: PlannedChunk) -> Snapshots:
+        sequence = chunk.sequence
+        cache = self._scheduler.cache
+        reserved = Snapshots()
         if self._scheduler.needs_snapshots and sequence.request.use_cache:
-            for position, kind in snapshot_points(piece).items():
+            for position, kind in snapshot_points(chunk).items():
                 if not cache.has_snapshot(sequence.keys, position // PAGE_TOKENS):
                     if (slot := cache.reserve_snapshot()) is None:
                         break
                     reserved[SnapshotOrder(sequence.lane, position, slot)] = kind
         return reserved
 
-    def _complete(self, job: _Job, outputs: list[Tensor]) -> None:
+    def _complete(self, job: PrefillJob, outputs: list[Tensor]) -> None:
         last_rows = {}
         finite = torch.stack([hidden.sum(dtype=torch.float32) for hidden in outputs]).isfinite().tolist()
-        for piece, snapshots, hidden, is_finite in zip(job.pieces, job.snapshots, outputs, finite, strict=True):
-            sequence = piece.sequence
-            is_finite = is_finite and self._score(piece, hidden)
+        for chunk, snapshots, hidden, is_finite in zip(job.chunks, job.snapshots, outputs, finite, strict=True):
+            sequence = chunk.sequence
+            is_finite = is_finite and self._score(chunk, hidden)
             if is_finite:
-                self._keep(piece, snapshots)
+                self._keep(chunk, snapshots)
             else:
                 self._discard(snapshots)
             if sequence in job.aborted:
@@ -155,13 +182,14 @@ class Prefilling:
             elif not sequence.remaining and not sequence.request.max_tokens:
                 self._outbox.end_without_tokens(sequence)
             elif not sequence.remaining:
-                sequence.decoding, last_rows[sequence] = True, hidden[-1]
+                sequence.decoding = True
+                last_rows[sequence] = hidden[-1]
         if last_rows:
             self._draw_first_tokens(last_rows)
 
-    def _score(self, piece: Piece, hidden: Tensor) -> bool:
+    def _score(self, chunk: PlannedChunk, hidden: Tensor) -> bool:
         """Add the prompt's log-probabilities to the reply, if they are wanted. Returns whether they are finite."""
-        sequence, start, end = piece
+        sequence, start, end = chunk
         request = sequence.request
         if not request.prompt_logprobs or sequence.generated:
             return True
@@ -169,8 +197,8 @@ class Prefilling:
         self._outbox.replies[sequence].prompt_logprobs += scores
         return all(math.isfinite(score.chosen) for score in scores)
 
-    def _keep(self, piece: Piece, snapshots: Snapshots) -> None:
-        sequence, start, end = piece
+    def _keep(self, chunk: PlannedChunk, snapshots: Snapshots) -> None:
+        sequence, start, end = chunk
         self._scheduler.advance(sequence, end - start)
         for order, kind in sorted(snapshots.items()):
             self._scheduler.cache.publish_snapshot(sequence.keys, order.position // PAGE_TOKENS, order.slot, kind)
@@ -189,12 +217,12 @@ class Prefilling:
             if sequence.decoding:  # unless its grammar has failed it
                 self._outbox.deliver(sequence, sample)
 
-    def _log_progress(self, job: _Job) -> None:
+    def _log_progress(self, job: PrefillJob) -> None:
         now = time.monotonic()
-        sequence, start, end = job.pieces[0]
+        sequence, start, end = job.chunks[0]
         if job.layers_done == 1 and start == sequence.cached_tokens:
-            self._logged = now
-        elif now - self._logged > _LOG_INTERVAL_S:
-            self._logged = now
+            self._logged_at = now
+        elif now - self._logged_at > _LOG_INTERVAL_S:
+            self._logged_at = now
             done = start + (end - start) * job.layers_done // self._runner.experts.host.shape.layers
             log.info("%s: prefilled %d of %d tokens", sequence.request.id, done, len(sequence.tokens))

@@ -11,6 +11,8 @@ from gpu_attention.tokens import Tokens
 
 
 class SnapshotOrder(NamedTuple):
+    """A copy between a lane's rings, as they stand at `position`, and a snapshot's slot."""
+
     lane: int
     position: int
     slot: int

@@ -1,4 +1,4 @@
-"""What sequences remember: pages that never change once full, and rings that are overwritten as a sequence grows.
+"""The KV cache: pages that never change once full, and rings that are overwritten as a sequence grows.
 
 A family describes the fields. To everything else a page or a snapshot is one row of bytes.
 """
@@ -24,7 +24,7 @@ class Field:
     layers: tuple[int, ...]
     rows: int
     dtype: torch.dtype
-    row: int
+    row: int  # elements in each
 
     @property
     def size(self) -> int:
@@ -86,20 +86,22 @@ class State:
 
     def save(self, order: SnapshotOrder, layer: int | None = None) -> None:
         """Copy a lane's rings, of one layer or of all, as they stood at most RING_SLACK positions ago."""
-        for live, saved in self._pieces(order, layer):
+        for live, saved in self._ring_parts(order, layer):
             saved.copy_(live)
 
     def restore(self, order: SnapshotOrder) -> None:
-        for live, saved in self._pieces(order, None):
+        for live, saved in self._ring_parts(order, None):
             live.copy_(saved)
 
-    def _pieces(self, order: SnapshotOrder, layer: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+    def _ring_parts(self, order: SnapshotOrder, layer: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """A ring's rows beside a snapshot's, before and after the place where the ring wraps."""
         for name, saved_rows in self._saved.items():
             ring = self._layout.rings[name]
             if layer is not None and layer not in ring.layers:
                 continue
             layers = slice(None) if layer is None else ring.layers.index(layer)
-            live, saved = self._rings[name][order.lane, layers], saved_rows[order.slot, layers]
+            live = self._rings[name][order.lane, layers]
+            saved = saved_rows[order.slot, layers]
             first = (order.position - ring.rows) % ring.length
             before_wrap = min(ring.rows, ring.length - first)
             yield live[..., first : first + before_wrap, :], saved[..., :before_wrap, :]

@@ -15,14 +15,17 @@ class Uploader:
     """Sends through two halves of a pinned buffer. A half is reused once the device has read all of it."""
 
     def __init__(self, device: torch.device, kernels: Kernels) -> None:
-        self.device, self._kernels = device, kernels
+        self.device = device
+        self._kernels = kernels
         self._halves = torch.empty(2, _HALF_WORDS, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._read = [torch.get_device_module(device).Event() for _ in self._halves]
-        self._half = self._used = 0
+        self._half = 0
+        self._used = 0  # words of that half
 
     def send(self, values: np.ndarray, target: Tensor) -> None:
         """In stream order. Both sides have 4-byte elements, and `target` is contiguous."""
-        words, target = values.reshape(-1).view(np.int32), target.view(-1).view(torch.int32)
+        words = values.reshape(-1).view(np.int32)
+        target = target.view(-1).view(torch.int32)
         for first in range(0, len(words), _HALF_WORDS):
             part = words[first : first + _HALF_WORDS]
             staged = self._reserve(len(part))
@@ -38,7 +41,8 @@ class Uploader:
     def _reserve(self, words: int) -> Tensor:
         if self._used + words > _HALF_WORDS:
             self._read[self._half].record()
-            self._half, self._used = 1 - self._half, 0
+            self._half = 1 - self._half
+            self._used = 0
             self._read[self._half].synchronize()
         self._used += words
         return self._halves[self._half, self._used - words : self._used]

@@ -39,7 +39,8 @@ def server_settings(config: Config, is_open: bool) -> ServerSettings:
             "KTLITE_API_KEY. To serve without one, add --allow-no-api-key."
         )
     # A web page that rebinds a name to this address has no key, so with a key any name is safe.
-    hosts = ("*",) if is_open and key and not config.allowed_host else (config.host, *config.allowed_host)
+    any_host = is_open and key and not config.allowed_host
+    hosts = ("*",) if any_host else (config.host, *config.allowed_host)
     return ServerSettings(
         api_key=key, allowed_hosts=hosts, allowed_origins=config.allowed_origin, max_queue=config.max_queue
     )

@@ -16,7 +16,7 @@ import psutil
 
 from cpu_experts.linux import die_with_parent
 from ktlite.config import Config
-from ktlite.launch.watchdog import Pulse, Watchdog, start_pulse
+from ktlite.launch.watchdog import Heartbeat, Watchdog, start_heartbeat
 from ktlite.logs import start_logging
 
 log = logging.getLogger(__name__)
@@ -30,31 +30,29 @@ class _Setup(msgspec.Struct):
     config: Config
     folder: str
     sockets: str
-    parent: int
-    pulse: int
+    parent: int  # its pid
+    heartbeat: int  # the writing end of a pipe
     log_level: int
 
 
 class SchedulerProcess:
     def __init__(self, config: Config, folder: Path, sockets: Path) -> None:
         self._watchdog = Watchdog()
-        self._pulses, pulse = os.pipe()
-        os.set_blocking(self._pulses, False)
-        setup = msgspec.json.encode(
-            _Setup(config, str(folder), str(sockets), os.getpid(), pulse, log.getEffectiveLevel())
-        )
+        self._heartbeats, heartbeat = os.pipe()
+        os.set_blocking(self._heartbeats, False)
+        setup = _Setup(config, str(folder), str(sockets), os.getpid(), heartbeat, log.getEffectiveLevel())
         # Ctrl-C reaches the whole group, but the server ends the rest in order. The child inherits the mask.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             self._process = psutil.Popen(
-                [sys.executable, "-P", "-m", __name__, setup.decode()],
+                [sys.executable, "-P", "-m", __name__, msgspec.json.encode(setup).decode()],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[pulse],
+                pass_fds=[heartbeat],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.close(pulse)
+            os.close(heartbeat)
         log.info("Starting the scheduler, with pid %d", self._process.pid)
 
     def fault(self, stepping: bool | None) -> str | None:
@@ -64,7 +62,7 @@ class SchedulerProcess:
                 return "was killed by SIGKILL. If nobody sent that, the machine ran out of RAM: see `dmesg`"
             return f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         stopped = self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        if verdict := self._watchdog.tick(self._latest_pulse(), stopped=stopped, stepping=stepping):
+        if verdict := self._watchdog.tick(self._latest_heartbeat(), stopped=stopped, stepping=stepping):
             log.error("The scheduler %s. Its stacks follow.", verdict)
             self._process.send_signal(signal.SIGUSR1)
             self._process.resume()
@@ -74,21 +72,23 @@ class SchedulerProcess:
 
     def close(self) -> None:
         """Returns when its pools, too, have given their memory back."""
-        family = [self._process, *self._process.children(recursive=True)] if self._process.poll() is None else []
-        for member in family:  # a pool that has only just started is not yet tied to its parent
+        processes = []
+        if self._process.poll() is None:
+            processes = [self._process, *self._process.children(recursive=True)]
+        for process in processes:  # a pool that has only just started is not yet tied to its parent
             with suppress(psutil.NoSuchProcess):
-                member.kill()
+                process.kill()
         deadline = time.monotonic() + _REAP_S
-        while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        while any(map(_is_alive, processes)) and time.monotonic() < deadline:
             time.sleep(0.01)
         with suppress(psutil.TimeoutExpired):
             self._process.wait(1)
-        os.close(self._pulses)
+        os.close(self._heartbeats)
 
-    def _latest_pulse(self) -> Pulse | None:
+    def _latest_heartbeat(self) -> Heartbeat | None:
         with suppress(BlockingIOError):
-            if lines := os.read(self._pulses, _PIPE_BYTES).splitlines():
-                return msgspec.json.decode(lines[-1], type=Pulse)
+            if lines := os.read(self._heartbeats, _PIPE_BYTES).splitlines():
+                return msgspec.json.decode(lines[-1], type=Heartbeat)
         return None
 
 
@@ -130,7 +130,7 @@ def _main(setup: _Setup) -> None:
     faulthandler.register(signal.SIGUSR1)
     start_logging("scheduler")
     logging.getLogger().setLevel(setup.log_level)
-    start_pulse(setup.pulse)
+    start_heartbeat(setup.heartbeat)
     _run(setup.config, Path(setup.folder), Path(setup.sockets))
 
 

@@ -25,7 +25,7 @@ from ktlite.server import ServerSettings, create_app
 
 log = logging.getLogger(__name__)
 
-_MOURNING_S = 2  # how long /health gives the reason for a failure before the process exits
+_FAILURE_NOTICE_S = 2  # how long /health gives the reason for a failure before the process exits
 
 
 def serve(config: Config) -> None:
@@ -42,10 +42,11 @@ def serve(config: Config) -> None:
 async def _serve(
     config: Config, folder: Path, sockets: Path, listener: socket.socket, settings: ServerSettings
 ) -> None:
-    name, start = config.served_model_name or config.model, SchedulerThread if config.in_process else SchedulerProcess
+    name = config.served_model_name or config.model
+    start_scheduler = SchedulerThread if config.in_process else SchedulerProcess
     with (
         closing(EngineClient(open_checkpoint(folder), name, Addresses.inside(sockets))) as client,
-        closing(start(config, folder, sockets)) as scheduler,
+        closing(start_scheduler(config, folder, sockets)) as scheduler,
     ):
         app = create_app(client, settings, LiveReports(client.profile))
         await _Supervisor(client, scheduler, HttpServer(app), listener).run()
@@ -59,7 +60,10 @@ class _Supervisor:
         http: HttpServer,
         listener: socket.socket,
     ) -> None:
-        self._client, self._scheduler, self._http, self._listener = client, scheduler, http, listener
+        self._client = client
+        self._scheduler = scheduler
+        self._http = http
+        self._listener = listener
         self._interrupted = asyncio.Event()
         self._was_ready = False
 
@@ -68,12 +72,14 @@ class _Supervisor:
             asyncio.get_running_loop().add_signal_handler(number, self._interrupted.set)
         serving = asyncio.create_task(self._http.serve([self._listener]))
         watching = asyncio.create_task(watch(self._scheduler, self._client))
-        tasks = [serving, watching, asyncio.create_task(self._client.run()), asyncio.create_task(self._until_failure())]
+        receiving = asyncio.create_task(self._client.run())
+        failing = asyncio.create_task(self._until_failure())
+        tasks = [serving, watching, receiving, failing]
         await self._until_interrupted(*tasks)
         failure = self._client.health().detail
         if failure and self._was_ready:
             log.error("%s", failure)
-            await self._until_interrupted(serving, timeout=_MOURNING_S)
+            await self._until_interrupted(serving, timeout=_FAILURE_NOTICE_S)
         self._client.shutdown_engine()
         self._http.should_exit = True
         if self._was_ready or failure:  # a scheduler that is loading has nothing to save, and would not hear us
@@ -81,7 +87,7 @@ class _Supervisor:
         await serving
         for task in tasks:
             if not task.cancel():
-                task.result()
+                task.result()  # it had ended, perhaps with an error to raise
         if failure:
             raise KtliteError(failure)
 

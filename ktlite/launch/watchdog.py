@@ -19,12 +19,12 @@ import psutil
 TICK_S = 0.25
 
 _STOPPED_S = 3
-_CIRCLING = 10  # a step that keeps moving may take this many times its stage's patience
+_TIMEOUTS_PER_STEP = 10  # a step that keeps moving may take this many times its stage's timeout
 
 
 class Stage(NamedTuple):
     name: str
-    patience_s: float  # how long the main thread may stay on one line
+    timeout_s: float  # how long the main thread may stay on one line
 
 
 _LOADING = Stage("loading", 600)
@@ -44,52 +44,59 @@ STAGES = {
 }
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     stage: Stage
     place: int  # changes when the main thread moves, and when memory is filled
 
 
-def pulse_of(frame: FrameType | None) -> Pulse:
+def heartbeat_of(frame: FrameType | None) -> Heartbeat:
     frames = [frame for frame, _ in traceback.walk_stack(frame)]
     modules = [frame.f_globals.get("__name__", "") for frame in frames]
     stage = next((STAGES[name] for name in modules if name in STAGES), _LOADING)
     # While other threads read weights, the main thread only waits.
     filled = psutil.Process().memory_info().rss >> 20 if stage is _LOADING else 0
-    return Pulse(stage, hash((filled, *(frame.f_lasti for frame in frames))))
+    return Heartbeat(stage, hash((filled, *(frame.f_lasti for frame in frames))))
 
 
-def start_pulse(pipe: int) -> None:
+def start_heartbeat(pipe: int) -> None:
     """Reports on the calling thread, one line each tick."""
     watched = threading.get_ident()
 
     def report() -> None:
         with suppress(BrokenPipeError):
             while True:
-                os.write(pipe, msgspec.json.encode(pulse_of(sys._current_frames().get(watched))) + b"\n")
+                os.write(pipe, msgspec.json.encode(heartbeat_of(sys._current_frames().get(watched))) + b"\n")
                 time.sleep(TICK_S)
 
-    threading.Thread(target=report, name="pulse", daemon=True).start()
+    threading.Thread(target=report, name="heartbeat", daemon=True).start()
 
 
 class Watchdog:
     """Counts ticks and reads no clock, so time that the whole server spends suspended does not count."""
 
     def __init__(self) -> None:
-        self._pulse = Pulse(_LOADING, 0)
-        self._stopped_s = self._still_s = self._step_s = 0.0
-        self._step_patiences = 0.0  # the same time, with each tick weighed by its stage
+        self._heartbeat = Heartbeat(_LOADING, 0)
+        self._stopped_s = 0.0  # by a signal
+        self._still_s = 0.0  # on one line
+        self._step_s = 0.0  # in one step of the engine
+        self._step_timeouts = 0.0  # the same time, in units of each tick's stage's timeout
 
-    def tick(self, pulse: Pulse | None, *, stopped: bool, stepping: bool | None) -> str | None:
+    def tick(self, heartbeat: Heartbeat | None, *, stopped: bool, stepping: bool | None) -> str | None:
         """What is wrong, if anything. `stepping` is whether the engine's loop still turns, or None before it starts."""
-        moved = pulse is not None and pulse != self._pulse
-        self._pulse = pulse or self._pulse
-        stage, patience_s = self._pulse.stage
+        moved = heartbeat is not None and heartbeat != self._heartbeat
+        self._heartbeat = heartbeat or self._heartbeat
+        stage, timeout_s = self._heartbeat.stage
         self._stopped_s = self._stopped_s + TICK_S if stopped else 0
         self._still_s = 0 if moved or stepping else self._still_s + TICK_S
-        self._step_s = self._step_s + TICK_S if stepping is False else 0
-        self._step_patiences = self._step_patiences + TICK_S / patience_s if stepping is False else 0
+        if stepping is False:
+            self._step_s += TICK_S
+            self._step_timeouts += TICK_S / timeout_s
+        else:
+            self._step_s = 0
+            self._step_timeouts = 0
+
         if self._stopped_s >= _STOPPED_S:
             return f"was frozen by a signal or a debugger for {self._stopped_s:.0f} s (stage: {stage})"
-        if self._still_s >= patience_s or self._step_patiences >= _CIRCLING:
+        if self._still_s >= timeout_s or self._step_timeouts >= _TIMEOUTS_PER_STEP:
             return f"was stuck for {max(self._still_s, self._step_s):.0f} s (stage: {stage})"
         return None

@@ -1,4 +1,4 @@
-"""Joins the scheduler's fate to its client's."""
+"""Fails the open requests when the scheduler dies or hangs."""
 
 import asyncio
 
@@ -13,7 +13,14 @@ _STEPPING_S = 2  # an engine whose loop turns is heard more often than this
 
 async def watch(scheduler: SchedulerProcess | SchedulerThread, client: EngineClient) -> None:
     """Returns when the scheduler is gone, or was stuck and has been ended. Every open request then has its error."""
-    while not (fault := scheduler.fault(client.silence < _STEPPING_S if client.model().max_model_len else None)):
+    while not (fault := scheduler.fault(_is_stepping(client))):
         await asyncio.sleep(TICK_S)
-    await asyncio.sleep(0.1)  # its last words may say more
+    await asyncio.sleep(0.1)  # its last message may say more
     client.fail(f"The scheduler {fault}.")
+
+
+def _is_stepping(client: EngineClient) -> bool | None:
+    """None while the model is loading."""
+    if not client.model().max_model_len:
+        return None
+    return client.silence < _STEPPING_S

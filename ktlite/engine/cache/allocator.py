@@ -11,7 +11,7 @@ class PageAllocator:
         self.free = list(range(count - 1, 0, -1))
         self.references = [0] * count
         self.held = 0
-        self.published: dict[int, Page] = {}  # the cached page whose bytes a slot has, be it as a twin
+        self.published: dict[int, Page] = {}  # the cached page whose bytes a slot has, be it as a duplicate
         self.spoilt: set[int] = set()  # still held, but never to be published again
 
     @property
@@ -19,10 +19,11 @@ class PageAllocator:
         return self.capacity - self.held
 
     def hold(self, slot: int) -> None:
-        self.held += not self.references[slot]
+        if not self.references[slot]:
+            self.held += 1
         self.references[slot] += 1
 
-    def let_go(self, slot: int) -> bool:
+    def release(self, slot: int) -> bool:
         """Returns whether that was the last reference."""
         if not self.references[slot]:
             raise ValueError(f"page {slot} was released, but no sequence holds it")

@@ -23,6 +23,13 @@ class BadEntryError(Exception):
     pass
 
 
+class Address(NamedTuple):
+    """A page and the snapshot after it have the same key."""
+
+    key: bytes
+    is_snapshot: bool
+
+
 class Label(NamedTuple):
     """What a file's name says. Tags are the first bytes of a digest."""
 
@@ -35,6 +42,10 @@ class Label(NamedTuple):
     @property
     def is_snapshot(self) -> bool:
         return self.kind is not None
+
+    @property
+    def address(self) -> Address:
+        return Address(self.key, self.is_snapshot)
 
     @property
     def file_name(self) -> str:

@@ -9,20 +9,18 @@ import time
 from pathlib import Path
 
 from ktlite.engine.cache import entry_file
-from ktlite.engine.cache.entry_file import HEADER, TAG_BYTES, BadEntryError, Label
+from ktlite.engine.cache.entry_file import HEADER, TAG_BYTES, Address, BadEntryError, Label
 from ktlite.engine.cache.folder_policy import StoredFile, surplus
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SUBFOLDER = "ktlite-prefixes"  # ours to make private, whatever else the user's folder is for
 PARTIAL = ".partial-"
 QUEUE_BYTES = 1 << 28
-SURVEYS_PER_FILL = 16
+SCANS_PER_FILL = 16
 STALL_SECONDS = 15
 RETRY_SECONDS = 60
 ABANDONED_SECONDS = 600
-
-Address = tuple[bytes, bool]  # a key, and whether its snapshot is meant
 
 
 class Folder:
@@ -41,12 +39,12 @@ class Folder:
         self._queue: dict[Address, tuple[Label, memoryview]] = {}
         self._queued_bytes = 0
         self._closed = False
-        self._allowance = 0  # bytes that may be written before the next survey
+        self._bytes_before_scan = 0  # that may be written before the folder is listed again
         self._progress_at = 0.0
         self._failed_at: float | None = None
         try:
             self._make_private()
-            self._announce(self._survey(0))
+            self._announce(self._scan(0))
         except OSError as error:
             self._fail(str(error))
         self._writer = threading.Thread(target=self._write_queue, name="ktlite-cache-writer", daemon=True)
@@ -72,9 +70,9 @@ class Folder:
                 length = file.readinto(content)
             return label, entry_file.unpack(self._identity, label, size, content[:length])
         except FileNotFoundError:
-            logger.info("The cached prefix %s is gone, and will be computed again", path)
+            log.info("The cached prefix %s is gone, and will be computed again", path)
         except (OSError, BadEntryError) as error:
-            logger.warning("The cached prefix %s is unusable, and will be computed again: %s", path, error)
+            log.warning("The cached prefix %s is unusable, and will be computed again: %s", path, error)
         self.delete(address)
         return None
 
@@ -83,11 +81,11 @@ class Folder:
         while not self.wait_for_room(STALL_SECONDS):
             pass
         with self._changed:
-            if not self.writable or (label.key, label.is_snapshot) in self:
+            if not self.writable or label.address in self:
                 return
             if not self._queue:
                 self._progress_at = time.monotonic()
-            self._queue[label.key, label.is_snapshot] = label, payload
+            self._queue[label.address] = label, payload
             self._queued_bytes += len(payload)
             self._changed.notify_all()
 
@@ -126,14 +124,15 @@ class Folder:
 
     def _dequeue(self, address: Address) -> None:
         if queued := self._queue.pop(address, None):
-            self._queued_bytes -= len(queued[1])
+            _, payload = queued
+            self._queued_bytes -= len(payload)
             self._changed.notify_all()
 
     def _fail(self, cause: str) -> None:
         with self._changed:
             if self._failed_at is None:
                 message = "Cannot write to %s, so prefixes that leave memory will be computed again: %s"
-                logger.warning(message, self._path, cause)
+                log.warning(message, self._path, cause)
             self._failed_at = time.monotonic()
             for address in list(self._queue):
                 self._dequeue(address)
@@ -145,29 +144,30 @@ class Folder:
                 if self._closed:
                     return
                 address, queued = next(iter(self._queue.items()))
+            label, payload = queued
             try:
-                written = self._write_file(*queued)
+                written = self._write_file(label, payload)
             except OSError as error:
                 self._fail(str(error))
                 continue
             with self._changed:
                 self._progress_at = time.monotonic()
-                wanted = self._queue.get(address) is queued
+                wanted = self._queue.get(address) is queued  # unless it was deleted meanwhile
                 if wanted and written:
-                    self._stored[address] = queued[0]
+                    self._stored[address] = label
                 if wanted:
                     self._dequeue(address)
             if not wanted:
-                self._unlink(queued[0].file_name)
+                self._unlink(label.file_name)
 
     def _write_file(self, label: Label, payload: memoryview) -> bool:
         size = HEADER.size + len(payload)
         if size > self._limit_bytes:
             return False
-        if size > self._allowance or not self._path.is_dir():
+        if size > self._bytes_before_scan or not self._path.is_dir():
             self._make_private()
-            self._survey(size)
-        self._allowance -= size
+            self._scan(size)
+        self._bytes_before_scan -= size
         partial = self._path / f"{label.file_name}{PARTIAL}{secrets.token_hex(4)}"
         try:
             # No fsync: a file that a power cut left unfinished fails its checksum.
@@ -180,17 +180,17 @@ class Folder:
             raise
         return True
 
-    def _survey(self, next_size: int) -> list[StoredFile]:
+    def _scan(self, next_size: int) -> list[StoredFile]:
         """Learns what the folder holds, and makes room for this server's next writes and for another's."""
-        share = self._limit_bytes // SURVEYS_PER_FILL
-        self._allowance = max(share, next_size)
+        share = self._limit_bytes // SCANS_PER_FILL
+        self._bytes_before_scan = max(share, next_size)
         files = self._list_files()
-        victims = set(surplus(files, self._limit_bytes - self._allowance - share))
+        victims = set(surplus(files, self._limit_bytes - self._bytes_before_scan - share))
         for file in victims:
             self._unlink(file.label.file_name)
         kept = [file for file in files if file not in victims]
         labels = (file.label for file in kept if file.label.identity_tag == self.identity_tag)
-        stored = {(label.key, label.is_snapshot): label for label in labels}
+        stored = {label.address: label for label in labels}
         with self._changed:
             self._stored = stored
         return kept
@@ -229,4 +229,4 @@ class Folder:
         size = sum(file.size for file in files) / 1e9
         foreign = sum(file.label.identity_tag != self.identity_tag for file in files)
         message = "%s holds %d cache entries (%.1f GB), of which %d are for another model, precision or format"
-        logger.info(message, self._path, len(files), size, foreign)
+        log.info(message, self._path, len(files), size, foreign)

@@ -50,7 +50,8 @@ def _expiries(leaves_first: list[StoredFile]) -> list[float]:
     kinds: dict[bytes, frozenset[SnapshotKind]] = defaultdict(frozenset)
     expiries = []
     for file in leaves_first:
-        here, kind = file.position, file.label.kind
+        here = file.position
+        kind = file.label.kind
         worth: float = file.label.depth
         if kind is not None and any(supersedes(later, kind) for later in kinds[here]):
             worth = spacing(previous_depths.get(file.parent_position, 0), file.label.depth) * SUPERSEDED_WORTH

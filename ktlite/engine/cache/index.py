@@ -36,7 +36,7 @@ class Page(Entry):
     parent: Page | None = field(repr=False)
     children: dict[bytes, Page] = field(default_factory=dict, repr=False)
     snapshot: Snapshot | None = None
-    twins: tuple[int, ...] = ()  # slots in which running sequences hold their own copies of this page
+    duplicates: tuple[int, ...] = ()  # slots in which running sequences hold their own copies of this page
     useful_children: int = 0  # those with an expiry
 
     def lineage(self) -> Iterator[Page]:

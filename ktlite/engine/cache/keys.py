@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
-PAGE_TOKENS = 128
+from gpu_attention.tokens import PAGE_TOKENS
 
 
 class PrefixKeys:

@@ -17,13 +17,14 @@ TICKS_PER_PAGE = 128
 SUPERSEDED_WORTH = 0.25  # a conversation seldom goes back to an earlier point
 REMEMBERED_LOSSES = 1 << 16
 
-Rank = tuple[int, int, bool]
+Rank = tuple[int, int, bool]  # the expiry, minus the depth, and whether it is a page
 
 
 def rank(entry: Entry) -> Rank:
     """Lowest goes first. A page never expires before what continues it, so leaves go before their prefixes."""
     if isinstance(entry, Snapshot):
-        return entry.page.expiry if entry.kind is SnapshotKind.MARK else entry.expiry, -entry.depth, False
+        expiry = entry.page.expiry if entry.kind is SnapshotKind.MARK else entry.expiry
+        return expiry, -entry.depth, False
     return entry.expiry, -entry.depth, True
 
 
@@ -80,13 +81,13 @@ class EvictionQueue:
         return len(self._current)
 
 
-class Policy:
+class EvictionPolicy:
     def __init__(self) -> None:
         self.device_pages = EvictionQueue()  # only those that no sequence holds
         self.device_snapshots = EvictionQueue()
         self.ram = EvictionQueue()
         self._now = 0
-        self._losses: OrderedDict[bytes, None] = OrderedDict()
+        self._losses: OrderedDict[bytes, None] = OrderedDict()  # the keys of useful pages that were evicted
 
     def count_computed(self, key: bytes) -> None:
         self._now += TICKS_PER_PAGE if key in self._losses else 1
@@ -119,7 +120,7 @@ class Policy:
         if prompt and latest.kind is SnapshotKind.REPLY_END:
             self._replace_reply(prompt, latest)
 
-    def write_off(self, page: Page) -> None:
+    def mark_useless(self, page: Page) -> None:
         """No sequence can resume with this page's help any more."""
         if not page.expiry:
             return
@@ -130,7 +131,7 @@ class Policy:
         if len(self._losses) > REMEMBERED_LOSSES:
             self._losses.popitem(last=False)
 
-    def retreat_from(self, end: Page) -> None:
+    def fall_back_from(self, end: Page) -> None:
         """A snapshot at or after this page is lost, so the one before it becomes its conversation's latest."""
         for page in end.lineage():
             if page.useful_children or not page.expiry:
@@ -138,7 +139,7 @@ class Policy:
             if page.snapshot:
                 page.snapshot.expiry = page.expiry
                 return
-            self.write_off(page)
+            self.mark_useless(page)
 
     def _replace_reply(self, prompt: Snapshot, reply: Snapshot | None) -> None:
         # A reply that the client did not send back is a dead branch, which no later snapshot would ever supersede.

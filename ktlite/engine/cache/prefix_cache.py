@@ -6,13 +6,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from ktlite.engine.cache.audit import audit
+from ktlite.engine.cache.entry_file import Address
 from ktlite.engine.cache.index import Entry, Page, SnapshotKind
 from ktlite.engine.cache.keys import PrefixKeys
 from ktlite.engine.cache.residency import Residency
 from ktlite.engine.cache.tiers import Tiers
 from ktlite.engine.cache.write_behind import WriteBehind
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Match(NamedTuple):
@@ -34,29 +35,29 @@ class PrefixCache:
 
     def __init__(self, page_count: int, snapshot_count: int, needs_snapshots: bool, tiers: Tiers | None = None) -> None:
         self._needs_snapshots = needs_snapshots
-        self._books = Residency(page_count, snapshot_count, needs_snapshots, tiers)
-        self._index = self._books.index
+        self._residency = Residency(page_count, snapshot_count, needs_snapshots, tiers)
+        self._index = self._residency.index
         self._folder = tiers.folder if tiers else None
         self._write_behind = WriteBehind(self._index, tiers, tiers.folder) if tiers and tiers.folder else None
 
     @property
     def available_pages(self) -> int:
         """Free or evictable."""
-        return self._books.pages.available
+        return self._residency.pages.available
 
     @property
     def held_pages(self) -> int:
-        return self._books.pages.held
+        return self._residency.pages.held
 
     def allocate(self, count: int) -> list[int] | None:
         """Pages with one reference each. If there are too few, nothing changes."""
         if count > self.available_pages:
             return None
-        return [self._books.take_page() for _ in range(count)]
+        return [self._residency.take_page() for _ in range(count)]
 
     def release(self, pages: Iterable[int]) -> None:
         for slot in pages:
-            self._books.release(slot)
+            self._residency.release(slot)
 
     def peek(self, keys: PrefixKeys, max_pages: int) -> Match:
         return self._match(keys, max_pages, room=max_pages)
@@ -66,9 +67,9 @@ class PrefixCache:
         path = self._bring_to_device(keys, self._match(keys, max_pages, room=self.available_pages).pages)
         slots = [page.slot for page in path if page.slot is not None]
         snapshot = None
-        while self._needs_snapshots and path and (snapshot := self._books.restore_snapshot(path[-1])) is None:
+        while self._needs_snapshots and path and (snapshot := self._residency.restore_snapshot(path[-1])) is None:
             path.pop()
-            self._books.release(slots.pop())
+            self._residency.release(slots.pop())
         if path:
             self._renew(path[-1])
         return Hit(slots, snapshot)
@@ -77,7 +78,7 @@ class PrefixCache:
         """The caller holds these pages, all full and final, and goes on holding them. Only new ones cost time."""
         if len(pages) > len(keys):
             raise ValueError(f"{len(pages)} pages were published with only {len(keys)} keys")
-        allocator = self._books.pages
+        allocator = self._residency.pages
         known = len(pages)
         while known and pages[known - 1] not in allocator.published:
             known -= 1
@@ -90,33 +91,33 @@ class PrefixCache:
         if not fresh or not allocator.spoilt.isdisjoint(fresh):
             return
         for position, slot in enumerate(fresh, start=known):
-            self._books.policy.count_computed(keys[position])
-            end = self._books.add_page(keys[position], end, slot)
+            self._residency.policy.count_computed(keys[position])
+            end = self._residency.add_page(keys[position], end, slot)
         if end and not self._needs_snapshots:
             self._renew(end)
 
     def reserve_snapshot(self) -> int | None:
         """A slot to write into and then publish or discard. None if all are reserved."""
-        slot = self._books.take_snapshot()
+        slot = self._residency.take_snapshot()
         if slot is not None:
-            self._books.snapshots.reserved.add(slot)
+            self._residency.snapshots.reserved.add(slot)
         return slot
 
     def publish_snapshot(self, keys: PrefixKeys, page_count: int, slot: int, kind: SnapshotKind) -> None:
         """Gives a reserved slot to the cache. The `page_count` pages before it have to be published first."""
         page = self._index.get(keys[page_count - 1]) if page_count else None
         if page is None:
-            logger.warning("The snapshot after page %d is dropped, because that page is not cached", page_count)
+            log.warning("The snapshot after page %d is dropped, because that page is not cached", page_count)
             self.discard_snapshot(slot)
             return
-        self._books.snapshots.end_reservation(slot)
-        self._books.add_snapshot(page, slot, kind)
+        self._residency.snapshots.end_reservation(slot)
+        self._residency.add_snapshot(page, slot, kind)
         if self._write_behind:
             self._write_behind.note(page)
 
     def discard_snapshot(self, slot: int) -> None:
-        self._books.snapshots.end_reservation(slot)
-        self._books.snapshots.free.append(slot)
+        self._residency.snapshots.end_reservation(slot)
+        self._residency.snapshots.free.append(slot)
 
     def has_snapshot(self, keys: PrefixKeys, page_count: int) -> bool:
         if not 0 < page_count <= len(keys):
@@ -125,21 +126,21 @@ class PrefixCache:
         if page and page.snapshot:
             return True
         # A saved snapshot that lacks saved pages does not count: publishing it again is what gets them saved.
-        return self._is_saved(keys[page_count - 1], snapshot=True) and all(
-            map(self._is_saved, islice(keys, page_count))
-        )
+        if not self._is_saved(keys[page_count - 1], snapshot=True):
+            return False
+        return all(map(self._is_saved, islice(keys, page_count)))
 
     def forget(self, keys: PrefixKeys, from_page: int) -> None:
         """Drops `keys[from_page]` and all that continues it from every tier. Sequences keep the pages they hold."""
         doomed = list(islice(keys, from_page, None))
         if doomed and (top := self._index.get(doomed[0])):
-            allocator = self._books.pages
+            allocator = self._residency.pages
             for page in top.subtree():
                 doomed.append(page.key)
                 allocator.spoilt.update(
-                    slot for slot in (page.slot, *page.twins) if slot and allocator.references[slot]
+                    slot for slot in (page.slot, *page.duplicates) if slot and allocator.references[slot]
                 )
-            self._books.remove(top, save=False)
+            self._residency.remove(top, save=False)
         self._delete_saved(doomed)
 
     def idle(self) -> bool:
@@ -153,36 +154,39 @@ class PrefixCache:
             self._folder.close()
 
     def audit(self) -> None:
-        """Raises RuntimeError if the books do not balance. It visits every page."""
-        audit(self._books)
+        """Raises RuntimeError if a slot or an entry is miscounted. It visits every page."""
+        audit(self._residency)
 
     def _match(self, keys: PrefixKeys, max_pages: int, room: int) -> Match:
-        references = self._books.pages.references
+        references = self._residency.pages.references
         matched = cost = resumable = resumable_cost = 0
         for key in islice(keys, max(max_pages, 0)):
             page = self._index.get(key)
             if page is None and not self._is_saved(key):
                 break
             matched += 1
-            cost += page is None or page.slot is None or not references[page.slot]
+            if page is None or page.slot is None or not references[page.slot]:
+                cost += 1  # no sequence holds it yet
             can_resume = not self._needs_snapshots or (page and page.snapshot) or self._is_saved(key, snapshot=True)
             if can_resume and cost <= room:
-                resumable, resumable_cost = matched, cost
+                resumable = matched
+                resumable_cost = cost
         return Match(resumable, matched, resumable_cost)
 
     def _bring_to_device(self, keys: PrefixKeys, count: int) -> list[Page]:
         """Holds the first `count` pages, or those before one that proves bad."""
         wanted = list(islice(keys, count))
         in_memory = [self._index[key] for key in wanted if key in self._index]
-        # Held or shielded first, so that making room for one page cannot evict another of them.
+        # All are held or kept in RAM first, so that making room for one page cannot evict another of them.
         held = {page.key: page.slot for page in in_memory if page.slot is not None}
         for slot in held.values():
-            self._books.hold(slot)
+            self._residency.hold(slot)
         entries: list[Entry] = [*in_memory, *(page.snapshot for page in in_memory[-1:] if page.snapshot)]
         path: list[Page] = []
-        with self._books.shielding(entries):
+        with self._residency.keeping_in_ram(entries):
             for key in wanted:
-                page = self._index[key] if key in held else self._books.restore_page(key, path[-1] if path else None)
+                parent = path[-1] if path else None
+                page = self._index[key] if key in held else self._residency.restore_page(key, parent)
                 if page is None:
                     break
                 path.append(page)
@@ -191,15 +195,15 @@ class PrefixCache:
         return path
 
     def _renew(self, end: Page) -> None:
-        self._books.policy.renew(end)
+        self._residency.policy.renew(end)
         if self._write_behind:
             self._write_behind.note(end)
 
     def _delete_saved(self, keys: list[bytes]) -> None:
         if self._folder:
             for key in keys:
-                self._folder.delete((key, True))
-                self._folder.delete((key, False))
+                self._folder.delete(Address(key, is_snapshot=True))
+                self._folder.delete(Address(key, is_snapshot=False))
 
     def _is_saved(self, key: bytes, snapshot: bool = False) -> bool:
-        return self._folder is not None and (key, snapshot) in self._folder
+        return self._folder is not None and Address(key, snapshot) in self._folder

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 1 << 26
 
@@ -68,7 +68,7 @@ class Ram:
             block = torch.empty(count, self._cell_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
         except RuntimeError as error:
             size = len(self.cells) * self._cell_bytes / 1e9
-            logger.warning("The prefix cache's RAM tier stays at %.1f GB, so it will forget sooner: %s", size, error)
+            log.warning("The prefix cache's RAM tier stays at %.1f GB, so it will forget sooner: %s", size, error)
             self._unallocated_bytes = 0
             return False
         self._unallocated_bytes -= block_bytes

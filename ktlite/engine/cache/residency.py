@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ktlite.engine.cache.allocator import PageAllocator, SnapshotAllocator
+from ktlite.engine.cache.entry_file import Address
 from ktlite.engine.cache.index import Entry, Page, PrefixIndex, Snapshot, SnapshotKind
-from ktlite.engine.cache.policy import Policy, rank
+from ktlite.engine.cache.policy import EvictionPolicy, rank
 from ktlite.engine.cache.tiers import Tiers
 
 
@@ -18,7 +19,7 @@ class Residency:
 
     def __init__(self, page_count: int, snapshot_count: int, needs_snapshots: bool, tiers: Tiers | None) -> None:
         self.index = PrefixIndex()
-        self.policy = Policy()
+        self.policy = EvictionPolicy()
         self.pages = PageAllocator(page_count)
         self.snapshots = SnapshotAllocator(snapshot_count)
         self.tiers = tiers
@@ -42,14 +43,14 @@ class Residency:
         self.policy.device_pages.discard(self.pages.published[slot])
 
     def release(self, slot: int) -> None:
-        if not self.pages.let_go(slot):
+        if not self.pages.release(slot):
             return
         page = self.pages.published.get(slot)
         if page and page.slot == slot:
             self.policy.device_pages.add(page)
             return
         if page:
-            page.twins = tuple(twin for twin in page.twins if twin != slot)
+            page.duplicates = tuple(duplicate for duplicate in page.duplicates if duplicate != slot)
         self.pages.uncache(slot)
 
     def add_page(self, key: bytes, parent: Page | None, slot: int) -> Page:
@@ -59,7 +60,7 @@ class Residency:
             page.slot = slot
             self._leave_ram(page)
         else:
-            page.twins += (slot,)
+            page.duplicates += (slot,)
         return page
 
     def add_snapshot(self, page: Page, slot: int, kind: SnapshotKind) -> Snapshot:
@@ -83,9 +84,10 @@ class Residency:
             self.pages.published[slot] = page
             self.tiers.copy_from_ram(page)
             self._leave_ram(page)
-        elif saved := self.tiers.read_saved((key, False)):
+        elif saved := self.tiers.read_saved(Address(key, is_snapshot=False)):
+            _, payload = saved
             page = self.add_page(key, parent, self.take_page())
-            self.tiers.fill(page, saved[1])
+            self.tiers.fill(page, payload)
         self.policy.count_restored()
         return page
 
@@ -95,29 +97,32 @@ class Residency:
         if self.tiers is None or (snapshot and snapshot.slot is not None):
             return snapshot.slot if snapshot else None
         if snapshot:
-            with self.shielding([snapshot]):
+            with self.keeping_in_ram([snapshot]):
                 snapshot.slot = self.take_snapshot()
                 if snapshot.slot is not None:
                     self.tiers.copy_from_ram(snapshot)
                     self._leave_ram(snapshot)
                     self.policy.device_snapshots.add(snapshot)
             return snapshot.slot
-        saved = self.tiers.read_saved((page.key, True))
-        if not saved or saved[0].kind is None or (slot := self.take_snapshot()) is None:
+        saved = self.tiers.read_saved(Address(page.key, is_snapshot=True))
+        if saved is None:
             return None
-        self.tiers.fill(self.add_snapshot(page, slot, saved[0].kind), saved[1])
+        label, payload = saved
+        if label.kind is None or (slot := self.take_snapshot()) is None:
+            return None
+        self.tiers.fill(self.add_snapshot(page, slot, label.kind), payload)
         return slot
 
     @contextmanager
-    def shielding(self, entries: Sequence[Entry]) -> Iterator[None]:
+    def keeping_in_ram(self, entries: Sequence[Entry]) -> Iterator[None]:
         """Keeps entries in RAM while the room for them on the device is made."""
-        shielded = [entry for entry in entries if entry in self.policy.ram]
-        for entry in shielded:
+        kept = [entry for entry in entries if entry in self.policy.ram]
+        for entry in kept:
             self.policy.ram.discard(entry)
         try:
             yield
         finally:
-            for entry in shielded:
+            for entry in kept:
                 if entry.cells:
                     self.policy.ram.add(entry)
 
@@ -128,13 +133,13 @@ class Residency:
                 self._remove_snapshot(page.snapshot, save)
             if save and page.expiry and self.tiers:
                 self.tiers.save(page)
-            for twin in page.twins:
-                self.pages.uncache(twin)
+            for duplicate in page.duplicates:
+                self.pages.uncache(duplicate)
             self._leave_device(page)
             self._leave_ram(page)
-            self.policy.write_off(page)
+            self.policy.mark_useless(page)
             self.index.remove(page)
-        self._retreat_from(top.parent)
+        self._fall_back_from(top.parent)
 
     def _remove_snapshot(self, snapshot: Snapshot, save: bool) -> None:
         if save and self.tiers:
@@ -143,16 +148,16 @@ class Residency:
         self._leave_ram(snapshot)
         snapshot.page.snapshot = None
 
-    def _retreat_from(self, page: Page | None) -> None:
+    def _fall_back_from(self, page: Page | None) -> None:
         # What went to the folder is not lost, so the pages before it stay useful.
         saving = self.tiers and self.tiers.folder and self.tiers.folder.writable
         if page and self._needs_snapshots and not saving:
-            self.policy.retreat_from(page)
+            self.policy.fall_back_from(page)
 
     def _evict(self, entry: Entry) -> None:
-        if isinstance(entry, Page) and entry.twins:
+        if isinstance(entry, Page) and entry.duplicates:
             self._leave_device(entry)
-            entry.slot, entry.twins = entry.twins[0], entry.twins[1:]
+            entry.slot, entry.duplicates = entry.duplicates[0], entry.duplicates[1:]
         elif self.tiers and self._make_room_in_ram(self.tiers, entry):
             entry.cells = self.tiers.copy_to_ram(entry)
             self._leave_device(entry)
@@ -173,7 +178,7 @@ class Residency:
     def _drop(self, entry: Entry) -> None:
         if isinstance(entry, Snapshot):
             self._remove_snapshot(entry, save=True)
-            self._retreat_from(entry.page)
+            self._fall_back_from(entry.page)
         elif isinstance(entry, Page):
             self.remove(entry, save=True)
 

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import torch
 
-from ktlite.engine.cache.entry_file import TAG_BYTES, Label, digest_identity
-from ktlite.engine.cache.folder import Address, Folder
+from ktlite.engine.cache.entry_file import TAG_BYTES, Address, Label, digest_identity
+from ktlite.engine.cache.folder import Folder
 from ktlite.engine.cache.index import Entry, Page, Snapshot
 from ktlite.engine.cache.ram import Ram
 
 
 def address_of(entry: Entry) -> Address:
-    return entry.key, isinstance(entry, Snapshot)
+    return Address(entry.key, isinstance(entry, Snapshot))
 
 
 class Tiers:
@@ -48,18 +48,18 @@ class Tiers:
         """Queues the entry for the folder, unless it is there. This waits for the device's queued work."""
         if self.folder is None or not self.folder.writable or address_of(entry) in self.folder:
             return
-        page, kind = (entry.page, entry.kind) if isinstance(entry, Snapshot) else (entry, None)
+        page = entry.page if isinstance(entry, Snapshot) else entry
+        kind = entry.kind if isinstance(entry, Snapshot) else None
         parent_tag = page.parent.key[:TAG_BYTES] if isinstance(page, Page) and page.parent else bytes(TAG_BYTES)
         if entry.cells:
             payload = self.ram.read(entry.cells, self.size_of(entry))
         else:
             payload = self._row_of(entry).to("cpu", copy=True)
-        self.folder.write(
-            Label(self.folder.identity_tag, entry.depth, parent_tag, entry.key, kind), payload.numpy().data
-        )
+        label = Label(self.folder.identity_tag, entry.depth, parent_tag, entry.key, kind)
+        self.folder.write(label, payload.numpy().data)
 
     def read_saved(self, address: Address) -> tuple[Label, memoryview] | None:
-        size = (self._snapshots if address[1] else self._pages).shape[1]
+        size = (self._snapshots if address.is_snapshot else self._pages).shape[1]
         return None if self.folder is None else self.folder.read(address, size)
 
     @torch.inference_mode()

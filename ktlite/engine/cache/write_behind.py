@@ -2,6 +2,7 @@
 
 import time
 
+from ktlite.engine.cache.entry_file import Address
 from ktlite.engine.cache.folder import Folder
 from ktlite.engine.cache.index import Entry, Page, PrefixIndex
 from ktlite.engine.cache.tiers import Tiers, address_of
@@ -17,7 +18,7 @@ class WriteBehind:
         self._index = index
         self._tiers = tiers
         self._folder = folder
-        self._ends: dict[bytes, None] = {}
+        self._ends: dict[bytes, None] = {}  # the keys of conversations' last pages, the latest last
         self._backlog: list[Entry] = []
 
     def note(self, end: Page) -> None:
@@ -43,8 +44,8 @@ class WriteBehind:
         if end is None:
             return
         # The files of the earlier pages inherit the time of the last.
-        self._folder.touch((key, False))
-        self._folder.touch((key, True))
+        self._folder.touch(Address(key, is_snapshot=False))
+        self._folder.touch(Address(key, is_snapshot=True))
         for page in end.lineage():
             self._ends.pop(page.key, None)
             self._backlog += [

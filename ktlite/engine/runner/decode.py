@@ -18,8 +18,10 @@ Result = TypeVar("Result")
 
 
 class Forward(NamedTuple):
+    """A pass that has been queued."""
+
     tokens: int
-    record: Download
+    record: Download  # of its routing, and of whether a pool failed it
 
 
 class Decoder:
@@ -33,13 +35,19 @@ class Decoder:
         sizes: Sequence[int],
         graphs: Graphs,
     ) -> None:
-        self._model, self._experts, self._sampler, self._drafting = model, experts, sampler, drafting
-        self.inputs, self._graphs, self.sizes = inputs, graphs, sizes
+        self._model = model
+        self._experts = experts
+        self._sampler = sampler
+        self._drafting = drafting
+        self.inputs = inputs
+        self._graphs = graphs
+        self.sizes = sizes
         self._records = cycle([Download(experts.decode.record) for _ in range(2)])  # two steps may be queued
 
     def start(self, feeds: Sequence[Feed], for_drafts: bool = True) -> Forward:
         """Queue the pass. It leaves a row of the sampler's logits for each token fed."""
-        count, end = self.inputs.send(feeds), 0
+        count = self.inputs.send(feeds)
+        end = 0
         for lane, _, ids in feeds:
             end += len(ids)
             if self._drafting and ids[-1] == DRAFTED:
@@ -68,14 +76,15 @@ class Decoder:
             self._drafting.warm_up(capture)
 
     def _forward(self, size: int, for_drafts: bool) -> None:
-        ids, lanes = self.inputs.ids[:size], self.inputs.lanes[:size]
-        batch = self.inputs.batch(
-            torch.where(ids == LATEST, self._sampler.latest.index_select(0, lanes), ids), for_drafts
-        )
+        ids = self.inputs.ids[:size]
+        lanes = self.inputs.lanes[:size]
+        ids = torch.where(ids == LATEST, self._sampler.latest.index_select(0, lanes), ids)
+        batch = self.inputs.batch(ids, for_drafts)
         self._sampler.logits[:size] = self._model.logits(exhaust(self._model.forward(batch)))
 
 
 def exhaust(steps: Generator[None, None, Result]) -> Result:
+    """Run a forward pass through its pauses."""
     while True:
         try:
             next(steps)

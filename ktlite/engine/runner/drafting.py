@@ -26,11 +26,17 @@ class Drafting:
         sizes: list[int],
         graphs: Graphs,
     ) -> None:
-        self.head, self._experts, self._kernels, self.inputs, self._graphs = head, experts, kernels, inputs, graphs
+        self.head = head
+        self._experts = experts
+        self._kernels = kernels
+        self.inputs = inputs
+        self._graphs = graphs
+        # A pass takes `head.width` tokens for each sequence.
         self._sizes = sizes if head.width == 1 else range(head.width, sizes[-1] + 1, head.width)
         self.most_sequences = self._sizes[-1] // head.width
-        self._lanes: list[int] = []
-        self._tokens, self._confidence = torch.zeros_like(inputs.ids), torch.zeros_like(inputs.ids, dtype=torch.float32)
+        self._lanes: list[int] = []  # of the last pass
+        self._tokens = torch.zeros_like(inputs.ids)
+        self._confidence = torch.zeros_like(inputs.ids, dtype=torch.float32)
         self._results = Download(self._tokens, self._confidence, experts.decode.record)
 
     def start(
@@ -64,7 +70,8 @@ class Drafting:
                 self._graphs.capture(self._draft, size)
 
     def _draft(self, size: int) -> None:
-        self._tokens[:size], self._confidence[:size], _ = self.head.draft(self.inputs.batch(self.inputs.ids[:size]))
+        batch = self.inputs.batch(self.inputs.ids[:size])
+        self._tokens[:size], self._confidence[:size], _ = self.head.draft(batch)
 
     def _finish(self, count: int) -> tuple[np.ndarray, np.ndarray] | None:
         tokens, confidence, record = self._results.wait()

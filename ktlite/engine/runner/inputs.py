@@ -26,7 +26,10 @@ class Feed(NamedTuple):
 
 class Inputs:
     def __init__(self, page_table: Tensor, experts: RoutedExperts, uploader: Uploader) -> None:
-        self._page_table, self._experts, self._uploader = page_table, experts, uploader
+        self._page_table = page_table
+        self._experts = experts
+        self._uploader = uploader
+        # A column for each token: its id, its position, its feed's start and end, and its lane.
         self.table = torch.zeros(5, FEW_TOKENS, dtype=torch.int32, device=uploader.device)
         self.ids, *_, self.lanes = self.table
 
@@ -43,6 +46,7 @@ class Inputs:
 
     def batch(self, ids: Tensor, for_drafts: bool = True) -> Batch:
         """Of as many tokens as `ids`, which hold no stand-ins."""
-        table, (_, positions, starts, ends, lanes) = self._page_table, self.table[:, : len(ids)]
-        tokens = Tokens(positions, starts, ends, lanes, table, longest=table.shape[1] * PAGE_TOKENS)
+        _, positions, starts, ends, lanes = self.table[:, : len(ids)]
+        longest = self._page_table.shape[1] * PAGE_TOKENS
+        tokens = Tokens(positions, starts, ends, lanes, self._page_table, longest)
         return Batch([Tile(ids, tokens)], ids, lanes, self._experts, for_drafts)

@@ -1,5 +1,6 @@
 """The forward pass of prompts' chunks."""
 
+import math
 from collections.abc import Generator, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -31,7 +32,10 @@ class Prefiller:
     def __init__(
         self, model: Model, state: State, experts: HybridExperts, uploader: Uploader, tile_tokens: int
     ) -> None:
-        self._model, self._state, self._experts, self._uploader = model, state, experts, uploader
+        self._model = model
+        self._state = state
+        self._experts = experts
+        self._uploader = uploader
         self.tile_tokens = tile_tokens
 
     def forward(self, chunks: Sequence[Chunk]) -> Generator[None, None, list[Tensor]]:
@@ -39,6 +43,7 @@ class Prefiller:
         lengths = [len(chunk.ids) for chunk in chunks]
         ids = self._uploader.integers(np.concatenate([chunk.ids for chunk in chunks]))
         lanes = self._uploader.integers(np.repeat([chunk.lane for chunk in chunks], lengths))
+        # How far each token lies from its prompt's end. The placement learns most from the last ones.
         ages = np.concatenate([chunk.following + np.arange(len(chunk.ids))[::-1] for chunk in chunks])
         tiles = [tile for chunk in chunks for tile in self._tiles(chunk)]
         hidden = yield from self._model.forward(Batch(tiles, ids, lanes, self._experts.for_prefill(ages)))
@@ -58,10 +63,11 @@ class Prefiller:
 
     def _tiles(self, chunk: Chunk) -> Iterator[Tile]:
         """A tile ends wherever a snapshot is due, because the rings then hold what it needs."""
-        end, due = chunk.start + len(chunk.ids), {order.position: order for order in chunk.snapshots}
+        end = chunk.start + len(chunk.ids)
+        due = {order.position: order for order in chunk.snapshots}
         for first, last in pairwise(sorted({*range(chunk.start, end, self.tile_tokens), *due, end})):
             count = last - first
-            inputs = np.zeros((5, 4 * -(-count // 4)), np.int32)  # rows of whole 16-byte vectors
+            inputs = np.zeros((5, 4 * math.ceil(count / 4)), np.int32)  # rows of whole 16-byte vectors
             inputs[0, :count] = chunk.ids[first - chunk.start : last - chunk.start]
             inputs[1, :count] = np.arange(first, last)
             inputs[2:] = [[first], [last], [chunk.lane]]

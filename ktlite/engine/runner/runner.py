@@ -12,7 +12,7 @@ from ktlite.engine.runner.decode import Decoder, exhaust
 from ktlite.engine.runner.drafting import Drafting
 from ktlite.engine.runner.graphs import Graphs
 from ktlite.engine.runner.inputs import Inputs
-from ktlite.engine.runner.prefill import Chunk, Prefiller
+from ktlite.engine.runner.prefill import SCORED_ROWS, Chunk, Prefiller
 from ktlite.engine.runner.sampler import Sampler
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.family.batch import SnapshotOrder
@@ -35,12 +35,16 @@ class Runner:
         tile_tokens: int,
         speculate: str,
     ) -> None:
-        self.state, self.experts, self._uploader = state, experts, uploader
+        self.state = state
+        self.experts = experts
+        self._uploader = uploader
         self.speculate = speculate
         step_tokens = min(max_sequences, FEW_TOKENS) if speculate == "off" else FEW_TOKENS
-        sizes, graphs = _batch_sizes(step_tokens, uploader.device), Graphs()
+        sizes = _batch_sizes(step_tokens, uploader.device)
+        graphs = Graphs()
         self.sampler = Sampler(vocabulary, sizes, len(state.page_table), uploader, graphs)
-        head, inputs = model.draft_head, partial(Inputs, state.page_table, experts.decode, uploader)
+        head = model.draft_head
+        inputs = partial(Inputs, state.page_table, experts.decode, uploader)
         self.drafting = Drafting(head, experts, kernels, inputs(), sizes, graphs) if head else None
         self.decoder = Decoder(model, experts, self.sampler, self.drafting, inputs(), sizes, graphs)
         self.prefiller = Prefiller(model, state, experts, uploader, tile_tokens)
@@ -58,13 +62,14 @@ class Runner:
         """On a GPU, before any request: compile every variant of every kernel."""
         self.decoder.warm_up(capture=False)
         # Any lane will do, for none has pages yet: all its writes go to page 0.
-        lane, longest = PADDING_LANE + 1, min(self.prefiller.tile_tokens, self.state.page_table.shape[1] * PAGE_TOKENS)
+        lane = PADDING_LANE + 1
+        longest = min(self.prefiller.tile_tokens, self.state.page_table.shape[1] * PAGE_TOKENS)
         vocabulary = self.sampler.logits.shape[1]
         for length in sorted({min(length, longest) for length in (1, 2, 4, 8, 16, 17, 128, longest)}):
             # So far from a prompt's end, its routing teaches the placement nothing.
             chunk = Chunk(lane, 0, [token % vocabulary for token in range(length)], following=1 << 30)
             hidden = exhaust(self.prefiller.forward([chunk]))[0]
-            self.prefiller.score(hidden, [0] * min(length, 128), 0)
+            self.prefiller.score(hidden, [0] * min(length, SCORED_ROWS), 0)
 
 
 def _batch_sizes(most: int, device: torch.device) -> list[int]:

@@ -14,12 +14,13 @@ from ktlite.family.transfer import Download, Uploader
 from ktlite.messages import MAX_LOGPROBS, Logprob, Sampling
 
 _BLOCK = 512  # a draw picks a block and then a token in it, which spares it a scan of the whole vocabulary
+_SETTINGS = 7  # of a row: its lane, temperature, top-k, top-p, min-p and two random numbers
 
 
 class Draw(NamedTuple):
     lane: int
     sampling: Sampling
-    chance: tuple[float, float]  # uniform in [0, 1); the same chances give the same token in any batch
+    uniforms: tuple[float, float]  # random in [0, 1); the same two give the same token in any batch
     offsets: np.ndarray | None = None  # float32 [vocabulary], added to the logits; minus infinity forbids a token
     divisors: np.ndarray | None = None  # float32 [vocabulary], the repetition penalty of each token
     logprobs: int | None = None
@@ -34,20 +35,42 @@ class Sample(NamedTuple):
     logprob: Logprob | None
 
 
+class _Adjustment:
+    """A value for each logit, on the device. Rows whose draws bring none hold the neutral value."""
+
+    def __init__(self, logits: Tensor, neutral: float, uploader: Uploader) -> None:
+        self.values = torch.full_like(logits, neutral)
+        self.rows_in_use: set[int] = set()
+        self._neutral = neutral
+        self._uploader = uploader
+
+    def send(self, rows: Sequence[np.ndarray | None]) -> None:
+        given = {row: values for row, values in enumerate(rows) if values is not None}
+        for row in self.rows_in_use.difference(given):
+            self.values[row].fill_(self._neutral)
+        for row, values in given.items():
+            self._uploader.send(values, self.values[row])
+        self.rows_in_use = set(given)
+
+
 class Sampler:
     def __init__(self, vocabulary: int, sizes: Sequence[int], lanes: int, uploader: Uploader, graphs: Graphs) -> None:
         """Batches are padded to one of `sizes`."""
-        self._sizes, self._uploader, self._graphs = sizes, uploader, graphs
-        rows, device = sizes[-1], uploader.device
+        self._sizes = sizes
+        self._uploader = uploader
+        self._graphs = graphs
+        rows = sizes[-1]
+        device = uploader.device
         self.logits = torch.zeros(rows, vocabulary, device=device)  # the caller fills the first rows
         self.latest = torch.zeros(lanes, dtype=torch.int32, device=device)  # each lane's last token
-        self._offsets, self._divisors = torch.zeros_like(self.logits), torch.ones_like(self.logits)
-        self._adjusted_rows: dict[int, set[int]] = {0: set(), 1: set()}
-        self._settings = torch.zeros(rows, 7, device=device)
+        self._offsets = _Adjustment(self.logits, 0, uploader)
+        self._divisors = _Adjustment(self.logits, 1, uploader)
+        self._settings = torch.zeros(rows, _SETTINGS, device=device)
         self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)  # token, finite
         self.drawn = self._drawn[:, 0]  # each row's last token
         self._reported = torch.zeros(rows, 1 + 2 * min(MAX_LOGPROBS, vocabulary), device=device)
-        self._tokens_only, self._with_logprobs = Download(self._drawn), Download(self._drawn, self._reported)
+        self._tokens_only = Download(self._drawn)
+        self._with_logprobs = Download(self._drawn, self._reported)
 
     def start(self, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
         """Queue a draw from each of the first rows of `logits`, and give the function that waits for them.
@@ -55,16 +78,19 @@ class Sampler:
         That function must be called, if at all, before the next draw is queued.
         """
         size = next(size for size in self._sizes if size >= len(draws))
-        settings = np.zeros((size, 7), np.float32)
+        settings = np.zeros((size, _SETTINGS), np.float32)
         settings[:, 0] = PADDING_LANE
-        for row, (lane, sampling, chance, *_) in enumerate(draws):
+        for row, (lane, sampling, uniforms, *_) in enumerate(draws):
             top_k = sampling.top_k if 0 < sampling.top_k < self.logits.shape[1] else self.logits.shape[1]
-            settings[row] = lane, sampling.temperature, top_k, sampling.top_p, sampling.min_p, *chance
+            settings[row] = lane, sampling.temperature, top_k, sampling.top_p, sampling.min_p, *uniforms
         self._uploader.send(settings, self._settings[:size])
+        self._offsets.send([draw.offsets for draw in draws])
+        self._divisors.send([draw.divisors for draw in draws])
 
+        adjusted = bool(self._offsets.rows_in_use or self._divisors.rows_in_use)
         random = [draw.sampling for draw in draws if draw.sampling.temperature > 0]
         truncated = any(each.top_k > 0 or each.top_p < 1 or each.min_p > 0 for each in random)
-        self._graphs.run(self._draw, size, self._send_adjustments(draws), bool(random), truncated)
+        self._graphs.run(self._draw, size, adjusted, bool(random), truncated)
         wanted = [draw.logprobs for draw in draws]
         if all(count is None for count in wanted):
             download = self._tokens_only.start()
@@ -82,34 +108,19 @@ class Sampler:
                     self._draw(size, adjusted, random, truncated)
                     self._graphs.capture(self._draw, size, adjusted, random, truncated)
 
-    def _send_adjustments(self, draws: Sequence[Draw]) -> bool:
-        kinds = [
-            (self._offsets, [draw.offsets for draw in draws], 0),
-            (self._divisors, [draw.divisors for draw in draws], 1),
-        ]
-        for target, rows, neutral in kinds:
-            adjusted = {row for row, values in enumerate(rows) if values is not None}
-            for row in self._adjusted_rows[neutral] - adjusted:
-                target[row].fill_(neutral)
-            for row, values in enumerate(rows):
-                if values is not None:
-                    self._uploader.send(values, target[row])
-            self._adjusted_rows[neutral] = adjusted
-        return any(self._adjusted_rows.values())
-
     def _draw(self, size: int, adjusted: bool, random: bool, truncated: bool) -> None:
         logits = self.logits[:size]
-        lanes, temperature, top_k, top_p, min_p, *chances = self._settings[:size, :, None].unbind(1)
+        lanes, temperature, top_k, top_p, min_p, *uniforms = self._settings[:size, :, None].unbind(1)
         self._drawn[:size, 1] = logits.sum(1).isfinite()
         if adjusted:
-            divisors = self._divisors[:size]
-            logits = torch.where(logits > 0, logits / divisors, logits * divisors) + self._offsets[:size]
+            divisors = self._divisors.values[:size]
+            logits = torch.where(logits > 0, logits / divisors, logits * divisors) + self._offsets.values[:size]
         best, tokens = logits.max(1, keepdim=True)
         if random:
             weights = ((logits - best) / temperature.clamp_min(1e-6)).exp()
             if truncated:
                 weights = _truncate(weights, top_k, top_p, min_p)
-            tokens = torch.where(temperature > 0, _draw_in_blocks(weights, *chances), tokens)
+            tokens = torch.where(temperature > 0, _draw_in_blocks(weights, *uniforms), tokens)
         self._drawn[:size, :1] = tokens
         self.latest.index_copy_(0, lanes[:, 0].long(), self._drawn[:size, 0])
 
@@ -130,10 +141,14 @@ def read_logprob(row: np.ndarray, alternatives: int) -> Logprob:
 
 
 def _samples(wanted: list[int | None], drawn: np.ndarray, reported: np.ndarray | None = None) -> list[Sample]:
-    return [
-        Sample(token, bool(finite), None if count is None or reported is None else read_logprob(reported[row], count))
-        for row, (count, (token, finite)) in enumerate(zip(wanted, drawn.tolist(), strict=False))
-    ]
+    """`wanted` is each draw's number of alternatives, or None for no log-probability at all."""
+    samples = []
+    for row, (alternatives, (token, finite)) in enumerate(zip(wanted, drawn.tolist(), strict=False)):
+        logprob = None
+        if alternatives is not None and reported is not None:
+            logprob = read_logprob(reported[row], alternatives)
+        samples.append(Sample(token, bool(finite), logprob))
+    return samples
 
 
 def _truncate(weights: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
@@ -146,14 +161,14 @@ def _truncate(weights: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> T
     return torch.where(weights >= least, weights, 0)
 
 
-def _draw_in_blocks(weights: Tensor, block_chance: Tensor, token_chance: Tensor) -> Tensor:
+def _draw_in_blocks(weights: Tensor, block_uniform: Tensor, token_uniform: Tensor) -> Tensor:
     blocks = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    block = _pick(blocks.sum(2), block_chance)
-    token = block * _BLOCK + _pick(blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0], token_chance)
+    block = _pick(blocks.sum(2), block_uniform)
+    token = block * _BLOCK + _pick(blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0], token_uniform)
     return token.clamp_max(weights.shape[1] - 1)
 
 
-def _pick(weights: Tensor, chance: Tensor) -> Tensor:
+def _pick(weights: Tensor, uniform: Tensor) -> Tensor:
     """In float64, so that rounding cannot land on a weight of zero."""
     mass = weights.cumsum(1, dtype=torch.float64)
-    return (mass <= chance * mass[:, -1:]).sum(1, keepdim=True).clamp_max(weights.shape[1] - 1)
+    return (mass <= uniform * mass[:, -1:]).sum(1, keepdim=True).clamp_max(weights.shape[1] - 1)

@@ -12,34 +12,37 @@ SNAPSHOT_INTERVAL = 8192
 _MARKED_FORK_GAIN = 1.125  # how many times longer than the cached prefix a fork must be to count as a mark
 
 
-class Piece(NamedTuple):
+class PlannedChunk(NamedTuple):
+    """The positions of a prompt that one forward pass is to compute."""
+
     sequence: Sequence
     start: int
     end: int
 
 
-def short_pieces(candidates: list[Sequence], chunk: int, most: int) -> list[Piece]:
+def short_chunks(candidates: list[Sequence], chunk_tokens: int, most: int) -> list[PlannedChunk]:
     """Whole remainders of up to `most` short prompts, which then share each upload."""
-    room, pieces = min(chunk, SHORT_TOKENS), list[Piece]()
+    room = min(chunk_tokens, SHORT_TOKENS)
+    chunks: list[PlannedChunk] = []
     for sequence in candidates:
-        if sequence.remaining <= room and len(pieces) < most:
-            pieces.append(Piece(sequence, sequence.computed, len(sequence.tokens)))
+        if sequence.remaining <= room and len(chunks) < most:
+            chunks.append(PlannedChunk(sequence, sequence.computed, len(sequence.tokens)))
             room -= sequence.remaining
-    return pieces
+    return chunks
 
 
-def long_pieces(candidates: list[Sequence], chunk: int) -> list[Piece]:
+def long_chunks(candidates: list[Sequence], chunk_tokens: int) -> list[PlannedChunk]:
     """A chunk of the oldest long prompt, unless another can be finished with this one chunk."""
-    long = [sequence for sequence in candidates if sequence.remaining > min(chunk, SHORT_TOKENS)]
+    long = [sequence for sequence in candidates if sequence.remaining > min(chunk_tokens, SHORT_TOKENS)]
     if not long:
         return []
-    sequence = next((each for each in long if each.remaining <= chunk), long[0])
-    return [Piece(sequence, sequence.computed, sequence.computed + min(sequence.remaining, chunk))]
+    sequence = next((each for each in long if each.remaining <= chunk_tokens), long[0])
+    return [PlannedChunk(sequence, sequence.computed, sequence.computed + min(sequence.remaining, chunk_tokens))]
 
 
-def snapshot_points(piece: Piece) -> dict[int, SnapshotKind]:
-    """Positions inside the piece at which a later prompt is likely to resume, the most useful first."""
-    sequence, start, end = piece
+def snapshot_points(chunk: PlannedChunk) -> dict[int, SnapshotKind]:
+    """Positions inside the chunk at which a later prompt is likely to resume, the most useful first."""
+    sequence, start, end = chunk
     prompt_end = len(sequence.tokens) - 1
     fork_is_mark = sequence.fork >= _MARKED_FORK_GAIN * (sequence.cached_tokens or 0)
     wanted = [

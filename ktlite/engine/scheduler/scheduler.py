@@ -25,29 +25,31 @@ class Lanes(Protocol):
 
 class Scheduler:
     def __init__(self, cache: PrefixCache, lanes: Lanes, max_running: int, needs_snapshots: bool) -> None:
-        self.cache, self._lanes, self.needs_snapshots = cache, lanes, needs_snapshots
+        self.cache = cache
+        self._lanes = lanes
+        self.needs_snapshots = needs_snapshots
         self._free_lanes = [PADDING_LANE + number for number in range(max_running, 0, -1)]
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
-        self._turn = 0
-        self._worth_trying = False  # whether anything that admission depends on has changed
+        self._turn = 0  # where the next step begins, when not all sequences fit one
+        self._admission_is_due = False  # whether anything that admission depends on has changed
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
-        self._worth_trying = True
+        self._admission_is_due = True
 
     def admit(self) -> None:
         """In order of arrival. A sequence gets the pages of its whole prompt at once, so prefill cannot run out."""
-        if not self._worth_trying:
+        if not self._admission_is_due:
             return
-        self._worth_trying = False
+        self._admission_is_due = False
         for sequence in list(self.waiting):
             if not self._free_lanes:
                 return
             match = self.cache.peek(sequence.keys, sequence.reusable_pages)
             if self._follows_another(sequence, match.pages):
                 continue
-            # Room for the running sequences to grow, or the newcomer would soon be set aside.
+            # Room for the running sequences to grow, or the newcomer would soon be preempted.
             needed = match.cost + pages_for(len(sequence.tokens)) - match.pages + len(self.running)
             if needed > self.cache.available_pages or not self._start(sequence, match.matched_pages):
                 return
@@ -64,7 +66,7 @@ class Scheduler:
             ready = (ready[self._turn :] + ready[: self._turn])[:limit]
         for sequence in ready:
             while sequence.decoding and not self.reserve(sequence, 1):
-                self._set_aside(next(each for each in reversed(self.running) if each.decoding))
+                self._preempt(next(each for each in reversed(self.running) if each.decoding))
         return [sequence for sequence in ready if sequence.decoding]
 
     def reserve(self, sequence: Sequence, positions: int) -> bool:
@@ -84,7 +86,8 @@ class Scheduler:
         before = sequence.computed // PAGE_TOKENS
         sequence.computed += positions
         full = sequence.computed // PAGE_TOKENS
-        self._worth_trying |= not sequence.decoding
+        if not sequence.decoding:  # a waiting prompt may follow this one
+            self._admission_is_due = True
         if full == before or not sequence.request.use_cache:
             return
         sequence.keys.extend(sequence.tokens)
@@ -97,7 +100,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """A step still queued for it may run: whatever reuses its pages and lane is queued behind that."""
-        self._worth_trying = True
+        self._admission_is_due = True
         if sequence not in self.running:
             self.waiting.remove(sequence)
             return
@@ -108,8 +111,12 @@ class Scheduler:
         self.cache.release(sequence.pages)
         self.running.remove(sequence)
         self._free_lanes.append(sequence.lane)
-        sequence.lane, sequence.pages, sequence.reply_snapshot = PADDING_LANE, [], None
-        sequence.computed, sequence.queued, sequence.decoding = 0, 0, False
+        sequence.lane = PADDING_LANE
+        sequence.pages = []
+        sequence.reply_snapshot = None
+        sequence.computed = 0
+        sequence.queued = 0
+        sequence.decoding = False
 
     def distrust(self, sequence: Sequence) -> None:
         """It produced NaN, so nothing that it added to the cache may be used again."""
@@ -120,24 +127,25 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, matched_pages: int) -> bool:
         hit = self.cache.acquire(sequence.keys, sequence.reusable_pages)
-        lane, cached = self._free_lanes[-1], len(hit.pages) * PAGE_TOKENS
+        lane = self._free_lanes[-1]
+        cached = len(hit.pages) * PAGE_TOKENS
         if hit.snapshot is not None:
             self._lanes.restore(SnapshotOrder(lane, cached, hit.snapshot))
         fresh = self.cache.allocate(pages_for(len(sequence.tokens)) - len(hit.pages))
         if fresh is None:
             self.cache.release(hit.pages)
             return False
-        sequence.lane, sequence.pages, sequence.computed = self._free_lanes.pop(), hit.pages + fresh, cached
+        sequence.lane = self._free_lanes.pop()
+        sequence.pages = hit.pages + fresh
+        sequence.computed = cached
         self._lanes.map_pages(lane, 0, sequence.pages)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.fork = matched_pages * PAGE_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-            log.info(
-                "%s: %d prompt tokens, %d cached; the match with earlier prompts ended at token %d",
-                *(sequence.request.id, len(sequence.tokens), cached, sequence.fork),
-            )
+            message = "%s: %d prompt tokens, %d cached; the match with earlier prompts ended at token %d"
+            log.info(message, sequence.request.id, len(sequence.tokens), cached, sequence.fork)
         return True
 
     def _follows_another(self, sequence: Sequence, cached_pages: int) -> bool:
@@ -152,7 +160,8 @@ class Scheduler:
                 return True
         return False
 
-    def _set_aside(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
+        """It gives up its pages and its lane, and resumes later from whatever is still cached."""
         log.info("%s: set aside at %d tokens until there is room in the cache", sequence.request.id, sequence.computed)
         self.remove(sequence)
         self.waiting.appendleft(sequence)

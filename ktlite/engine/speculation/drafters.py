@@ -11,7 +11,7 @@ from ktlite.engine.runner.runner import Runner
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.family.state import RING_SLACK
 
-MOST_DRAFTS = RING_SLACK // 2 - 1
+MOST_DRAFTS = RING_SLACK // 2 - 1  # two steps must fit the slack, each with its newest token
 
 
 class Proposal(NamedTuple):
@@ -38,14 +38,16 @@ class HeadDrafter:
         """Drafting `ahead` pays only on a device that works while the host does."""
         assert runner.drafting is not None
         self._most_ahead = runner.drafting.most_sequences if ahead else 0
-        self._drafting, self._last_step = runner.drafting, (runner.decoder.inputs.table, runner.sampler.drawn)
+        self._drafting = runner.drafting
+        self._last_step = runner.decoder.inputs.table, runner.sampler.drawn
 
     def may_propose(self, sequence: Sequence) -> bool:
         return True
 
     def propose(self, sequences: list[Sequence]) -> list[Proposal] | None:
         newest = [(each.lane, each.computed, each.tokens[-1]) for each in sequences]
-        at_once, proposals = self._drafting.most_sequences, list[Proposal]()
+        at_once = self._drafting.most_sequences
+        proposals: list[Proposal] = []
         for first in range(0, len(newest), at_once):
             more = _proposals(self._drafting.start(newest[first : first + at_once])())
             if more is None:
@@ -64,15 +66,20 @@ def _proposals(drafts: tuple[np.ndarray, np.ndarray] | None) -> list[Proposal] |
     if drafts is None:
         return None
     return [
-        Proposal(tokens, [0 if math.isnan(each) else (1 + math.tanh(each / 2)) / 2 for each in log_odds])
+        Proposal(tokens, list(map(_sigmoid, log_odds)))
         for tokens, log_odds in zip(drafts[0].tolist(), drafts[1].tolist(), strict=True)
     ]
+
+
+def _sigmoid(log_odds: float) -> float:
+    """Through tanh, which cannot overflow."""
+    return 0 if math.isnan(log_odds) else (1 + math.tanh(log_odds / 2)) / 2
 
 
 class LookupDrafter:
     """Proposes what followed the longest earlier match of the last tokens, which suits copying and editing."""
 
-    _SHORTEST, _LONGEST = 3, 12
+    _SHORTEST, _LONGEST = 3, 12  # matches, in tokens
 
     def __init__(self) -> None:
         self._arrays: WeakKeyDictionary[Sequence, tuple[np.ndarray, int]] = WeakKeyDictionary()
@@ -95,7 +102,8 @@ class LookupDrafter:
     def _match(self, sequence: Sequence) -> tuple[int, int]:
         """Where the latest of the longest matches ends, and its length."""
         tokens = self._array(sequence)
-        ends, best = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1, (0, 0)
+        ends = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1
+        best = 0, 0
         for length in range(1, self._LONGEST + 1):
             if not len(ends):
                 break
@@ -105,8 +113,10 @@ class LookupDrafter:
         return best
 
     def _array(self, sequence: Sequence) -> np.ndarray:
-        request = sequence.request
-        array, known = self._arrays.get(sequence) or (np.empty(len(request.prompt) + request.max_tokens, np.int32), 0)
+        """The sequence's tokens. Only those that are new since the last call are converted."""
+        if sequence not in self._arrays:
+            self._arrays[sequence] = np.empty(len(sequence.request.prompt) + sequence.request.max_tokens, np.int32), 0
+        array, known = self._arrays[sequence]
         array[known : len(sequence.tokens)] = sequence.tokens[known:]
         self._arrays[sequence] = array, len(sequence.tokens)
         return array[: len(sequence.tokens)]

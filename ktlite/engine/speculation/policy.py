@@ -26,7 +26,7 @@ _SETTLING_STEPS = 3
 _PLAIN_MISSES = 0.9
 
 
-class Policy:
+class DraftPolicy:
     def __init__(self, lead_in: int = 0) -> None:
         """After a pause the drafter needs `lead_in` plain steps to catch up."""
         self._lead_in = lead_in

@@ -10,7 +10,7 @@ def install():
     from ktlite.engine.runner.prefill import Prefiller
     from ktlite.launch.watchdog import STAGES
 
-    STAGES["ktlite.engine.decoding"] = STAGES["ktlite.engine.decoding"]._replace(patience_s=1)
+    STAGES["ktlite.engine.decoding"] = STAGES["ktlite.engine.decoding"]._replace(timeout_s=1)
     start, forward, delays = Decoder.start, Prefiller.forward, [4]
 
     def hanging_step(self, feeds, *options):

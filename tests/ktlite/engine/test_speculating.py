@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from ktlite.engine.speculation.drafters import HeadDrafter, Proposal
-from ktlite.engine.speculation.policy import Policy
+from ktlite.engine.speculation.policy import DraftPolicy
 from ktlite.messages import Sampling
 from ktlite.tools.synthetic import write_checkpoint
 from tests.checkpoints import random_ids, write_v4
 from tests.ktlite.engine.harness import DEVICES, largest_error, running
 
 
-class Eager(Policy):
+class Eager(DraftPolicy):
     """Checks as many drafts as fit, whatever they cost."""
 
     def wants_drafts(self, sequences):

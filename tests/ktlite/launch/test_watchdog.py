@@ -4,31 +4,31 @@ import sys
 
 import pytest
 
-from ktlite.launch.watchdog import STAGES, TICK_S, Pulse, Watchdog, pulse_of
+from ktlite.launch.watchdog import STAGES, TICK_S, Heartbeat, Watchdog, heartbeat_of
 
 DECODE, PREFILL = STAGES["ktlite.engine.decoding"], STAGES["ktlite.engine.prefilling"]
 LOADING, COMPILING = STAGES["ktlite.engine.assembly"], STAGES["triton.compiler.compiler"]
 
 
-def first_verdict(watchdog, seconds, pulses, stepping=False, stopped=False):
+def first_verdict(watchdog, seconds, heartbeats, stepping=False, stopped=False):
     """The seconds that passed until the verdict, and its words."""
-    for tick, pulse in zip(range(int(seconds / TICK_S)), pulses, strict=False):
-        if verdict := watchdog.tick(pulse, stopped=stopped, stepping=stepping):
+    for tick, heartbeat in zip(range(int(seconds / TICK_S)), heartbeats, strict=False):
+        if verdict := watchdog.tick(heartbeat, stopped=stopped, stepping=stepping):
             return round(tick * TICK_S), verdict
     return None
 
 
 def still(stage):
-    return itertools.repeat(Pulse(stage, 1))
+    return itertools.repeat(Heartbeat(stage, 1))
 
 
 def moving(stage):
-    return (Pulse(stage, place) for place in itertools.count())
+    return (Heartbeat(stage, place) for place in itertools.count())
 
 
 def test_a_thread_that_stands_still_or_holds_the_interpreter_is_stuck():
-    for pulses in (still(DECODE), itertools.chain([Pulse(DECODE, 1)], itertools.repeat(None))):
-        assert first_verdict(Watchdog(), 999, pulses) == (30, "was stuck for 30 s (stage: decode)")
+    for heartbeats in (still(DECODE), itertools.chain([Heartbeat(DECODE, 1)], itertools.repeat(None))):
+        assert first_verdict(Watchdog(), 999, heartbeats) == (30, "was stuck for 30 s (stage: decode)")
 
 
 def test_a_step_that_runs_in_circles_is_stuck():
@@ -60,7 +60,7 @@ def test_loading_can_be_stuck_too():
 
 def called_through(*modules):
     def call():
-        return pulse_of(sys._getframe())
+        return heartbeat_of(sys._getframe())
 
     for name in reversed(modules):
         call = eval("lambda: inner()", {"__name__": name, "inner": call})

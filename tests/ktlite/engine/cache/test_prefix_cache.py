@@ -101,6 +101,6 @@ def test_misuse_is_an_error_and_leaves_the_books_balanced():
 
 def test_the_audit_notices_a_leak():
     cache = PrefixCache(5, 1, True)
-    cache._books.pages.free.pop()
+    cache._residency.pages.free.pop()
     with pytest.raises(RuntimeError, match="page slot is lost"):
         cache.audit()

@@ -1,7 +1,7 @@
 import pytest
 
 from ktlite.engine.cache import SnapshotKind
-from ktlite.engine.scheduler.chunking import Piece, long_pieces, short_pieces, snapshot_points
+from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, short_chunks, snapshot_points
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.messages import Generate
 from ktlite.plan.device import SHORT_TOKENS
@@ -15,35 +15,35 @@ def prompt(length, computed=0, marks=()):
     return sequence
 
 
-def spans(pieces):
-    return [(piece.start, piece.end) for piece in pieces]
+def spans(chunks):
+    return [(chunk.start, chunk.end) for chunk in chunks]
 
 
 def test_short_prompts_share_a_batch_as_far_as_they_fit():
     candidates = [prompt(9000), prompt(1500), prompt(1000), prompt(50_100, computed=50_000), prompt(7)]
-    assert spans(short_pieces(candidates, 8192, most=8)) == [(0, 1500), (50_000, 50_100), (0, 7)]
-    assert spans(short_pieces(candidates, 8192, most=1)) == [(0, 1500)]
-    assert spans(short_pieces(candidates, 100, most=8)) == [(50_000, 50_100)]
+    assert spans(short_chunks(candidates, 8192, most=8)) == [(0, 1500), (50_000, 50_100), (0, 7)]
+    assert spans(short_chunks(candidates, 8192, most=1)) == [(0, 1500)]
+    assert spans(short_chunks(candidates, 100, most=8)) == [(50_000, 50_100)]
 
 
 def test_the_oldest_long_prompt_goes_first_unless_one_chunk_finishes_another():
     candidates = [prompt(10), prompt(40_000, computed=8192), prompt(20_000)]
-    assert spans(long_pieces(candidates, 8192)) == [(8192, 16384)]
-    assert spans(long_pieces([*candidates, prompt(5000)], 8192)) == [(0, 5000)]
+    assert spans(long_chunks(candidates, 8192)) == [(8192, 16384)]
+    assert spans(long_chunks([*candidates, prompt(5000)], 8192)) == [(0, 5000)]
 
 
 @pytest.mark.parametrize("chunk", [1, 128, SHORT_TOKENS, 8192])
 def test_every_prompt_is_either_short_or_long(chunk):
     for length in {1, 2, chunk, chunk + 1, SHORT_TOKENS, SHORT_TOKENS + 1}:
         candidates = [prompt(length)]
-        assert spans(short_pieces(candidates, chunk, 1) + long_pieces(candidates, chunk)) == [(0, min(length, chunk))]
+        assert spans(short_chunks(candidates, chunk, 1) + long_chunks(candidates, chunk)) == [(0, min(length, chunk))]
 
 
 @pytest.mark.parametrize(("cached", "kind"), [(0, MARK), (2048, MARK), (3840, INTERVAL)])
 def test_a_fork_is_a_mark_only_if_it_adds_much_to_what_was_cached(cached, kind):
     sequence = prompt(5000, cached)
     sequence.cached_tokens, sequence.fork = cached, 4096
-    assert snapshot_points(Piece(sequence, cached, 5000)) == {4992: END, 4096: kind}
+    assert snapshot_points(PlannedChunk(sequence, cached, 5000)) == {4992: END, 4096: kind}
 
 
 @pytest.mark.parametrize(
@@ -61,4 +61,4 @@ def test_a_fork_is_a_mark_only_if_it_adds_much_to_what_was_cached(cached, kind):
     ],
 )
 def test_snapshot_points(length, start, end, marks, expected):
-    assert list(snapshot_points(Piece(prompt(length, start, marks), start, end)).items()) == expected
+    assert list(snapshot_points(PlannedChunk(prompt(length, start, marks), start, end)).items()) == expected

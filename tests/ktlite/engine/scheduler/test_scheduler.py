@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from ktlite.engine.cache import PAGE_TOKENS, PrefixCache
-from ktlite.engine.scheduler.chunking import Piece, snapshot_points
+from ktlite.engine.scheduler.chunking import PlannedChunk, snapshot_points
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.family.batch import SnapshotOrder
@@ -50,10 +50,10 @@ class Rig:
         self.scheduler.advance(sequence, count)
 
     def prefill(self, sequence, chunk=10**6):
-        piece = Piece(sequence, sequence.computed, sequence.computed + min(chunk, sequence.remaining))
-        self.compute(sequence, piece.end - piece.start)
+        chunk = PlannedChunk(sequence, sequence.computed, sequence.computed + min(chunk, sequence.remaining))
+        self.compute(sequence, chunk.end - chunk.start)
         if self.scheduler.needs_snapshots and sequence.request.use_cache:
-            for position, kind in snapshot_points(piece).items():
+            for position, kind in snapshot_points(chunk).items():
                 if (slot := self.cache.reserve_snapshot()) is not None:
                     self.save(SnapshotOrder(sequence.lane, position, slot))
                     self.cache.publish_snapshot(sequence.keys, position // PAGE_TOKENS, slot, kind)

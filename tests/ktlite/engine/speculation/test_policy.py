@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ktlite.engine.speculation.policy import Policy
+from ktlite.engine.speculation.policy import DraftPolicy
 from tests.ktlite.engine.speculation.simulation import (
     CPU_LOOKUP,
     HEAD,
@@ -25,7 +25,7 @@ drafters = pytest.mark.parametrize("costs", [HEAD, LOOKUP, CPU_LOOKUP], ids=["he
 residencies = pytest.mark.parametrize("resident", MISSES)
 
 
-class Fixed(Policy):
+class Fixed(DraftPolicy):
     """Always drafts, and checks so many."""
 
     def __init__(self, width):
@@ -41,7 +41,7 @@ class Fixed(Policy):
 
 
 def simulation(costs, resident="100%"):
-    return Simulation(Policy(costs.window), costs, MISSES[resident])
+    return Simulation(DraftPolicy(costs.window), costs, MISSES[resident])
 
 
 def best_speedup(costs, drafts, resident="100%"):
@@ -94,7 +94,7 @@ def test_a_burst_of_misses_is_not_blamed_on_drafts():
     misses = [token % 4 * 3 + 30 * (token >= 300) for token in range(400)]
     drafts = drafts_with([0.95] * TOKENS)
     always = Simulation(Fixed(MOST_DRAFTS), HEAD, misses).speedup(drafts)
-    assert Simulation(Policy(HEAD.window), HEAD, misses).speedup(drafts) > 0.97 * always > 1
+    assert Simulation(DraftPolicy(HEAD.window), HEAD, misses).speedup(drafts) > 0.97 * always > 1
 
 
 @drafters
@@ -144,7 +144,7 @@ def test_a_paused_head_gets_its_lead_in_and_no_more():
 
 
 def trained_policy(sequences):
-    policy = Policy()
+    policy = DraftPolicy()
     while not policy.wants_drafts(sequences):
         policy.record_plain(sequences, 1.0, 0)
     policy.record_step(sequences, 5 * sequences, 4 * sequences, 0, 0.2, 1.5)
