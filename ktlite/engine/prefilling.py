@@ -51,8 +51,8 @@ class Prefilling:
         self._runner = runner
         self._scheduler = scheduler
         self._outbox = outbox
-        self._usual_chunk_tokens = chunk_tokens
-        self._chunk_tokens = chunk_tokens  # fewer after the GPU has run out of memory
+        self.chunk_tokens = chunk_tokens
+        self._fewer_tokens: int | None = None  # after the GPU has run out of memory
         self._jobs: dict[JobKind, PrefillJob] = {}
         self._owed_to_short_s = 0.0
         self._logged_at = time.monotonic()
@@ -87,7 +87,7 @@ class Prefilling:
 
     def rest(self) -> None:
         """Whatever took the memory may be gone by the next request."""
-        self._chunk_tokens = self._usual_chunk_tokens
+        self._fewer_tokens = None
 
     def abort(self, sequence: Sequence) -> bool:
         """Returns whether a job holds the sequence, and will see to its removal."""
@@ -118,9 +118,9 @@ class Prefilling:
         tokens = sum(end - start for _, start, end in job.chunks)
         can_shrink = tokens > PAGE_TOKENS
         if can_shrink:
-            self._chunk_tokens = max(tokens // 2 // PAGE_TOKENS, 1) * PAGE_TOKENS
+            self._fewer_tokens = max(tokens // 2 // PAGE_TOKENS, 1) * PAGE_TOKENS
             message = "Out of GPU memory. Until it is idle, prefill takes slower chunks of %d tokens"
-            log.warning(message, self._chunk_tokens)
+            log.warning(message, self._fewer_tokens)
         for (sequence, _, _), snapshots in zip(reversed(job.chunks), reversed(job.snapshots), strict=True):
             self._discard(snapshots)
             if sequence not in self._outbox.replies:
@@ -137,9 +137,10 @@ class Prefilling:
     def _start_jobs(self) -> None:
         busy = {chunk.sequence for job in self._jobs.values() for chunk in job.chunks}
         candidates = [each for each in self._scheduler.running if not each.decoding and each not in busy]
+        tokens = self._fewer_tokens or self.chunk_tokens
         planned = {
-            JobKind.SHORT: short_chunks(candidates, self._chunk_tokens, most=self._runner.decoder.sizes[-1]),
-            JobKind.LONG: long_chunks(candidates, self._chunk_tokens),
+            JobKind.SHORT: short_chunks(candidates, tokens, most=self._runner.decoder.sizes[-1]),
+            JobKind.LONG: long_chunks(candidates, tokens),
         }
         for kind, chunks in planned.items():
             if chunks and kind not in self._jobs:

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.ktlite.engine.harness import SharedEngine
 from tests.ktlite.engine.small_models import Model
 
 FAMILIES = ["v4", "granite"]
@@ -27,9 +28,18 @@ def quickest_model(tmp_path_factory):
     return Model.write("granite", "cpu", tmp_path_factory.mktemp("quickest"), tie_word_embeddings=False)
 
 
-@pytest.fixture(autouse=True)
-def steady_clock(monkeypatch):
+@pytest.fixture(scope="module")
+def shared_engine():
+    """Call it with `running` and its arguments. It starts an engine only if the last one differs."""
+    with SharedEngine() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module", autouse=True)
+def steady_clock():
     """Each look at the clock takes 20 ms, so that prefill and decode take the same turns on any machine."""
     clock = SimpleNamespace(monotonic=itertools.count(0, 0.02).__next__)
-    for module in ("engine", "prefilling"):
-        monkeypatch.setattr(f"ktlite.engine.{module}.time", clock)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("engine", "prefilling"):
+            patch.setattr(f"ktlite.engine.{module}.time", clock)
+        yield

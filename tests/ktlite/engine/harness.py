@@ -1,9 +1,8 @@
 """Drives a real engine in this process, and records the logits that it computes."""
 
-import itertools
 import tempfile
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -41,12 +40,40 @@ class Harness:
         self.engine = engine
         self.outputs = defaultdict(list)
         self._rows = defaultdict(dict)  # request id -> position -> logits
-        self._numbers = itertools.count()
+        self._names = []
+        self._planned_chunk = engine._prefilling.chunk_tokens
         engine._grammars = ForcedGrammars()
         self._record()
 
+    def reset(self):
+        """For another test: no request, nothing cached and nothing recorded. Only the experts stay where they are."""
+        for name in self._names:
+            self.engine.abort(name)
+        self.run()
+        self.flush_device()
+        self.cut_chunks(self._planned_chunk)
+        for record in (self._names, self.outputs, self._rows):
+            record.clear()
+
+    def flush_device(self):
+        """Evict everything, and overwrite it with NaN so that only a lower tier can supply it."""
+        cache, state = self.engine.scheduler.cache, self.engine.runner.state
+        while self.engine.rest():
+            pass
+        pages, snapshots = cache.allocate(cache.available_pages), list(iter(cache.reserve_snapshot, None))
+        state.pages[1:] = state.snapshots[:] = 0xFF
+        cache.release(pages)
+        for slot in snapshots:
+            cache.discard_snapshot(slot)
+
+    def cut_chunks(self, tokens):
+        """As `prefill_chunk` would, without another start."""
+        assert tokens <= self._planned_chunk
+        self.engine._prefilling.chunk_tokens = tokens
+
     def add(self, prompt, max_tokens=1, *, forced=None, **fields):
-        name = f"r{next(self._numbers)}"
+        name = f"r{len(self._names)}"
+        self._names.append(name)
         if forced:
             max_tokens, fields["grammar"] = len(forced), " ".join(map(str, forced))
         fields.setdefault("sampling", Sampling(temperature=0))
@@ -122,6 +149,26 @@ def running(folder, numerics=None, **settings):
         engine.runner.state.pages[1:] = 0xFF  # NaN in every format: nothing may read what it has not written
         engine.runner.state.snapshots[:] = 0xFF
         yield Harness(engine)
+
+
+class SharedEngine(ExitStack):
+    """Hands out the last engine again, after a reset, for as long as tests ask for the same start.
+
+    It keeps only one, because an engine on a GPU claims the card and confines the process to some of the cores.
+    """
+
+    _start = None
+
+    def __call__(self, start, *arguments, **settings):
+        """`start` is `running`, or a model's. The cache gets no RAM, which a reset would not empty."""
+        last, self._start = self._start, None  # an engine that fails here is not handed out again
+        if last == (start, arguments, settings):
+            self._harness.reset()
+        else:
+            self.close()
+            self._harness = self.enter_context(start(*arguments, **settings, cache_ram=0))
+        self._start = start, arguments, settings
+        return self._harness
 
 
 def largest_error(logits, expected):

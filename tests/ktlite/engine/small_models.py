@@ -1,6 +1,6 @@
 """The checkpoints that the engine's proofs run on, and engines with a cache of a chosen size."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
@@ -55,7 +55,9 @@ class Model:
 
         # A fixed split makes the same sums in every run, where measured rates would not.
         defaults = {"device": self.device, "pcie_share": 0.5, "cache_ram": 0}
-        with patch.object(assembly, "make_plan", smaller_plan), running(self.folder, **defaults | settings) as harness:
+        with ExitStack() as engine:
+            with patch.object(assembly, "make_plan", smaller_plan):
+                harness = engine.enter_context(running(self.folder, **defaults | settings))
             yield harness
 
 
@@ -89,15 +91,3 @@ def endings(harness, name):
 
 def computed(harness, name):
     return next((each.computed for each in harness.engine.scheduler.running if each.request.id == name), 0)
-
-
-def flush_device(harness):
-    """Evict everything, and overwrite it with NaN so that only a lower tier can supply it."""
-    cache, state = harness.engine.scheduler.cache, harness.engine.runner.state
-    while harness.engine.rest():
-        pass
-    pages, snapshots = cache.allocate(cache.available_pages), list(iter(cache.reserve_snapshot, None))
-    state.pages[1:] = state.snapshots[:] = 0xFF
-    cache.release(pages)
-    for slot in snapshots:
-        cache.discard_snapshot(slot)

@@ -6,7 +6,7 @@ import torch
 from ktlite.engine.scheduler import chunking
 from ktlite.plan.machine import GB
 from tests.checkpoints import random_ids
-from tests.ktlite.engine.small_models import Model, cold_logits, flush_device, resume
+from tests.ktlite.engine.small_models import Model, cold_logits, resume
 
 SMALL_CACHE = {"pages": 6, "snapshots": 3, "max_model_len": 768}
 
@@ -56,11 +56,11 @@ def test_a_resume_from_each_tier_is_bit_identical_in_fast(model, tmp_path):
         cold = harness.logits_of(text, 300).cpu()
         assert len(cold) == len(text)
         assert_resumes(harness)
-        flush_device(harness)
+        harness.flush_device()
         assert_resumes(harness)
     with model.running(**settings, cache_dir=str(tmp_path)) as harness:
         harness.logits_of(text[:300])
-        flush_device(harness)
+        harness.flush_device()
         assert_resumes(harness)
 
 

@@ -10,7 +10,10 @@ from ktlite.family.contract import Numerics
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.harness import DEVICES, largest_error, median_error, running
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -32,27 +35,32 @@ def same_argmax(logits, expected):
     return (logits.argmax(1).cpu() == expected).float().mean()
 
 
-@pytest.mark.parametrize("chunk", [512, 1, 3, 127, 128, 129])
-def test_prefill_in_chunks(tiny, golden, ids, device, chunk):
-    with running(tiny, device=device, prefill_chunk=chunk) as harness:
-        logits = harness.logits_of(ids)
+@pytest.mark.parametrize("chunk", [1, 3, 127, 128, 129, 512])
+def test_prefill_in_chunks(shared_engine, tiny, golden, ids, device, chunk):
+    # The least chunk has a start of its own, because buffers are sized by it.
+    harness = shared_engine(running, tiny, device=device, prefill_chunk=1 if chunk == 1 else 512)
+    harness.cut_chunks(chunk)
+    logits = harness.logits_of(ids)
     assert largest_error(logits, golden["logits.f32"]) < 1e-4
     assert (logits.logsumexp(1).cpu() - golden["logsumexp.f32"]).abs().max() < 1e-4
 
 
+def test_greedy_tokens(shared_engine, tiny, golden, ids, device):
+    harness = shared_engine(running, tiny, device=device, prefill_chunk=512)
+    assert harness.generate(ids[: int(golden["greedy.prompt_length"])], 32) == golden["greedy.ids"].tolist()
+
+
 @pytest.mark.parametrize(("hot", "pools"), [(0, 1), (1, 2), (4, 1), (8, 1)])
-def test_batched_decode_while_promotion_runs(tiny, golden, ids, device, hot, pools):
+def test_batched_decode_while_promotion_runs(shared_engine, tiny, golden, ids, device, hot, pools):
     cores = sorted(os.sched_getaffinity(0))
     layout = [{"cores": str(cores[-1 - pool % len(cores)]), "share": 1 + 2 * pool} for pool in range(pools)]
-    eager = {"half_life": 2, "margin": 0}
-    with running(
-        tiny, device=device, gpu_experts=hot, pools=layout, cpu_threads=None, promotion=eager, in_process=pools == 1
-    ) as harness:
-        names = [harness.follow(ids, prefilled, use_cache=False) for prefilled in (250, 381)]
-        names.append(harness.follow(ids[:140], 1))
-        harness.add(random_ids(77), 60)
-        harness.run()
-        status = harness.engine.status()
+    settings = {"gpu_experts": hot, "pools": layout, "cpu_threads": None, "promotion": {"half_life": 2, "margin": 0}}
+    harness = shared_engine(running, tiny, device=device, in_process=pools == 1, **settings)
+    names = [harness.follow(ids, prefilled, use_cache=False) for prefilled in (250, 381)]
+    names.append(harness.follow(ids[:140], 1))
+    harness.add(random_ids(77), 60)
+    harness.run()
+    status = harness.engine.status()
     for name in names:
         logits = harness.logits(name)
         assert largest_error(logits, golden["logits.f32"][: len(logits)]) < 1e-4
@@ -61,39 +69,34 @@ def test_batched_decode_while_promotion_runs(tiny, golden, ids, device, hot, poo
 
 
 @pytest.mark.parametrize(("dispatch", "pcie_share"), [("doorbell", 0), ("doorbell", 0.5), ("zmq", 0.5), ("zmq", 1)])
-def test_every_way_to_a_missed_expert(tiny, golden, ids, device, dispatch, pcie_share):
-    with running(tiny, device=device, dispatch=dispatch, pcie_share=pcie_share) as harness:
-        assert largest_error(harness.logits_of(ids, 370), golden["logits.f32"]) < 1e-4
+def test_every_way_to_a_missed_expert(shared_engine, tiny, golden, ids, device, dispatch, pcie_share):
+    harness = shared_engine(running, tiny, device=device, dispatch=dispatch, pcie_share=pcie_share)
+    assert largest_error(harness.logits_of(ids, 370), golden["logits.f32"]) < 1e-4
 
 
-def test_greedy_tokens(tiny, golden, ids, device):
-    with running(tiny, device=device) as harness:
-        assert harness.generate(ids[: int(golden["greedy.prompt_length"])], 32) == golden["greedy.ids"].tolist()
-
-
-def test_draft_blocks_do_not_change_the_main_logits(shared_data, device):
+def test_draft_blocks_do_not_change_the_main_logits(shared_engine, shared_data, device):
     folder = shared_data / "deepseek-v4/tiny-dspark"
     expected = load_file(folder / "expected.safetensors")
-    with running(folder, device=device) as harness:
-        assert largest_error(harness.logits_of(expected["input_ids"].tolist(), 140), expected["logits.f32"]) < 1e-4
+    harness = shared_engine(running, folder, device=device)
+    assert largest_error(harness.logits_of(expected["input_ids"].tolist(), 140), expected["logits.f32"]) < 1e-4
 
 
-def test_packed_cache_under_float32(tiny, golden, ids, device):
-    with running(tiny, Numerics(torch.float32, rounded_cache=True), device=device) as harness:
-        assert median_error(harness.logits_of(ids, 350), golden["logits.f32_cache"]) < 0.005
+def test_packed_cache_under_float32(shared_engine, tiny, golden, ids, device):
+    harness = shared_engine(running, tiny, Numerics(torch.float32, rounded_cache=True), device=device)
+    assert median_error(harness.logits_of(ids, 350), golden["logits.f32_cache"]) < 0.005
 
 
-def test_plain_bfloat16(tiny, golden, ids, device):
-    with running(tiny, Numerics(torch.bfloat16, rounded_cache=False), device=device) as harness:
-        logits = harness.logits_of(ids, 350)
+def test_plain_bfloat16(shared_engine, tiny, golden, ids, device):
+    harness = shared_engine(running, tiny, Numerics(torch.bfloat16, rounded_cache=False), device=device)
+    logits = harness.logits_of(ids, 350)
     assert median_error(logits, golden["logits.f32"]) < 0.04
     assert same_argmax(logits, golden["argmax.f32"]) >= 0.9
 
 
 @pytest.mark.parametrize("prefilled", [403, 37])
-def test_fast(tiny, golden, ids, device, prefilled):
-    with running(tiny, device=device, precision="fast", gpu_experts=4) as harness:
-        logits = harness.logits_of(ids, prefilled)
+def test_fast(shared_engine, tiny, golden, ids, device, prefilled):
+    harness = shared_engine(running, tiny, device=device, precision="fast", gpu_experts=4)
+    logits = harness.logits_of(ids, prefilled)
     for mode in ("f32", "official"):
         assert median_error(logits, golden[f"logits.{mode}"]) < 0.18
         assert same_argmax(logits, golden[f"argmax.{mode}"]) >= 0.7

@@ -16,6 +16,17 @@ def deep_model(tmp_path_factory):
     return Model.write("granite", "cpu", tmp_path_factory.mktemp("deep"), num_hidden_layers=LAYERS)
 
 
+@pytest.fixture
+def deep(shared_engine, deep_model):
+    """The harness of a model with layers enough to see who gets a turn between them."""
+    return shared_engine(deep_model.running, prefill_chunk=512)
+
+
+@pytest.fixture
+def harness(shared_engine, cpu_model):
+    return shared_engine(cpu_model.running, prefill_chunk=300)
+
+
 def test_logits_depend_on_neither_chunks_nor_tiles_nor_the_plan(model):
     text = random_ids(333)
     with model.running(prefill_chunk=512, pcie_share=0) as harness:
@@ -39,107 +50,101 @@ def test_more_uploads_than_the_staging_slots_hold(tmp_path):
             resume(harness, text, 97, cold=cold)
 
 
-def test_a_long_prompt_a_short_one_and_a_stream_do_not_disturb_each_other(cpu_model):
+def test_a_long_prompt_a_short_one_and_a_stream_do_not_disturb_each_other(harness):
     texts = [random_ids(length, seed=length) for length in (30, 700, 60, 9)]
-    with cpu_model.running(prefill_chunk=300) as harness:
-        colds = [cold_logits(harness, text) for text in texts]
-        names = []
-        for text, prefilled in zip(texts, (5, 695, 55, 4), strict=True):
-            names.append(harness.follow(text, prefilled))
-            for _ in range(4):
-                harness.step()
-        harness.run()
-        for name, cold in zip(names, colds, strict=True):
-            assert_logits(harness, name, cold)
-
-
-def test_a_stream_gets_tokens_inside_a_long_chunk(deep_model):
-    with deep_model.running(prefill_chunk=512) as harness:
-        stream = harness.add([5, 6], 100)
-        harness.run(until=lambda: harness.tokens(stream))
-        long, arrivals = harness.add(random_ids(1000)), []
-        while not harness.tokens(long):
+    colds = [cold_logits(harness, text) for text in texts]
+    names = []
+    for text, prefilled in zip(texts, (5, 695, 55, 4), strict=True):
+        names.append(harness.follow(text, prefilled))
+        for _ in range(4):
             harness.step()
-            arrivals.append(len(harness.tokens(stream)))
-    assert not endings(harness, stream)
-    assert np.bincount(arrivals).max() <= LAYERS // 2  # the most steps for which the stream stood still
+    harness.run()
+    for name, cold in zip(names, colds, strict=True):
+        assert_logits(harness, name, cold)
 
 
-def test_a_short_request_overtakes_a_chunk_under_way(deep_model):
-    with deep_model.running(prefill_chunk=512) as harness:
-        long = harness.add(random_ids(1000))
-        harness.step()
-        short = harness.add(random_ids(20, seed=1))
-        harness.run(until=lambda: endings(harness, short))
-        assert computed(harness, long) == 0
-        assert not harness.outputs[long]
-
-
-def test_short_requests_do_not_starve_a_long_one(deep_model):
-    with deep_model.running(prefill_chunk=128) as harness:
-        long = harness.add(random_ids(200))
-        for _ in range(15 * LAYERS):
-            if harness.engine.status().waiting < 2:
-                harness.add([7, 8])
-            harness.step()
-        assert endings(harness, long) == ["length"]
-
-
-def test_an_abort_takes_effect_within_one_layer(deep_model):
-    with deep_model.running(prefill_chunk=512) as harness:
-        name = harness.add(random_ids(1000))
-        for _ in range(3):
-            harness.step()
-        harness.engine.abort(name)
-        harness.step()
-        assert not harness.engine.has_work
-        assert (harness.engine.status().cache_usage, harness.outputs[name]) == (0, [])
-
-
-def test_an_abort_takes_effect_within_one_decode_step(quickest_model):
-    with quickest_model.running() as harness:
-        name = harness.add([5, 6], 100)
-        harness.run(until=lambda: len(harness.tokens(name)) == 3)
-        harness.engine.abort(name)
-        harness.step()
-        assert not harness.engine.has_work
-        assert (len(harness.tokens(name)), endings(harness, name)) == (3, [])
-
-
-def test_an_abort_leaves_the_rest_of_a_batch_alone(cpu_model):
+def test_an_abort_leaves_the_rest_of_a_batch_alone(harness):
     text = random_ids(150)
-    with cpu_model.running() as harness:
-        cold = cold_logits(harness, text)
-        dropped, kept = harness.add(random_ids(140, seed=1), 5), harness.follow(text, 145)
-        harness.step()
-        for name in (dropped, dropped, "unknown"):
-            harness.engine.abort(name)
-        newcomer = harness.follow(text[:20], 15)
-        harness.run()
+    cold = cold_logits(harness, text)
+    dropped, kept = harness.add(random_ids(140, seed=1), 5), harness.follow(text, 145)
+    harness.step()
+    for name in (dropped, dropped, "unknown"):
+        harness.engine.abort(name)
+    newcomer = harness.follow(text[:20], 15)
+    harness.run()
     assert not harness.outputs[dropped]
     for name in (kept, newcomer):
         assert_logits(harness, name, cold)
 
 
-def test_the_log_follows_a_long_prefill(deep_model, caplog):
-    caplog.set_level(logging.INFO, "ktlite.engine")
-    with deep_model.running(prefill_chunk=64) as harness:
-        harness.generate(random_ids(700), 1)
-    done = [record.args[1] for record in caplog.records if "prefilled %d of" in record.msg]
-    assert len(done) >= 2
-    assert done == sorted(set(done))
-
-
-def test_a_prompt_warms_the_counts_as_decoding_it_would(cpu_model):
+def test_a_prompt_warms_the_counts_as_decoding_it_would(harness):
     text = random_ids(40)
+    placement = harness.engine.runner.experts.slots.placement
+    harness.cut_chunks(16)
 
     def scores(prefilled):
-        with cpu_model.running(prefill_chunk=16) as harness:
-            placement = harness.engine.runner.experts.slots.placement
-            placement.scores[:] = 0
-            resume(harness, text, prefilled)
-            return placement.scores
+        placement.scores[:] = 0
+        resume(harness, text, prefilled)
+        return placement.scores.copy()
 
     decoded = scores(1)
     assert decoded.min() < decoded.max() / 2
     assert scores(len(text)) == pytest.approx(decoded, rel=1e-4)
+
+
+def test_a_stream_gets_tokens_inside_a_long_chunk(deep):
+    stream = deep.add([5, 6], 100)
+    deep.run(until=lambda: deep.tokens(stream))
+    long, arrivals = deep.add(random_ids(1000)), []
+    while not deep.tokens(long):
+        deep.step()
+        arrivals.append(len(deep.tokens(stream)))
+    assert not endings(deep, stream)
+    assert np.bincount(arrivals).max() <= LAYERS // 2  # the most steps for which the stream stood still
+
+
+def test_a_short_request_overtakes_a_chunk_under_way(deep):
+    long = deep.add(random_ids(1000))
+    deep.step()
+    short = deep.add(random_ids(20, seed=1))
+    deep.run(until=lambda: endings(deep, short))
+    assert computed(deep, long) == 0
+    assert not deep.outputs[long]
+
+
+def test_short_requests_do_not_starve_a_long_one(deep):
+    deep.cut_chunks(128)
+    long = deep.add(random_ids(200))
+    for _ in range(15 * LAYERS):
+        if deep.engine.status().waiting < 2:
+            deep.add([7, 8])
+        deep.step()
+    assert endings(deep, long) == ["length"]
+
+
+def test_an_abort_takes_effect_within_one_layer(deep):
+    name = deep.add(random_ids(1000))
+    for _ in range(3):
+        deep.step()
+    deep.engine.abort(name)
+    deep.step()
+    assert not deep.engine.has_work
+    assert (deep.engine.status().cache_usage, deep.outputs[name]) == (0, [])
+
+
+def test_an_abort_takes_effect_within_one_decode_step(deep):
+    name = deep.add([5, 6], 100)
+    deep.run(until=lambda: len(deep.tokens(name)) == 3)
+    deep.engine.abort(name)
+    deep.step()
+    assert not deep.engine.has_work
+    assert (len(deep.tokens(name)), endings(deep, name)) == (3, [])
+
+
+def test_the_log_follows_a_long_prefill(deep, caplog):
+    caplog.set_level(logging.INFO, "ktlite.engine")
+    deep.cut_chunks(64)
+    deep.generate(random_ids(700), 1)
+    done = [record.args[1] for record in caplog.records if "prefilled %d of" in record.msg]
+    assert len(done) >= 2
+    assert done == sorted(set(done))

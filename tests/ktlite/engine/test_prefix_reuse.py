@@ -5,19 +5,12 @@ import random
 import pytest
 
 from tests.checkpoints import random_ids
-from tests.ktlite.engine.small_models import assert_logits, cold_logits, computed, endings, flush_device, resume
-
-
-@pytest.fixture(scope="module")
-def shared_harness(model):
-    with model.running(prefill_chunk=384) as harness:
-        yield harness
+from tests.ktlite.engine.small_models import assert_logits, cold_logits, computed, endings, resume
 
 
 @pytest.fixture
-def harness(shared_harness):
-    flush_device(shared_harness)
-    return shared_harness
+def harness(shared_engine, model):
+    return shared_engine(model.running, prefill_chunk=384)
 
 
 def changed_at(ids, position):

@@ -133,13 +133,13 @@ def test_an_overflow_spares_the_cached_prefix_that_it_resumed_from(harness, expe
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_one_bad_logit_from_finite_activations(quickest_model, monkeypatch, value):
-    with quickest_model.running() as harness:
-        cold, prefiller = cold_logits(harness, TEXT), harness.engine.runner.prefiller
-        logits = prefiller.logits
-        with monkeypatch.context() as patch:
-            patch.setattr(prefiller, "logits", lambda hidden: logits(hidden).index_fill(1, torch.tensor([9]), value))
-            name = harness.add(TEXT, 3)
-            harness.run()
-        assert_failed(harness, name, [])
-        assert resume(harness, TEXT, cold=cold) == 0
+def test_one_bad_logit_from_finite_activations(shared_engine, quickest_model, monkeypatch, value):
+    harness = shared_engine(quickest_model.running)
+    cold, prefiller = cold_logits(harness, TEXT), harness.engine.runner.prefiller
+    logits = prefiller.logits
+    with monkeypatch.context() as patch:
+        patch.setattr(prefiller, "logits", lambda hidden: logits(hidden).index_fill(1, torch.tensor([9]), value))
+        name = harness.add(TEXT, 3)
+        harness.run()
+    assert_failed(harness, name, [])
+    assert resume(harness, TEXT, cold=cold) == 0
