@@ -21,6 +21,13 @@ class Sampling(Struct, frozen=True, kw_only=True):
     seed: int | None = None
 
 
+class ReasoningBudget(Struct, frozen=True):
+    """For a reply that starts in reasoning: after `tokens` tokens without `end_token`, that one is drawn."""
+
+    tokens: int
+    end_token: int
+
+
 class Generate(Struct, tag=True, kw_only=True):
     """One completion. The sender has checked that the prompt and `max_tokens` fit the context."""
 
@@ -33,6 +40,7 @@ class Generate(Struct, tag=True, kw_only=True):
     logprobs: int | None = None  # how many alternatives to report, up to MAX_LOGPROBS
     prompt_logprobs: bool = False
     grammar: str | None = None  # an llguidance grammar for the whole reply
+    reasoning_budget: ReasoningBudget | None = None
     use_cache: bool = True
     cache_salt: str = ""
     cache_marks: list[int] = []  # prompt lengths that other prompts are likely to share

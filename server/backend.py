@@ -69,6 +69,16 @@ class Message(Struct, frozen=True, kw_only=True):
 
 class ResponseFormat(Struct, frozen=True):
     schema: dict[str, Any] | None = None  # None asks for any JSON object
+    strict: bool = True  # if not, keywords that cannot be enforced are passed over instead of refused
+
+
+class Pattern(Struct, frozen=True):
+    """What the answer's text must match: just one of the three."""
+
+    param: str  # the field that asked for it
+    choices: tuple[str, ...] = ()
+    regex: str = ""
+    grammar: str = ""  # in GBNF or Lark
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
@@ -76,11 +86,14 @@ class Conversation(Struct, frozen=True, kw_only=True):
     tools: tuple[Tool, ...] = ()  # every callable tool, the deferred ones too; names are unique
     tool_choice: Literal["auto", "none", "required"] = "auto"  # "required" only comes with tools
     forced_tool: str | None = None  # with "required": the one of `tools` that must be called
+    allowed_tools: tuple[str, ...] | None = None  # some of `tools`, which are all shown: no other may be called
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     thinking: bool | None = None  # None is the model's default
     effort: Effort | None = None  # likewise
+    reasoning_budget: int | None = None  # after this many tokens the reasoning is ended, and the answer begins
     continue_final_message: bool = False  # the last message is the assistant's, and the reply goes on from its text
+    continue_reasoning: bool = False  # that message has no text yet, and the reply goes on from its reasoning
 
 
 class RawPrompt(Struct, frozen=True):
@@ -88,6 +101,7 @@ class RawPrompt(Struct, frozen=True):
 
     content: str | list[int]  # the backend checks the range of ids, and refuses a prompt of no tokens
     add_special_tokens: bool = True  # for text: whatever the tokenizer adds by itself
+    response_format: ResponseFormat | None = None
 
 
 Prompt = Conversation | RawPrompt
@@ -109,9 +123,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
 class GenerationRequest(Struct, frozen=True, kw_only=True):
     prompt: Prompt
     sampling: Sampling = field(default_factory=Sampling)
+    pattern: Pattern | None = None  # never together with the prompt's `response_format`
     max_tokens: int | None = None  # the backend clamps it to the room left; None is all of that; 0 only scores
     min_tokens: int = 0  # the backend clamps it to `max_tokens`
     stop: tuple[str, ...] = ()  # none is empty
+    stop_token_ids: tuple[int, ...] = ()  # they end the reply even with `ignore_eos`; the backend checks their range
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report for each token, up to MAX_TOP_LOGPROBS
     echo: bool = False  # raw prompts only: start with an `Echo`

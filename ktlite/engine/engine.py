@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Protocol
 
 import msgspec
@@ -56,11 +57,16 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._outbox.replies) or self._outbox.has_outputs or self.speculation.has_work
 
-    def add(self, request: Generate) -> None:
+    def compile(self, request: Generate) -> Constraint | None:
+        """The only method that another thread may call."""
+        return self._grammars.start(request.grammar, request.stop_tokens) if request.grammar else None
+
+    def add(self, request: Generate, compiled: Future[Constraint | None] | None = None) -> None:
+        """`compiled` is a finished call of `compile`. Without it, that call is made here."""
         request = msgspec.structs.replace(request, use_cache=request.use_cache and self._prefix_cache)
         try:
             self._check(request)
-            constraint = self._grammars.start(request.grammar, request.stop_tokens) if request.grammar else None
+            constraint = compiled.result() if compiled else self.compile(request)
         except ValueError as error:
             self._outbox.report_error(request.id, str(error), refused=True)
             return
@@ -135,6 +141,7 @@ class Engine:
             raise ValueError(
                 f"The prompt must not be empty, and must fit {limits.max_model_len} tokens with its reply."
             )
-        for ids in (request.prompt, request.stop_tokens, request.sampling.logit_bias):
+        end_of_reasoning = [request.reasoning_budget.end_token] if request.reasoning_budget else []
+        for ids in (request.prompt, request.stop_tokens, request.sampling.logit_bias, end_of_reasoning):
             if ids and not 0 <= min(ids) <= max(ids) < limits.vocab_size:
                 raise ValueError(f"Token ids must lie between 0 and {limits.vocab_size - 1}.")

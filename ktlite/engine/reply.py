@@ -21,6 +21,7 @@ class ReplyState:
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._counts: Counter[int] = Counter()
         self._length = 0
+        self._budget = request.reasoning_budget  # None once the reasoning has ended
         self.prompt_logprobs: list[Logprob] = []
 
         self._offsets = None  # added to the logits
@@ -39,9 +40,13 @@ class ReplyState:
         adaptive = (
             self._constraint or self._divisors is not None or sampling.presence_penalty or sampling.frequency_penalty
         )
+        if adaptive:
+            most = 1
+        elif self._budget:  # whether it must be enforced depends on the tokens before its end
+            most = max(1, min(most, self._budget.tokens - self._length))
         return [
             Draw(lane, sampling, self._random(place), self._masked_offsets(place), self._divisors, request.logprobs)
-            for place in range(self._length, self._length + (1 if adaptive else most))
+            for place in range(self._length, self._length + most)
         ]
 
     def accept(self, token: int) -> Literal["stop", "length"] | None:
@@ -51,6 +56,8 @@ class ReplyState:
         self._length += 1
         if token in request.stop_tokens:
             return "stop"
+        if self._budget and token == self._budget.end_token:
+            self._budget = None
         self._counts[token] += 1
         if self._offsets is not None:
             penalty = sampling.frequency_penalty
@@ -70,7 +77,8 @@ class ReplyState:
 
     def _masked_offsets(self, place: int) -> np.ndarray | None:
         too_early = place < self._request.min_tokens and self._request.stop_tokens
-        if self._constraint is None and not too_early:
+        spent = self._budget if self._budget and place >= self._budget.tokens else None
+        if self._constraint is None and not too_early and not spent:
             return self._offsets
         allowed = np.ones(self._vocab_size, bool)
         if self._constraint is not None:
@@ -80,4 +88,8 @@ class ReplyState:
         # A finished grammar allows nothing but a stop, and outranks min_tokens.
         if too_early and np.count_nonzero(allowed) > np.count_nonzero(allowed[self._request.stop_tokens]):
             allowed[self._request.stop_tokens] = False
+        # In the middle of a character a grammar does not allow the end, which then comes a token or two later.
+        if spent and allowed[spent.end_token]:
+            allowed[:] = False
+            allowed[spent.end_token] = True
         return np.where(allowed, np.float32(0) if self._offsets is None else self._offsets, np.float32(-np.inf))

@@ -3,7 +3,7 @@
 import gc
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import msgspec
@@ -13,6 +13,7 @@ from cpu_experts.pool.pools import PoolError
 from ktlite.config import Config
 from ktlite.engine.assembly import open_engine
 from ktlite.engine.engine import Engine
+from ktlite.engine.intake import Intake
 from ktlite.errors import KtliteError
 from ktlite.messages import Abort, Addresses, Failed, FromEngine, Generate, Outputs, ToEngine
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _STATUS_INTERVAL_S = 0.5
 _IDLE_POLL_MS = 250
+_COMPILING_POLL_MS = 1
 
 
 def run_engine(config: Config, folder: Path, sockets: Path) -> None:
@@ -41,7 +43,7 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
             gc.freeze()  # a full collection of torch's objects would stall decode for 100 ms
             resources.callback(gc.unfreeze)  # or Triton's bindings complain of leaks at exit
             _send(replies, engine.limits)
-            _serve(engine, requests, replies)
+            _serve(engine, resources.enter_context(closing(Intake(engine))), requests, replies)
             _send_steps(engine, replies)
         except KtliteError as error:
             _send(replies, Failed(str(error)))
@@ -52,20 +54,24 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
             _send(replies, Failed(f"The scheduler failed: {type(error).__name__}: {error}"))
 
 
-def _serve(engine: Engine, requests: zmq.Socket, replies: zmq.Socket) -> None:
+def _serve(engine: Engine, intake: Intake, requests: zmq.Socket, replies: zmq.Socket) -> None:
     decoder = msgspec.msgpack.Decoder(ToEngine)
     reported = 0.0
     while True:
-        timeout_ms = 0 if engine.has_work or engine.rest() else _IDLE_POLL_MS
+        if engine.has_work or engine.rest():
+            timeout_ms = 0
+        else:
+            timeout_ms = _COMPILING_POLL_MS if intake.is_compiling else _IDLE_POLL_MS
         while requests.poll(timeout_ms):
             timeout_ms = 0
             message = decoder.decode(requests.recv())
             if isinstance(message, Generate):
-                engine.add(message)
+                intake.add(message)
             elif isinstance(message, Abort):
-                engine.abort(message.id)
+                intake.abort(message.id)
             else:
                 return
+        intake.add_compiled()
         if engine.has_work and (outputs := engine.step()):
             _send(replies, Outputs(outputs))
         engine.runner.experts.host.pools.check()

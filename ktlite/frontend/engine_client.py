@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
@@ -11,6 +12,7 @@ from msgspec.structs import asdict, replace
 from ktlite.checkpoint import Checkpoint
 from ktlite.errors import KtliteError
 from ktlite.frontend.assembler import Assembler
+from ktlite.frontend.grammar import needs_grammar
 from ktlite.frontend.link import Link
 from ktlite.frontend.prompter import Job, Prompter
 from ktlite.messages import Addresses, Ready, Shutdown
@@ -38,6 +40,8 @@ class EngineClient:
         self._prompter = Prompter(checkpoint)
         self._link = Link(addresses)
         self._repairs: Counter[str] = Counter()
+        # Grammars wait in line for their trial, and must not take up the threads that other requests need.
+        self._grammar_threads = ThreadPoolExecutor(4, "grammars")
 
     async def run(self) -> None:
         await self._link.receive()
@@ -68,6 +72,8 @@ class EngineClient:
 
     def close(self) -> None:
         self._link.close()
+        self._grammar_threads.shutdown(wait=False)
+        self._prompter.close()
 
     def model(self) -> ModelInfo:
         ready = self._link.ready
@@ -88,7 +94,8 @@ class EngineClient:
         return await asyncio.wrap_future(self._link.keeper.profile())
 
     async def prepare(self, request: GenerationRequest) -> Prepared:
-        job = await asyncio.to_thread(self._prompter.prepare, request, self._engine())
+        threads = self._grammar_threads if needs_grammar(request) else None
+        job = await asyncio.get_running_loop().run_in_executor(threads, self._prompter.prepare, request, self._engine())
         return _Prepared(job, self._prompter, self._link, self._repairs)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:

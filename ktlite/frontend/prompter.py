@@ -8,15 +8,24 @@ from msgspec.structs import replace
 
 from ktlite.checkpoint import Checkpoint
 from ktlite.errors import CheckpointError
-from ktlite.family.chat.chat_format import ChatFormat, Rendered
+from ktlite.family.chat.chat_format import ChatFormat, Rendered, Segment
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.defaults import Defaults
 from ktlite.frontend.encoder import PieceEncoder, refuse_huge
-from ktlite.frontend.grammar import reply_grammar
+from ktlite.frontend.grammar import ReplyGrammar, callable_tools, needs_grammar
+from ktlite.frontend.grammar_trial import GrammarTrial
 from ktlite.frontend.replay import Replays
-from ktlite.messages import Generate, Ready
+from ktlite.messages import Generate, Ready, ReasoningBudget
 from ktlite.models import family_module
-from ktlite.server.backend import ContextOverflow, Conversation, GenerationRequest, InvalidRequest, Prompt, RawPrompt
+from ktlite.server.backend import (
+    ContextOverflow,
+    Conversation,
+    GenerationRequest,
+    InvalidRequest,
+    Message,
+    Prompt,
+    RawPrompt,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +34,7 @@ logger = logging.getLogger(__name__)
 class Job:
     """A valid request. Each of its choices sends `generate` with an id and a seed of its own."""
 
-    request: GenerationRequest  # without the tools that the model is not shown
+    request: GenerationRequest  # without the tools that the model may not call
     generate: Generate
     starts_in_reasoning: bool = False
 
@@ -34,6 +43,7 @@ class Prompter:
     def __init__(self, checkpoint: Checkpoint) -> None:
         family = family_module(checkpoint.config, "chat")
         self._defaults = Defaults.read(checkpoint)
+        self._trial = GrammarTrial(checkpoint.path)
         self.replays = Replays()
         library = checkpoint.tokenizer()
         self.tokenizer = Tokenizer(library) if library else None
@@ -54,6 +64,9 @@ class Prompter:
             raise InvalidRequest(f"This model cannot chat, because {self._no_chat}. Use /v1/completions.", "messages")
         return self._chat
 
+    def close(self) -> None:
+        self._trial.close()
+
     def tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, RawPrompt):
             return self._encode_raw(prompt)
@@ -66,13 +79,16 @@ class Prompter:
 
     def prepare(self, request: GenerationRequest, engine: Ready) -> Job:
         _check_ids(request.sampling.logit_bias, engine.vocab_size, "logit_bias")
+        _check_ids(request.stop_token_ids, engine.vocab_size, "stop_token_ids")
         if request.stop:
             self._tokenizer_for("stop")
         if isinstance(request.prompt, Conversation):
             return self._prepare_chat(request, _as_shown(request.prompt), engine)
         if isinstance(request.prompt.content, str):
             refuse_huge(self._tokenizer_for("prompt"), [request.prompt.content], engine.max_model_len)
-        return Job(request, self._generate(request, self._encode_raw(request.prompt), [], engine))
+        generate = self._generate(request, self._encode_raw(request.prompt), [], engine)
+        generate.grammar = self._grammar(request, None, in_reasoning=False)
+        return Job(request, generate)
 
     def _prepare_chat(self, request: GenerationRequest, conversation: Conversation, engine: Ready) -> Job:
         rendered = self._render(conversation)
@@ -80,10 +96,29 @@ class Prompter:
         head = self._encoder.encode(rendered.head)
         generate = self._generate(request, head + self._encoder.encode(rendered.turns), [self.chat.end_of_turn], engine)
         generate.cache_marks = [len(head)] if 0 < len(head) < len(generate.prompt) else []
-        generate.grammar = reply_grammar(self.chat, conversation, rendered.ends_in_reasoning)
-        if generate.grammar:
-            _check_grammar_may_rule(request, conversation)
+        generate.grammar = self._grammar(replace(request, prompt=conversation), self.chat, rendered.ends_in_reasoning)
+        end_of_reasoning = self.chat.syntax.end_of_reasoning
+        if conversation.reasoning_budget is not None and rendered.ends_in_reasoning and end_of_reasoning is not None:
+            generate.reasoning_budget = ReasoningBudget(conversation.reasoning_budget, end_of_reasoning)
+        conversation = replace(conversation, tools=callable_tools(conversation))
         return Job(replace(request, prompt=conversation), generate, rendered.ends_in_reasoning)
+
+    def _grammar(self, request: GenerationRequest, chat: ChatFormat | None, in_reasoning: bool) -> str | None:
+        if not needs_grammar(request):
+            return None
+        tokenizer = self._tokenizer_for(request.pattern.param if request.pattern else "response_format")
+        continues = isinstance(request.prompt, Conversation) and request.prompt.continue_final_message
+        # A grammar covers the reply from its first token, and decides where it ends.
+        conflicts = {
+            "ignore_eos": request.ignore_eos,
+            "min_tokens": request.min_tokens > 0,
+            "stop_token_ids": not set(request.stop_token_ids) <= {*tokenizer.special, *self._defaults.stop_tokens},
+            "continue_final_message": continues,
+        }
+        for param, conflicting in conflicts.items():
+            if conflicting:
+                raise InvalidRequest(f"{param} cannot go with a constrained answer or constrained calls.", param)
+        return ReplyGrammar(self._trial, request, chat, in_reasoning).write()
 
     def _generate(self, request: GenerationRequest, prompt: list[int], stops: list[int], engine: Ready) -> Generate:
         if not prompt:
@@ -96,12 +131,14 @@ class Prompter:
             _check_ids(prompt, engine.vocab_size, "prompt")
         max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         stop_tokens = {token for token in self._defaults.stop_tokens + stops if 0 <= token < engine.vocab_size}
+        if request.ignore_eos:
+            stop_tokens.clear()
         return Generate(
             id="",
             prompt=prompt,
             max_tokens=max_tokens,
             min_tokens=min(request.min_tokens, max_tokens),
-            stop_tokens=[] if request.ignore_eos else sorted(stop_tokens),
+            stop_tokens=sorted(stop_tokens.union(request.stop_token_ids)),
             sampling=self._defaults.fill(request.sampling),
             logprobs=request.logprobs,
             prompt_logprobs=request.echo and request.logprobs is not None,
@@ -110,12 +147,30 @@ class Prompter:
         )
 
     def _render(self, conversation: Conversation) -> Rendered:
-        # A message that is to be continued must end exactly where the client ended it.
-        finished = conversation.messages[:-1] if conversation.continue_final_message else conversation.messages
+        if conversation.continue_final_message:
+            return self._render_continued(conversation)
         try:
-            return self.chat.render(conversation, self.replays.find(finished))
+            return self.chat.render(conversation, self.replays.find(conversation.messages))
         except RecursionError:
             raise InvalidRequest("The arguments of a tool call are nested too deeply.", "messages") from None
+
+    def _render_continued(self, conversation: Conversation) -> Rendered:
+        """The last message is put where a new reply would begin, so that it ends exactly where the client ended it."""
+        *earlier, last = conversation.messages
+        opened = self._render(
+            replace(conversation, messages=tuple(earlier) or (Message(role="system"),), continue_final_message=False)
+        )
+        end_of_reasoning = self.chat.syntax.end_of_reasoning
+        begun: list[Segment]
+        if not opened.ends_in_reasoning or end_of_reasoning is None:
+            if conversation.continue_reasoning:
+                raise InvalidRequest("The message to continue ends in reasoning, but thinking is off.", "messages")
+            begun = [last.content]
+        elif conversation.continue_reasoning:
+            begun = [last.reasoning or ""]
+        else:
+            begun = [last.reasoning or "", end_of_reasoning, last.content]
+        return Rendered(opened.head, [*opened.turns, *begun], ends_in_reasoning=conversation.continue_reasoning)
 
     def _encode_raw(self, prompt: RawPrompt) -> list[int]:
         if isinstance(prompt.content, str):
@@ -136,15 +191,3 @@ def _check_ids(ids: Collection[int], vocab_size: int, param: str) -> None:
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < vocab_size:
             raise InvalidRequest(f"Token id {token} in {param} is outside the vocabulary of {vocab_size}.", param)
-
-
-def _check_grammar_may_rule(request: GenerationRequest, conversation: Conversation) -> None:
-    """A grammar covers the reply from its first token, and decides where it ends."""
-    conflicts = {
-        "ignore_eos": request.ignore_eos,
-        "min_tokens": request.min_tokens > 0,
-        "continue_final_message": conversation.continue_final_message,
-    }
-    for param, conflicting in conflicts.items():
-        if conflicting:
-            raise InvalidRequest(f"{param} cannot go with a response format, strict tools or a forced call.", param)

@@ -17,9 +17,19 @@ _DOWNLOADING = "the model is still downloading"
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
-        # Clients keep an idle connection for up to 90 s, and a request fails if ours closes just as they reuse it.
-        limits = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 3}
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", **limits))  # type: ignore[arg-type]
+        config = uvicorn.Config(
+            app,
+            # httptools, which uvicorn prefers if it is installed, loses the body of a request that offers HTTP/2.
+            http="h11",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            # Clients keep an idle connection for up to 90 s, and a request fails if ours closes just as they reuse it.
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=3,
+        )
+        super().__init__(config)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

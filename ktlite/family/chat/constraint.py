@@ -1,7 +1,9 @@
 """Holds sampling to an llguidance grammar."""
 
-from collections.abc import Iterable
-from functools import cached_property
+import re
+import time
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -12,32 +14,48 @@ from ktlite.checkpoint import Checkpoint
 from ktlite.errors import CheckpointError
 from ktlite.family.chat.tokenizer import Tokenizer
 
+STACK_BYTES = 64 << 20  # for a thread that compiles grammars, which llguidance does by recursion
 
-def _limits() -> LLParserLimits:
-    # Verbose errors quote the reply so far, and errors are logged.
-    return LLParserLimits(verbose_errors=False)
+# The work that one token's mask may take. A grammar that has passed its trial stays far below it.
+_ITEMS_IN_ROW = 500_000
+_ITEMS_IN_STEP = 5_000_000
+_LEXER_FUEL_IN_STEP = 6_400_000
+
+# An ambiguous grammar gets slower with every token, and all streams wait for its masks. So a reply may use this much
+# processor time for a token on average, and save up for a few costly ones.
+_SECONDS_PER_TOKEN = 0.05
+_MOST_SAVED_SECONDS = 2.0
+
+_PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): ")  # which is ours, and tells the client nothing
 
 
-def grammar_error(grammar: str) -> str:
-    """Why a grammar cannot be enforced, or nothing if it can."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_limits())
-    return _first_line(messages[0]) if failed else ""
+class GrammarError(ValueError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The reply's grammar cannot be followed: {cause}")
+        self.cause = cause
 
 
 class Constraint:
-    """One reply's place in its grammar. Both methods raise ValueError once the grammar cannot go on."""
+    """One reply's place in its grammar. Both methods raise `GrammarError` once the grammar cannot go on."""
 
-    def __init__(self, matcher: LLMatcher, stop_tokens: Iterable[int], vocab_size: int) -> None:
-        self._matcher = matcher
+    def __init__(self, new_matcher: Callable[[], LLMatcher], stop_tokens: Iterable[int], vocab_size: int) -> None:
+        self._new_matcher = new_matcher
+        self._matcher = new_matcher()
         self._stop_tokens = frozenset(stop_tokens)
         self._vocab_size = vocab_size
         self._mask = np.zeros((1, vocab_size // 32 + 1), np.int32)  # with room for llguidance's own end token
+        self._accepted: list[int] = []
+        self._saved_seconds = _MOST_SAVED_SECONDS
         self._check()
 
     def fill_mask(self, out: NDArray[np.int32]) -> None:
         """Sets bit `t % 32` of `out[t // 32]` if token `t` may come next."""
-        fill_next_token_bitmask(self._matcher, self._mask)
-        self._check()
+        self._saved_seconds = min(self._saved_seconds + _SECONDS_PER_TOKEN, _MOST_SAVED_SECONDS)
+        if self._saved_seconds < 0:
+            raise GrammarError("it is so ambiguous that each token takes too long")
+        started = time.thread_time()
+        self._run(lambda matcher: fill_next_token_bitmask(matcher, self._mask))
+        self._saved_seconds -= time.thread_time() - started
         bits = self._mask[0].view(np.uint32)
         _set_bit(bits, self._vocab_size, False)
         may_end = self._matcher.is_accepting()
@@ -47,24 +65,40 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         if token not in self._stop_tokens:
-            self._matcher.consume_token(token)
-            self._check()
+            self._run(lambda matcher: matcher.consume_token(token))
+            self._accepted.append(token)
+
+    def _run(self, step: Callable[[LLMatcher], object]) -> None:
+        step(self._matcher)
+        # A lexer keeps the states of every token that it has tried, so a long reply under a counting pattern can fill
+        # its table. Copies of a matcher share that table, but a new one that only follows the reply has room.
+        if "too many states" in self._matcher.get_error():
+            self._matcher = self._new_matcher()
+            self._matcher.consume_tokens(self._accepted)
+            step(self._matcher)
+        self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"The reply's grammar cannot be followed: {_first_line(self._matcher.get_error())}")
+            raise GrammarError(_cause(self._matcher.get_error()))
 
 
 class Constraints:
     """Starts constraints for one checkpoint. The first start indexes the vocabulary, which takes a second or two."""
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, share_of_limits: float = 1.0) -> None:
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
+        self._limits = LLParserLimits(
+            max_items_in_row=int(_ITEMS_IN_ROW * share_of_limits),
+            step_max_items=int(_ITEMS_IN_STEP * share_of_limits),
+            step_lexer_fuel=int(_LEXER_FUEL_IN_STEP * share_of_limits),
+            verbose_errors=False,  # they quote the reply so far, and errors are logged
+        )
 
     def start(self, grammar: str, stop_tokens: Iterable[int]) -> Constraint:
-        matcher = LLMatcher(self._index, grammar, log_level=0, limits=_limits())
-        return Constraint(matcher, stop_tokens, self._vocab_size)
+        new_matcher = partial(LLMatcher, self._index, grammar, log_level=0, limits=self._limits)
+        return Constraint(new_matcher, stop_tokens, self._vocab_size)
 
     @cached_property
     def _index(self) -> LLTokenizer:
@@ -105,5 +139,10 @@ def _set_bit(bits: NDArray[np.uint32], index: int, value: bool) -> None:
         bits[word] &= ~np.uint32(1 << bit)
 
 
-def _first_line(message: str) -> str:
-    return message.partition("\n")[0][:300]
+def _cause(message: str) -> str:
+    """Without the lines that quote the grammar. A regex's error has its cause after those."""
+    first, *rest = _PLACE_IN_GRAMMAR.sub("", message).split("\n")
+    if first == "NoExtensionBias":
+        return "it reaches a point from which no text can go on"
+    details = [line.removeprefix("error: ")[:150] for line in rest if line.startswith("error: ")]
+    return " ".join([first[:200], *details[:1]])

@@ -4,20 +4,27 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
 from ktlite.family.chat.json_text import to_json
-from ktlite.server.backend import InvalidRequest
 
 MAX_GRAMMAR_CHARACTERS = 4 << 20
+MAX_GBNF_RULES = 1_024  # converting them takes quadratic time
 
 # With free whitespace a model can pad a value for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Lark:
-    """Collects definitions. Each method returns the name by which another definition refers to its result."""
+    """Collects definitions. Each method returns the name by which another definition refers to its result.
+
+    Any of them may raise ValueError.
+    """
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
+        self._inner: list[str] = []  # clients' own grammars, which stay apart so that their text cannot change ours
         self._written = 0
 
     def rule(self, *sequence: str) -> str:
@@ -34,14 +41,36 @@ class Lark:
     def json(self, schema: Mapping[str, Any]) -> str:
         return self._define("json", "%json " + to_json({**schema, "x-guidance": _JSON_STYLE}))
 
+    def choice(self, texts: Iterable[str]) -> str:
+        return self._define("CHOICE", " | ".join(literal(text) or '""' for text in texts))
+
+    def regex(self, regex: str) -> str:
+        if regex.replace("\\\\", "").endswith("\\"):  # the conversion would drop it
+            raise ValueError("it ends in half an escape")
+        return self.grammar(f"start: /{regex_to_lark(regex, 'dw')}/")
+
+    def grammar(self, source: str) -> str:
+        """A whole grammar in GBNF or Lark."""
+        if source.count("::=") > MAX_GBNF_RULES:
+            raise ValueError(f"it has more than {MAX_GBNF_RULES} rules")
+        try:
+            self._inner.append(any_to_lark(source))
+        except Exception as error:  # the converter has no type of its own for most errors
+            raise ValueError(f"it is neither GBNF nor Lark ({str(error)[:300]})") from None
+        return f"@inner_{len(self._inner) - 1}"
+
     def finish(self, *start: str) -> str:
         definitions = [f"{name}{options}: {body}" for (options, body), name in self._names.items()]
-        return "\n".join(["%llguidance {}", f"start: {' '.join(start)}", *definitions])
+        outer = "\n".join(["%llguidance {}", f"start: {' '.join(start)}", *definitions])
+        if not self._inner:
+            return outer
+        inner = [{"name": f"inner_{index}", "lark_grammar": text} for index, text in enumerate(self._inner)]
+        return to_json({"grammars": [{"lark_grammar": outer}, *inner]})
 
     def _define(self, prefix: str, body: str, options: str = "") -> str:
         self._written += len(body)
         if self._written > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidRequest(f"The schemas to enforce need a grammar of over {MAX_GRAMMAR_CHARACTERS >> 20} MiB.")
+            raise ValueError(f"it needs a grammar of over {MAX_GRAMMAR_CHARACTERS >> 20} MiB")
         return self._names.setdefault((options, body), f"{prefix}_{len(self._names)}")
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from ktlite.messages import MAX_LOGPROBS, Sampling
+from ktlite.engine.reply import ReplyState
+from ktlite.messages import MAX_LOGPROBS, Generate, ReasoningBudget, Sampling
 from tests.checkpoints import random_ids, transformers_logits
 from tests.ktlite.engine.small_models import endings
 
@@ -108,6 +109,28 @@ def test_min_tokens_holds_a_stop_back(harness, least, temperature):
     harness.run()
     assert [token == 1 for token in harness.tokens(name)] == ([False] * least + [True])[:8]
     assert endings(harness, name) == ["stop" if least < 8 else "length"]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_reasoning_ends_at_its_budget_and_the_reply_goes_on(harness, temperature):
+    sampling = Sampling(temperature=temperature, seed=0, logit_bias={7: -100})
+    free = harness.generate(PROMPT, 12, sampling=sampling)
+    cut = harness.generate(PROMPT, 12, sampling=sampling, reasoning_budget=ReasoningBudget(5, 7))
+    assert (cut[:6], len(cut), cut.count(7)) == ([*free[:5], 7], 12, 1)
+    assert harness.generate(PROMPT, 12, sampling=sampling, reasoning_budget=ReasoningBudget(5, free[2])) == free
+
+
+def test_a_budget_waits_until_the_grammar_allows_the_end(harness):
+    assert harness.generate(PROMPT, 0, forced=[3, 4, 7, 5], reasoning_budget=ReasoningBudget(1, 7)) == [3, 4, 7, 5]
+
+
+def test_no_draft_is_drawn_past_the_budget_before_the_tokens_up_to_it_are_known():
+    reply = ReplyState(Generate(id="", prompt=[1], max_tokens=9, reasoning_budget=ReasoningBudget(2, 7)), 10, None)
+    counts = []
+    for token in (3, 3, 7, 3):
+        counts.append(len(reply.draws(0, 6)))
+        reply.accept(token)
+    assert counts == [2, 1, 1, 6]
 
 
 def test_logprobs_are_those_of_the_model_whatever_the_settings(harness, quickest_model):

@@ -156,6 +156,6 @@ async def test_a_client_that_stops_reading_is_dropped_alone(serving, monkeypatch
 
 
 def test_the_front_end_does_not_load_torch():
-    modules = "ktlite.client, ktlite.models.deepseek_v4.chat, ktlite.models.granite.chat"
+    modules = "ktlite.frontend.engine_client, ktlite.models.deepseek_v4.chat, ktlite.models.granite.chat"
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
     assert "torch" not in loaded.split()

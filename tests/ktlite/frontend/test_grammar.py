@@ -1,16 +1,13 @@
 import json
-import random
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ktlite.checkpoint import open_checkpoint
-from ktlite.family.chat.constraint import Constraints
-from ktlite.frontend.grammar import reply_grammar
-from ktlite.server.backend import InvalidRequest, ResponseFormat, Tool
+from ktlite.frontend.schemas import MAX_OPTIONAL_PROPERTIES, MAX_SUBSCHEMAS
+from ktlite.server.backend import InvalidRequest, Pattern, RawPrompt, ResponseFormat, Tool
 from tests.ktlite.family.chat.checkpoints import real_granite, real_v4, small_granite, small_v4
 from tests.ktlite.frontend.conversations import GREP, READ, TOOLS, FrontEnd, chat, schema
+from tests.ktlite.frontend.sampler import Sampler
 
 PLAN = Tool(
     name="plan",
@@ -29,47 +26,9 @@ AGE = schema(["age"], age={"type": "integer", "minimum": 0, "maximum": 120}) | {
 UNENFORCEABLE = schema([], x={"type": "array", "uniqueItems": True})
 
 
-class Sampler(FrontEnd):
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.constraints = Constraints(open_checkpoint(folder), self.engine.vocab_size)
-
-    def start(self, conversation):
-        generate = self.prepare(conversation).generate
-        return self.constraints.start(generate.grammar, generate.stop_tokens), generate.stop_tokens[0]
-
-    def allowed(self, constraint):
-        mask = np.zeros(-(-self.engine.vocab_size // 32), np.int32)
-        constraint.fill_mask(mask)
-        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
-
-    def permits(self, conversation, text):
-        constraint, stop = self.start(conversation)
-        for token in [*self.tokenizer.encode_raw(text), stop]:
-            if token not in self.allowed(constraint):
-                return False
-            constraint.accept(token)
-        return True
-
-    def babble(self, conversation, seed):
-        """Random tokens within the grammar, with a liking for those that close things."""
-        rng, tokens = random.Random(seed), []
-        constraint, stop = self.start(conversation)
-        closers = {*self.tokenizer.controls.values(), *(self.tokenizer.encode_raw(c)[0] for c in '"}]<')}
-        closers |= set(self.tokenizer.encode_raw("</"))
-        while True:
-            allowed = self.allowed(constraint)
-            liked = [token for token in allowed if token in closers]
-            token = rng.choice(liked if liked and rng.random() < 0.7 else allowed)
-            if token == stop:
-                return self.reply(conversation, tokens)
-            constraint.accept(token)
-            tokens.append(token)
-
-
 @pytest.fixture(scope="module", params=[small_v4, small_granite])
 def front(request, tmp_path_factory):
-    return Sampler(request.param(tmp_path_factory.mktemp("model")))
+    return Sampler(request.param(tmp_path_factory.mktemp("model")), max_model_len=1 << 21)
 
 
 def written(front, *calls):
@@ -162,18 +121,119 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_was_promised(
         front.prepare(chat(response_format=ResponseFormat(UNENFORCEABLE)))
     with pytest.raises(InvalidRequest, match=r"'odd'.*uniqueItems"):
         front.prepare(chat(tools=(READ, replace(tool, strict=True))))
-    assert front.permits(chat(tools=(tool,), tool_choice="required", thinking=False), written(front, ("odd", {"x": 1})))
+    forced = chat(tools=(tool,), tool_choice="required", thinking=False)
+    assert [front.permits(forced, written(front, ("odd", {"x": x}))) for x in ([1, 1], 1)] == [True, False]
     assert "may miss its schema" in caplog.text
 
 
-def test_a_huge_grammar_is_refused(front):
-    wide = schema([], **{f"p{index}": {"$ref": "#/properties/p0"} for index in range(1, 5000)}, p0={"type": "null"})
-    tools = tuple(Tool(name=f"t{index}", parameters=wide, strict=True) for index in range(40))
-    with pytest.raises(InvalidRequest, match="grammar of over"):
-        reply_grammar(front.prompter.chat, chat(tools=tools), in_reasoning=False)
+def optional(count):
+    return schema([], **{f"p{index}": {"type": "integer"} for index in range(count)})
 
 
-@pytest.mark.parametrize("option", [{"ignore_eos": True}, {"min_tokens": 5}])
+def chain(length, link="#/$defs/d{}"):
+    links = {f"d{n}": {"$anchor": f"d{n}"} | schema([], a={"$ref": link.format(n + 1)}) for n in range(length)}
+    return schema([], a={"$ref": link.format(0)}) | {"$defs": links | {f"d{length}": {"$anchor": f"d{length}"}}}
+
+
+PAST_THE_BOUNDS = {
+    "chain of more than": chain(600),
+    "optional properties": optional(6000),
+    "with its alternatives": schema([], x={"anyOf": [optional(300), optional(300)]}),
+    "leads back to itself": schema([], x={"$ref": "#/$defs/x"}) | {"$defs": {"x": {"allOf": [{"$ref": "#/$defs/x"}]}}},
+}
+
+
+@pytest.mark.parametrize("cause", PAST_THE_BOUNDS)
+def test_a_schema_past_the_bounds_is_refused_unless_it_is_a_tools_that_is_not_strict(front, cause):
+    tool = Tool(name="odd", parameters=PAST_THE_BOUNDS[cause])
+    for asked in ({"response_format": ResponseFormat(tool.parameters)}, {"tools": (replace(tool, strict=True),)}):
+        with pytest.raises(InvalidRequest, match=cause):
+            front.prepare(chat(**asked))
+    assert front.permits(chat(tools=(tool,), tool_choice="required", thinking=False), written(front, ("odd", {"x": 1})))
+
+
+def test_schemas_at_the_bounds_hold_to_the_replys_end(front):
+    last = f"p{MAX_OPTIONAL_PROPERTIES - 1}"
+    wide = optional(MAX_OPTIONAL_PROPERTIES)
+    assert front.permits(chat(response_format=ResponseFormat(wide), thinking=False), f'{{"p0": 1, "{last}": 2}}')
+    tools = Tool(name="wide", parameters=wide, strict=True), Tool(name="deep", parameters=chain(127), strict=True)
+    calls = written(front, ("wide", {"p0": 1, last: 2}), ("deep", {"a": {"a": {}}}))
+    assert front.permits(chat(tools=tools, thinking=False), calls)
+
+
+def test_all_tools_share_one_bound_and_the_strict_ones_come_first(front):
+    tools = tuple(Tool(name=f"t{index}", parameters=optional(500)) for index in range(41))
+    with pytest.raises(InvalidRequest, match="parts in all"):
+        front.prepare(chat(tools=tuple(replace(tool, strict=True) for tool in tools)))
+    huge = Tool(name="huge", parameters={"anyOf": [{} for _ in range(MAX_SUBSCHEMAS - 1)]})
+    conversation = chat(tools=(huge, replace(READ, strict=True)), tool_choice="required", thinking=False)
+    assert front.permits(conversation, written(front, ("huge", {"x": 1})))
+    assert not front.permits(conversation, written(front, ("read_file", {"x": 1})))
+
+
+def test_a_grammar_that_overflows_the_stack_is_refused_and_the_next_is_served(tmp_path):
+    front = Sampler(small_v4(tmp_path))
+    rules = "".join(f'T{index}: "a" T{index + 1}\n' for index in range(9000))
+    with pytest.raises(InvalidRequest, match="too deep"):
+        front.prepare(RawPrompt("a"), pattern=Pattern("grammar", grammar=f'start: T0\n{rules}T9000: "b"'))
+    with pytest.raises(InvalidRequest, match="too deep"):
+        front.prepare(RawPrompt("a", response_format=ResponseFormat(chain(2000, link="#d{}"))))
+    assert front.permits(RawPrompt("a", response_format=ResponseFormat(AGE)), '{"age": 3}')
+
+
+def test_a_schema_that_is_not_strict_loses_only_what_cannot_be_enforced(front):
+    parameters = schema(
+        ["mail", "code"],
+        mail={"type": "string", "pattern": "^(?!x).*$"},
+        code={"type": "string", "pattern": "^[0-9]$"},
+        either={"oneOf": [optional(1), optional(2)]},
+    )
+    conversation = chat(response_format=ResponseFormat(parameters, strict=False), thinking=False)
+    replies = '{"mail": "x", "code": "1"}', '{"mail": "x", "code": "a"}', '{"mail": 1, "code": "1"}'
+    assert [front.permits(conversation, reply) for reply in replies] == [True, False, False]
+    with pytest.raises(InvalidRequest, match=r"properties\.mail\.pattern.*look-ahead"):
+        front.prepare(chat(response_format=ResponseFormat(parameters)))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"choices": ("no", 'a/"7"')},
+        {"regex": r'^(no|a/"\d")$'},
+        {"grammar": 'root ::= "no" | "a/" digit\ndigit ::= ["] [0-9] ["]'},
+        {"grammar": 'start: "no" | "a/" DIGIT\nDIGIT: /"[0-9]"/'},
+    ],
+)
+def test_a_pattern_rules_the_answer_after_any_reasoning(front, source):
+    pattern = Pattern("field", **source)
+    thought = "" if front.prompter.chat.syntax.end_of_reasoning is None else "Hm.</think>"
+    for prompt, lead in ((chat(), thought), (RawPrompt("a"), "")):
+        permitted = [front.permits(prompt, lead + text, pattern=pattern) for text in ("no", 'a/"7"', "n", "no.", "")]
+        assert permitted == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ({"regex": "(?=a)b"}, "look-ahead"),
+        ({"regex": "a\\"}, "half an escape"),
+        ({"grammar": "hello"}, "neither GBNF nor Lark"),
+        ({"grammar": 'start: "abc" x\nx: x'}, "no text can go on"),
+    ],
+)
+def test_a_bad_pattern_is_refused_by_its_fields_name(front, source, cause):
+    with pytest.raises(InvalidRequest, match=f"`field`.*{cause}"):
+        front.prepare(RawPrompt("a"), pattern=Pattern("field", **source))
+
+
+def test_only_allowed_tools_are_called_though_all_are_shown(front):
+    conversation = chat(tools=TOOLS, allowed_tools=("grep",), thinking=False)
+    replies = "No.", written(front, ("grep", {"x": 1})), written(front, ("read_file", {"path": "a"}))
+    assert [front.permits(conversation, reply) for reply in replies] == [True, True, False]
+    assert front.prompt_text(conversation) == front.prompt_text(replace(conversation, allowed_tools=None))
+
+
+@pytest.mark.parametrize("option", [{"ignore_eos": True}, {"min_tokens": 5}, {"stop_token_ids": (100,)}])
 def test_a_grammar_decides_where_the_reply_ends(front, option):
     with pytest.raises(InvalidRequest, match=next(iter(option))):
         front.prepare(chat(response_format=ResponseFormat()), **option)

@@ -4,9 +4,9 @@ from ktlite import messages
 from ktlite.checkpoint import open_checkpoint
 from ktlite.errors import CheckpointError
 from ktlite.frontend.prompter import Prompter
-from ktlite.server.backend import ContextOverflow, InvalidRequest, RawPrompt, Sampling
-from tests.ktlite.family.chat.checkpoints import word_level, write_files
-from tests.ktlite.frontend.conversations import FrontEnd, chat
+from ktlite.server.backend import ContextOverflow, InvalidRequest, Message, RawPrompt, Sampling
+from tests.ktlite.family.chat.checkpoints import small_granite, small_v4, word_level, write_files
+from tests.ktlite.frontend.conversations import FrontEnd, chat, user
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def test_a_full_context_can_be_scored_but_not_continued(front):
         (RawPrompt([5, 100]), {}, "100 in prompt"),
         (RawPrompt([-1]), {}, "-1 in prompt"),
         (RawPrompt([5]), {"sampling": Sampling(logit_bias={100: 1.0})}, "100 in logit_bias"),
+        (RawPrompt([5]), {"stop_token_ids": (100,)}, "100 in stop_token_ids"),
         (chat(), {}, "cannot chat.*has no token.*/v1/completions"),
     ],
 )
@@ -55,6 +56,31 @@ def test_defaults_come_from_the_checkpoint(tmp_path):
     assert generate.sampling == messages.Sampling(temperature=0.6, top_p=0.9, presence_penalty=0.5)
     assert generate.stop_tokens == [3, 4]
     assert front.prepare(RawPrompt([5]), ignore_eos=True).generate.stop_tokens == []
+
+
+def test_a_requests_stop_tokens_join_the_models_and_outlast_ignore_eos(front):
+    assert front.prepare(RawPrompt([5]), stop_token_ids=(9,)).generate.stop_tokens == [1, 9]
+    assert front.prepare(RawPrompt([5]), stop_token_ids=(9,), ignore_eos=True).generate.stop_tokens == [9]
+
+
+def test_a_budget_applies_only_to_a_reply_that_starts_in_reasoning(tmp_path):
+    v4 = FrontEnd(small_v4(tmp_path / "v4"))
+    budget = messages.ReasoningBudget(5, v4.tokenizer.control("</think>"))
+    assert v4.prepare(chat(reasoning_budget=5)).generate.reasoning_budget == budget
+    assert v4.prepare(chat(reasoning_budget=5, thinking=False)).generate.reasoning_budget is None
+    granite = FrontEnd(small_granite(tmp_path / "granite"))
+    assert granite.prepare(chat(reasoning_budget=5)).generate.reasoning_budget is None
+
+
+def test_unfinished_reasoning_is_continued(tmp_path):
+    front = FrontEnd(small_v4(tmp_path))
+    begun = user("Hi"), Message(role="assistant", reasoning="First, ")
+    options = {"continue_final_message": True, "continue_reasoning": True}
+    assert front.prompt_text(chat(*begun, **options)).endswith("Hi<｜Assistant｜><think>First, ")
+    reply = front.reply(chat(*begun, **options), "greet.</think>Hello")
+    assert (reply.reasoning, reply.text) == ("greet.", "Hello")
+    with pytest.raises(InvalidRequest, match="thinking is off"):
+        front.prepare(chat(*begun, thinking=False, **options))
 
 
 def test_without_a_tokenizer_only_ids_are_served(tmp_path):

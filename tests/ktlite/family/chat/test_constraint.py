@@ -1,10 +1,14 @@
+import random
+from itertools import count
+
 import numpy as np
 import pytest
 
 from ktlite.checkpoint import open_checkpoint
-from ktlite.family.chat.constraint import Constraints, grammar_error
+from ktlite.family.chat import constraint as constraint_module
+from ktlite.family.chat.constraint import Constraints
 from ktlite.family.chat.lark import Lark, control, literal
-from tests.ktlite.family.chat.checkpoints import small_v4, tokenizer_of, vocab_size, write_files
+from tests.ktlite.family.chat.checkpoints import real_v4, small_v4, tokenizer_of, vocab_size, write_files
 
 
 def allowed(constraint, size):
@@ -40,11 +44,33 @@ def test_a_control_token_is_allowed_only_where_it_is_named(tmp_path):
 
 def test_a_bad_grammar_or_token_is_a_value_error(tmp_path):
     constraints = Constraints(open_checkpoint(small_v4(tmp_path)), vocab_size(tmp_path))
-    assert "missing" in grammar_error("start: missing")
     with pytest.raises(ValueError, match="missing"):
         constraints.start("start: missing", [1])
     with pytest.raises(ValueError, match="cannot be followed"):
         constraints.start('start: "7"', [1]).accept(tokenizer_of(tmp_path).encode_raw("8")[0])
+
+
+def test_a_reply_outlasts_the_lexers_table(tmp_path, shared_data):
+    """This pattern fills the table in about 90 tokens of V4's vocabulary."""
+    size = vocab_size(real_v4(tmp_path, shared_data))
+    constraint = Constraints(open_checkpoint(tmp_path), size).start('start: /[^"]*[aeiou].{40}#{9}/', [1])
+    first_matcher = constraint._matcher
+    rng = random.Random(0)
+    for _ in range(110):
+        constraint.accept(rng.choice(sorted(allowed(constraint, size))))
+    assert constraint._matcher is not first_matcher
+
+
+def test_a_reply_whose_masks_stay_slow_is_ended(tmp_path, monkeypatch):
+    size = vocab_size(small_v4(tmp_path))
+    constraint = Constraints(open_checkpoint(tmp_path), size).start("start: /.*/", [1])
+    monkeypatch.setattr(constraint_module.time, "thread_time", count(step=0.04).__next__)
+    for _ in range(200):
+        allowed(constraint, size)
+    monkeypatch.setattr(constraint_module.time, "thread_time", count(step=0.5).__next__)
+    with pytest.raises(ValueError, match="too long"):
+        for _ in range(10):
+            allowed(constraint, size)
 
 
 def test_nothing_is_read_until_a_grammar_is_started(tmp_path):
