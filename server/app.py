@@ -9,6 +9,7 @@ from starlette.responses import Response
 from ktlite.server.backend import Backend, BackendError
 from ktlite.server.dashboard import Reports
 from ktlite.server.errors import error_response
+from ktlite.server.foreign import IgnoredFields
 from ktlite.server.generation import Admission
 from ktlite.server.guard import Guard, listed_origins
 from ktlite.server.metrics import Metrics
@@ -24,6 +25,7 @@ def create_app(backend: Backend, settings: ServerSettings, reports: Reports | No
     app.state.backend = backend
     app.state.settings = settings
     app.state.reports = reports
+    app.state.ignored_fields = IgnoredFields()
     app.state.started = int(time.time())
     app.state.metrics = Metrics(backend)
     app.state.admission = Admission(backend, app.state.metrics, settings.max_queue)

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 
 from msgspec import Struct
 from starlette.exceptions import HTTPException
@@ -127,18 +127,23 @@ class Admission:
         arrival = time.monotonic()
         if job.choices > (most := min(MAX_CHOICES, self._max_queue)):
             raise InvalidRequest(f"the request asks for {job.choices} choices, and the limit is {most}", "n")
-        require_ready(self._backend)
-        if self._admitted + job.choices > self._max_queue:
-            raise HTTPException(429, f"the queue of {self._max_queue} requests is full; retry, or raise --max-queue")
-        self._admitted += job.choices
-        try:
+        with self.places(job.choices):
             prepared = [await self._backend.prepare(request) for request in job.requests]
             yield Generation(job, prepared, self._metrics, arrival)
+
+    @contextmanager
+    def places(self, count: int) -> Iterator[None]:
+        _require_ready(self._backend)
+        if self._admitted + count > self._max_queue:
+            raise HTTPException(429, f"the queue of {self._max_queue} requests is full; retry, or raise --max-queue")
+        self._admitted += count
+        try:
+            yield
         finally:
-            self._admitted -= job.choices
+            self._admitted -= count
 
 
-def require_ready(backend: Backend) -> None:
+def _require_ready(backend: Backend) -> None:
     health = backend.health()
     if health.state != "ready":
         summary = "the model is still loading" if health.state == "loading" else "the engine has stopped"

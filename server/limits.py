@@ -3,6 +3,7 @@
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 2**21  # leaves room for a million-token prompt given as ids
+MAX_JSON_OBJECTS = 2**18  # each message, content block and part of a schema is one
 MAX_MESSAGES = 65_536
 MAX_TOOLS = 2_048
 MAX_NAME_LENGTH = 256
@@ -12,4 +13,5 @@ MAX_STOP_LENGTH = 1_024
 MAX_LOGIT_BIASES = 4_096
 MAX_SALT_LENGTH = 1_024
 MAX_CHOICES = 128
+MAX_LOGGED_FIELDS = 256
 MAX_INTEGER = 2**31 - 1

@@ -1,3 +1,7 @@
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
 from fastapi import APIRouter, Request
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
@@ -15,9 +19,12 @@ from ktlite.server.dialects.responses_reply import ResponsesReply
 from ktlite.server.dialects.responses_request import ResponsesBody
 from ktlite.server.dialects.tokens import DetokenizeBody, TokenizeBody
 from ktlite.server.exchange import Exchange
-from ktlite.server.generation import require_ready
+from ktlite.server.generation import Admission
 from ktlite.server.openapi import takes
-from ktlite.server.wire import JsonResponse, read_body
+from ktlite.server.wire import JsonResponse, decode, read_json
+
+Body = TypeVar("Body")
+Result = TypeVar("Result")
 
 router = APIRouter()
 
@@ -25,48 +32,51 @@ router = APIRouter()
 @router.post("/v1/chat/completions", openapi_extra=takes(ChatBody, streams=True))
 async def chat_completions(request: Request) -> Response:
     """OpenAI's Chat Completions API."""
-    return _exchange(request, ChatReply(await read_body(request, ChatBody), _model_name(request)))
+    return await _exchange(request, ChatBody, ChatReply)
 
 
 @router.post("/v1/completions", openapi_extra=takes(CompletionBody, streams=True))
 async def completions(request: Request) -> Response:
     """OpenAI's Completions API: no chat template, and no parsing of the reply."""
-    return _exchange(request, CompletionReply(await read_body(request, CompletionBody), _model_name(request)))
+    return await _exchange(request, CompletionBody, CompletionReply)
 
 
 @router.post("/v1/responses", openapi_extra=takes(ResponsesBody, streams=True))
 async def responses(request: Request) -> Response:
     """OpenAI's Responses API, without stored state."""
-    return _exchange(request, ResponsesReply(await read_body(request, ResponsesBody), _model_name(request)))
+    return await _exchange(request, ResponsesBody, ResponsesReply)
 
 
 @router.post("/v1/messages", openapi_extra=takes(MessagesBody, streams=True))
 async def messages(request: Request) -> Response:
     """Anthropic's Messages API."""
-    return _exchange(request, MessagesReply(await read_body(request, MessagesBody), _model_name(request)))
+    return await _exchange(request, MessagesBody, MessagesReply)
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=takes(MessagesPrompt))
 async def count_tokens(request: Request) -> Response:
     """The length of a Messages prompt, as `input_tokens`."""
-    conversation = (await read_body(request, MessagesPrompt)).conversation()
-    return JsonResponse({"input_tokens": len(await _ready_backend(request).tokenize(conversation))})
+    conversation = await _read(request, MessagesPrompt, MessagesPrompt.conversation)
+    with _admission(request).places(1):
+        return JsonResponse({"input_tokens": len(await _backend(request).tokenize(conversation))})
 
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
 async def tokenize(request: Request) -> Response:
     """The `tokens` and `count` of a text, or of a chat's whole prompt."""
-    prompt = (await read_body(request, TokenizeBody)).to_prompt()
-    backend = _ready_backend(request)
-    tokens = await backend.tokenize(prompt)
+    prompt = await _read(request, TokenizeBody, TokenizeBody.to_prompt)
+    backend = _backend(request)
+    with _admission(request).places(1):
+        tokens = await backend.tokenize(prompt)
     return JsonResponse({"tokens": tokens, "count": len(tokens), "max_model_len": backend.model().max_model_len})
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
 async def detokenize(request: Request) -> Response:
     """The text of token ids, as `prompt`."""
-    body = await read_body(request, DetokenizeBody)
-    return JsonResponse({"prompt": await _ready_backend(request).detokenize(body.tokens)})
+    tokens = await _read(request, DetokenizeBody, lambda body: body.tokens)
+    with _admission(request).places(1):
+        return JsonResponse({"prompt": await _backend(request).detokenize(tokens)})
 
 
 @router.get("/v1/models")
@@ -115,21 +125,24 @@ def _reports(request: Request) -> dashboard.Reports:
     return request.app.state.reports
 
 
-def _exchange(request: Request, reply: ReplyWriter) -> Response:
-    return Exchange(request.app.state.admission, reply, request.app.state.settings)
+async def _exchange(request: Request, body_type: type[Body], writer: Callable[[Body, str], ReplyWriter]) -> Response:
+    model_name = _backend(request).model().name
+    reply = await _read(request, body_type, lambda body: writer(body, model_name))
+    return Exchange(_admission(request), reply, request.app.state.settings)
+
+
+async def _read(request: Request, body_type: type[Body], translate: Callable[[Body], Result]) -> Result:
+    """On a worker thread, because a large body would hold up every stream."""
+    raw = await read_json(request)
+    return await asyncio.to_thread(lambda: translate(decode(raw, body_type, request.app.state.ignored_fields.log)))
 
 
 def _backend(request: Request) -> Backend:
     return request.app.state.backend
 
 
-def _ready_backend(request: Request) -> Backend:
-    require_ready(backend := _backend(request))
-    return backend
-
-
-def _model_name(request: Request) -> str:
-    return _backend(request).model().name
+def _admission(request: Request) -> Admission:
+    return request.app.state.admission
 
 
 def _model_entry(request: Request) -> dict[str, object]:

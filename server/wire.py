@@ -1,7 +1,7 @@
 """JSON on the wire: bodies in, with their bounds checked before any object is built, and bodies out."""
 
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,16 +10,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from ktlite.server.backend import InvalidRequest
-from ktlite.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
-
-Body = TypeVar("Body")
+from ktlite.server.bodies import Body, OnIgnored, to_body
+from ktlite.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_OBJECTS, MAX_JSON_VALUES
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
 HIGH_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (HIGH_HALF, LOW_HALF, LOW_HALF, HIGH_HALF))
-FIELD_AT_FAULT = re.compile(r"(?:missing required field `(?P<name>\w+)`)?(?: - at (?:`key` in )?`\$\.(?P<path>.+)`)?$")
 
 
 class JsonResponse(JSONResponse):
@@ -27,36 +24,36 @@ class JsonResponse(JSONResponse):
         return msgspec.json.encode(content)
 
 
-async def read_body(request: Request, body_type: type[Body]) -> Body:
+async def read_json(request: Request) -> bytes:
     # A web page can post a form or plain text to loopback without asking first, but not JSON.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
         raise HTTPException(415, "send the header `Content-Type: application/json`")
-    return decode(await _read_bytes(request), body_type)
+    return await _read_bytes(request)
 
 
-def decode(raw: bytes, body_type: type[Body]) -> Body:
+def decode(raw: bytes, body_type: type[Body], on_ignored: OnIgnored = lambda path: None) -> Body:
+    return to_body(parse(raw), body_type, on_ignored)
+
+
+def parse(raw: bytes) -> Any:
     _check_structure(raw)
     try:
-        return _parse(raw, body_type)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(str(error).replace("`$.", "`"), _field_at_fault(str(error))) from None
+        return _parse_mending(raw)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
 
 
-def _parse(raw: bytes, body_type: type[Body]) -> Body:
+def _parse_mending(raw: bytes) -> Any:
     """JavaScript clients leave half a character behind when they truncate a text, and resend it on every later turn."""
     try:
-        return msgspec.json.decode(raw, type=body_type)
-    except msgspec.ValidationError:
-        raise
+        return msgspec.json.decode(raw)
     except msgspec.DecodeError:
         # With escaped backslashes respelt, every backslash that is left begins an escape.
         mended, count = LONE_SURROGATE.subn(rb"\\ufffd", raw.replace(b"\\\\", b"\\u005c"))
         if not count:
             raise
-    return msgspec.json.decode(mended, type=body_type)
+    return msgspec.json.decode(mended)
 
 
 async def _read_bytes(request: Request) -> bytes:
@@ -80,16 +77,14 @@ async def _read_bytes(request: Request) -> bytes:
 def _check_structure(raw: bytes) -> None:
     """Bound the count and nesting of values with a few passes over bytes, so that a refusal costs little."""
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(BRACES_TO_BRACKETS, NOT_STRUCTURE), np.uint8)
+    marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
-    opens = marks == ord("[")
-    closes = marks == ord("]")
+    objects = marks == ord("{")
+    opens = objects | (marks == ord("["))
+    closes = (marks == ord("}")) | (marks == ord("]"))
+    if objects.sum() > MAX_JSON_OBJECTS:
+        raise InvalidRequest(f"the body holds more than {MAX_JSON_OBJECTS} JSON objects")
     if max(opens.sum(), closes.sum()) + (marks == ord(",")).sum() > MAX_JSON_VALUES:
         raise InvalidRequest(f"the body holds more than {MAX_JSON_VALUES} JSON values")
     if np.where(opens[opens | closes], 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
         raise InvalidRequest(f"the body is nested more than {MAX_JSON_DEPTH} levels deep")
-
-
-def _field_at_fault(message: str) -> str | None:
-    found = FIELD_AT_FAULT.search(message)
-    return (".".join(filter(None, found.group("path", "name"))) or None) if found else None

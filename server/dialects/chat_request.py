@@ -1,47 +1,90 @@
 """Bodies of OpenAI's Chat Completions API."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ktlite.server.backend import Conversation, InvalidRequest, Message, ResponseFormat, Tool, ToolCall
+from ktlite.server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
 from ktlite.server.dialects import fields
 from ktlite.server.dialects.choices import ChoiceOptions
-from ktlite.server.dialects.fields import EffortName, Name, Schema, ToolMode, first_given
+from ktlite.server.dialects.content import Content, Part, join_texts, omission, text_of
+from ktlite.server.dialects.fields import Name, Schema, ToolChoice, ToolMode, first_given
 from ktlite.server.generation import Job
+
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_THINK_START = re.compile(r"\s*<think>")
+_THINK_END = "</think>"
 
 
 class CalledFunction(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
+    def to_call(self, call_id: str) -> ToolCall:
+        return ToolCall(id=call_id, name=self.name, arguments=fields.arguments_text(self.arguments))
+
 
 class ChatToolCall(Struct):
     function: CalledFunction
     id: str | None = None
 
-    def to_call(self) -> ToolCall:
-        arguments = fields.arguments_text(self.function.arguments)
-        return ToolCall(id=self.id or "", name=self.function.name, arguments=arguments)
-
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[fields.Part] | None = None
+    content: Content | None = None
+    refusal: str | None = None
+    images: list[Any] | None = None  # Ollama
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking: str | None = None  # Ollama
+    reasoning_details: list[Part] | None = None  # OpenRouter
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None  # the form before `tool_calls`
+    prefix: bool | None = None  # DeepSeek: continue this message, if it is the last
+    partial: bool | None = None  # Moonshot's name for it
 
     def to_message(self) -> Message:
-        content = fields.text_of(self.content)
         if self.role == "assistant":
-            calls = tuple(call.to_call() for call in self.tool_calls or ())
-            reasoning = first_given(self.reasoning_content, self.reasoning)
-            return Message(role="assistant", content=content, reasoning=reasoning, tool_calls=calls)
+            return self._assistant_message()
+        content = join_texts([text_of(self.content), omission("image") if self.images else ""])
         if self.role in ("tool", "function"):
             return Message(role="tool", content=content, tool_call_id=self.tool_call_id or "")
         return Message(role="user" if self.role == "user" else "system", content=content)
+
+    def unfinished_reasoning(self) -> str | None:
+        """The reasoning of a message that stops before its answer."""
+        reasoning, text = self._reasoning_and_text()
+        if not text:
+            return reasoning or None
+        opening = _THINK_START.match(text)
+        return text[opening.end() :] if opening and not reasoning and _THINK_END not in text else None
+
+    def _assistant_message(self) -> Message:
+        reasoning, text = self._reasoning_and_text()
+        # Some clients send reasoning back inside the text, in tags.
+        if not reasoning and (opening := _THINK_START.match(text)) and _THINK_END in text:
+            reasoning, _, text = text[opening.end() :].partition(_THINK_END)
+            text = text.lstrip("\n")
+        calls = [call.function.to_call(call.id or "") for call in self.tool_calls or ()]
+        if self.function_call and not calls:
+            calls = [self.function_call.to_call("")]
+        return Message(role="assistant", content=text, reasoning=reasoning, tool_calls=tuple(calls))
+
+    def _reasoning_and_text(self) -> tuple[str | None, str]:
+        thoughts = []
+        texts = []
+        for part in self.content if isinstance(self.content, list) else [self.content]:
+            if isinstance(part, dict) and part.get("type") in _REASONING_PARTS:
+                thoughts.append(_thought(part))
+            else:
+                texts.append(text_of(part))
+        thoughts = thoughts or [_thought(part) for part in self.reasoning_details or ()]
+        from_parts = join_texts(thoughts) if thoughts else None
+        given = (self.reasoning_content, self.reasoning, self.thinking, from_parts)
+        return next(filter(None, given), first_given(*given)), join_texts([*texts, self.refusal or ""])
 
 
 class ChatFunction(Struct):
@@ -55,75 +98,77 @@ class ChatFunction(Struct):
 
 
 class ChatTool(Struct):
-    """A tool's definition, or a `tool_choice` that names one."""
-
     function: ChatFunction
     type: Literal["function"] | None = None
+    strict: bool | None = None  # where some clients put it
+
+    def to_tool(self) -> Tool:
+        return replace(self.function.to_tool(), strict=bool(first_given(self.function.strict, self.strict)))
 
 
-class NamedSchema(Struct):
-    schema: Schema | None = None
+class AllowedTools(Struct):
+    tools: Annotated[list[ChatTool], fields.FEW_TOOLS]
+    mode: Literal["auto", "required"] = "auto"
 
 
-class ChatFormat(fields.Format):
-    json_schema: NamedSchema | None = None
+class ChatToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: ChatFunction | None = None
+    allowed_tools: AllowedTools | None = None
 
-
-class TemplateOptions(Struct):
-    thinking: bool | None = None
-    enable_thinking: bool | None = None
-    reasoning_effort: EffortName | None = None
+    def to_choice(self) -> ToolChoice:
+        if self.type != "allowed_tools":
+            return ToolChoice("required", fields.required(self.function, "tool_choice.function").name)
+        allowed: AllowedTools = fields.required(self.allowed_tools, "tool_choice.allowed_tools")
+        return ToolChoice.among((tool.function.name for tool in allowed.tools), allowed.mode)
 
 
 class ChatOptions(ChoiceOptions, kw_only=True):
     """All of a chat but its messages."""
 
     tools: Annotated[list[ChatTool], fields.FEW_TOOLS] | None = None
-    tool_choice: ToolMode | ChatTool | None = None
+    tool_choice: ToolMode | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    response_format: ChatFormat | None = None
-    reasoning_effort: EffortName | None = None
-    thinking: fields.Thinking | None = None
-    chat_template_kwargs: TemplateOptions | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
-    def conversation(self, messages: list[ChatMessage]) -> Conversation:
-        if self.continue_final_message and (messages[-1].role != "assistant" or messages[-1].tool_calls):
-            raise InvalidRequest(
-                "`continue_final_message` needs a last message from the assistant, without calls",
-                "continue_final_message",
-            )
-        if self.add_generation_prompt is False and not self.continue_final_message:
+    def conversation(self, sent: list[ChatMessage]) -> Conversation:
+        messages = [message.to_message() for message in sent]
+        continues = self._continues(sent[-1], messages[-1])
+        unfinished = sent[-1].unfinished_reasoning() if continues else None
+        if unfinished is not None:
+            messages[-1] = Message(role="assistant", reasoning=unfinished)
+        choice = self._tool_choice()
+        thinking = self.thinking_choice()
+        return Conversation(
+            messages=tuple(messages),
+            tools=fields.checked_tools((tool.to_tool() for tool in self.tools or ()), choice),
+            tool_choice=choice.mode,
+            forced_tool=choice.forced,
+            allowed_tools=choice.allowed,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            response_format=self.json_format(),
+            thinking=thinking.enabled,
+            effort=thinking.effort,
+            reasoning_budget=thinking.budget,
+            continue_final_message=continues,
+            continue_reasoning=unfinished is not None,
+        )
+
+    def _continues(self, sent: ChatMessage, last: Message) -> bool:
+        continues = fields.asks_to_continue(
+            last, continue_final_message=self.continue_final_message, prefix=sent.prefix, partial=sent.partial
+        )
+        if self.add_generation_prompt is False and not continues:
             raise InvalidRequest(
                 "`add_generation_prompt: false` needs `continue_final_message`", "add_generation_prompt"
             )
-        mode, forced = self._tool_choice()
-        template = self.chat_template_kwargs or TemplateOptions()
-        effort = self.reasoning_effort or template.reasoning_effort
-        switches = (template.thinking, template.enable_thinking, self.thinking and self.thinking.enabled)
-        return Conversation(
-            messages=tuple(message.to_message() for message in messages),
-            tools=fields.checked_tools((tool.function.to_tool() for tool in self.tools or ()), mode, forced),
-            tool_choice=mode,
-            forced_tool=forced,
-            parallel_tool_calls=self.parallel_tool_calls is not False,
-            response_format=self._response_format(),
-            thinking=first_given(*switches, fields.thinks_at(effort)),
-            effort=fields.EFFORTS.get(effort),
-            continue_final_message=bool(self.continue_final_message),
-        )
+        return continues
 
-    def _tool_choice(self) -> tuple[ToolMode, str | None]:
-        if isinstance(self.tool_choice, ChatTool):
-            return "required", self.tool_choice.function.name
-        return self.tool_choice or "auto", None
-
-    def _response_format(self) -> ResponseFormat | None:
-        if (given := self.response_format) is None:
-            return None
-        schema = given.json_schema.schema if given.json_schema else given.schema
-        return fields.Format(given.type, schema).to_response_format("response_format.json_schema")
+    def _tool_choice(self) -> ToolChoice:
+        if isinstance(self.tool_choice, ChatToolChoice):
+            return self.tool_choice.to_choice()
+        return ToolChoice(self.tool_choice or "auto")
 
 
 class ChatBody(ChatOptions, kw_only=True):
@@ -139,5 +184,8 @@ class ChatBody(ChatOptions, kw_only=True):
         fields.refuse(self, functions="send them as `tools`", audio="the model writes only text")
         logprobs = (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
         max_tokens = self.max_completion_tokens or self.max_tokens
-        prompts = [self.conversation(self.messages)]
-        return self.to_job("chat", prompts, max_tokens, stop=self.stop, n=self.n, logprobs=logprobs)
+        return self.to_job("chat", [self.conversation(self.messages)], max_tokens, n=self.n, logprobs=logprobs)
+
+
+def _thought(part: Part) -> str:
+    return text_of(first_given(*map(part.get, ("thinking", "reasoning", "text", "summary"))))

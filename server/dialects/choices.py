@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from ktlite.server.backend import Delta
-from ktlite.server.dialects.fields import Options, StopString, StopStrings
+from ktlite.server.dialects.options import Options
 from ktlite.server.dialects.reply import Json, ReplyWriter
 from ktlite.server.errors import openai_error
 from ktlite.server.generation import Job
@@ -19,7 +19,6 @@ class StreamOptions(Struct):
 
 class ChoiceOptions(Options, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
-    stop: StopString | StopStrings | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
 

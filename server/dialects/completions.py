@@ -22,19 +22,18 @@ class CompletionBody(ChoiceOptions, kw_only=True):
     add_special_tokens: bool | None = None
     best_of: Limit | None = None
     suffix: str | None = None
-    response_format: Json | None = None
 
     def job(self) -> Job:
         refuse(self, suffix="put the model's fill-in-the-middle tokens in `prompt`")
-        if (self.response_format or {}).get("type") not in (None, "text"):
-            refuse(self, response_format="use /v1/chat/completions")
+        if self.thinking_choice().budget:
+            raise InvalidRequest("a thinking budget needs a chat format: use /v1/chat/completions", "thinking_budget")
         if self.best_of not in (None, 1, self.n):
             refuse(self, best_of="ask for `n` choices with `logprobs`, and pick one")
-        prompts = [RawPrompt(content, self.add_special_tokens is not False) for content in self._contents()]
+        json_format = self.json_format()
+        add_special_tokens = self.add_special_tokens is not False
+        prompts = [RawPrompt(content, add_special_tokens, json_format) for content in self._contents()]
         max_tokens = first_given(self.max_tokens, DEFAULT_MAX_TOKENS)
-        return self.to_job(
-            "completions", prompts, max_tokens, stop=self.stop, n=self.n, logprobs=self.logprobs, echo=bool(self.echo)
-        )
+        return self.to_job("completions", prompts, max_tokens, n=self.n, logprobs=self.logprobs, echo=bool(self.echo))
 
     def _contents(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str) or (kinds := set(map(type, self.prompt))) <= {int}:

@@ -1,23 +1,32 @@
 """Bodies of Anthropic's Messages API."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct
 
-from ktlite.server.backend import Conversation, Message, Tool, ToolCall
+from ktlite.server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
 from ktlite.server.dialects import fields
-from ktlite.server.dialects.fields import ToolMode, join_texts
+from ktlite.server.dialects.content import Part, join_texts, text_of
+from ktlite.server.dialects.fields import ToolChoice, ToolMode
+from ktlite.server.dialects.formats import Asked, Format
+from ktlite.server.dialects.options import Options
+from ktlite.server.dialects.thinking import NO_EFFORT, EffortName
 from ktlite.server.generation import Job
 
+Block = TypeVar("Block")
+
 BILLING_HEADER = "x-anthropic-billing-header:"
-WITHOUT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_reference", "tool_addition")
+CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+WITHOUT_TEXT = ("redacted_thinking", "tool_reference", *TOOL_CHANGES)
 TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
 class AnthropicTool(Struct):
-    """One without an `input_schema` runs on Anthropic's side, and is skipped."""
+    """One without an `input_schema` is known only to Anthropic's side, and is skipped."""
 
     name: fields.Name | None = None
     type: str | None = None
@@ -36,50 +45,49 @@ class AnthropicTool(Struct):
         )
 
 
-class AddedTool(Struct):
+class ChangedTool(Struct):
     name: str | None = None
     definition: AnthropicTool | None = None
 
 
-class Block(Struct):
-    """Any content block. The types are loose where kinds that we do not read use the same names."""
+class ToolBlock(Struct):
+    """A block that adds, removes or refers to a tool."""
 
-    type: str | None = None
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: "str | list[Block] | dict[str, Any] | None" = None
-    is_error: bool | None = None
-    source: str | dict[str, Any] | None = None
     tool_name: str | None = None
-    tool: AddedTool | None = None
+    tool: ChangedTool | None = None
 
-    def to_text(self) -> str:
-        if self.type in WITHOUT_TEXT:
-            return ""
-        if self.type == "search_result":
-            return _text_of(_blocks(self.content))
-        if isinstance(self.source, dict) and self.source.get("type") == "text":
-            return str(self.source.get("data") or "")
-        return fields.first_given(self.text, fields.omission(self.type))
-
-    def referenced_name(self) -> str | None:
+    @property
+    def name(self) -> str | None:
         if self.tool is None:
-            return self.tool_name if self.type == "tool_reference" else None
-        name = self.tool.definition.name if self.tool.definition else self.tool.name
-        return name if self.type == "tool_addition" else None
+            return self.tool_name
+        return self.tool.definition.name if self.tool.definition else self.tool.name
+
+
+class CallBlock(Struct):
+    name: str
+    id: str | None = None
+    input: Any = None
 
     def to_call(self) -> ToolCall:
-        name = fields.required(self.name, "messages.content.name")
-        return ToolCall(id=self.id or "", name=name, arguments=fields.arguments_text(self.input))
+        return ToolCall(id=self.id or "", name=self.name, arguments=fields.arguments_text(self.input))
+
+
+class ResultBlock(Struct):
+    tool_use_id: str | None = None
+    content: Any = None
+    is_error: bool | None = None
+
+
+class OutputConfig(Struct):
+    effort: EffortName | None = None
+    format: Format | None = None
 
 
 class Turn(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[Block] | None = None
+    content: str | list[Part] | None = None
+    output_config: OutputConfig | None = None  # system only: the effort from here on
+    clear_at: Literal["next_user_message", "never"] | None = None  # system only
 
 
 class AnthropicToolChoice(Struct):
@@ -88,80 +96,122 @@ class AnthropicToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class OutputConfig(Struct):
-    effort: fields.EffortName | None = None
-    format: fields.Format | None = None
+class Thread(Struct):
+    """Declared so that a request to continue one is seen, and refused."""
 
 
-class MessagesPrompt(fields.Options, kw_only=True):
+class MessagesPrompt(Options, kw_only=True):
     messages: Annotated[list[Turn], fields.SOME_MESSAGES]
-    system: str | list[Block] | None = None
+    system: str | list[Part] | None = None
     tools: Annotated[list[AnthropicTool], fields.FEW_TOOLS] | None = None
     tool_choice: AnthropicToolChoice | None = None
-    thinking: fields.Thinking | None = None
     output_config: OutputConfig | None = None
-    output_format: fields.Format | None = None
+    output_format: Format | None = None
+    thread: Thread | None = None
+    continue_final_message: bool | None = None  # it is, unless this says no
 
     def conversation(self) -> Conversation:
-        choice = self.tool_choice or AnthropicToolChoice()
-        config = self.output_config or OutputConfig()
-        mode = TOOL_MODES[choice.type]
-        forced = fields.required(choice.name, "tool_choice.name") if choice.type == "tool" else None
-        tools = fields.checked_tools(self._tools(), mode, forced)
-        messages = tuple(self._messages({tool.name: tool for tool in tools if tool.deferred}))
-        output_format = config.format or self.output_format
-        last = messages[-1]
+        asked = self.tool_choice or AnthropicToolChoice()
+        forced = fields.required(asked.name, "tool_choice.name") if asked.type == "tool" else None
+        choice = ToolChoice(TOOL_MODES[asked.type], forced)
+        tools = fields.checked_tools(self._tools(), choice)
+        deferred = {tool.name: tool for tool in tools if tool.deferred}
+        messages = tuple(self._messages(deferred)) or (Message(role="user"),)
+        fields.asks_to_continue(messages[-1], continue_final_message=self.continue_final_message)
+        configs = [self.output_config, *(turn.output_config for turn in self.messages)]
+        effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
+        thinking = self.thinking_choice(effort)
         return Conversation(
             messages=messages,
             tools=tools,
-            tool_choice=mode,
+            tool_choice=choice.mode,
             forced_tool=forced,
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
-            response_format=output_format.to_response_format("output_config.format") if output_format else None,
-            thinking=bool(self.thinking and self.thinking.enabled),  # in this API, off unless asked for
-            effort=fields.EFFORTS.get(config.effort),
-            continue_final_message=last.role == "assistant" and not last.tool_calls,
+            parallel_tool_calls=not asked.disable_parallel_tool_use,
+            response_format=self.json_format(),
+            # In this API it is off unless asked for, and `output_config.effort` alone does not ask.
+            thinking=bool(self.thinking_choice().enabled) and effort not in NO_EFFORT,
+            effort=thinking.effort,
+            reasoning_budget=thinking.budget,
+            continue_final_message=fields.can_continue(messages[-1]) and self.continue_final_message is not False,
         )
 
-    def _tools(self) -> Iterator[Tool]:
+    def own_format(self) -> Iterator[Asked]:
+        if own := (self.output_config and self.output_config.format) or self.output_format:
+            yield from own.asked("output_config.format")
+
+    def _tools(self) -> list[Tool]:
         listed = self.tools or []
         # With a search that only Anthropic can run, nothing would ever load a deferred tool.
         hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in listed)
-        for tool in listed:
-            if tool.input_schema is not None:
-                yield tool.to_tool(deferred=bool(tool.defer_loading) and not hosted_search)
-        for turn in self.messages:
-            for block in turn.content if isinstance(turn.content, list) else ():
-                if block.tool and (added := block.tool.definition) and added.input_schema is not None:
-                    yield added.to_tool(deferred=True)
+        tools = [
+            tool.to_tool(deferred=bool(tool.defer_loading) and not hosted_search)
+            for tool in listed
+            if tool.input_schema is not None
+        ]
+        removed = set()
+        for block in (block for turn in self.messages for block in _blocks(turn.content)):
+            if block.get("type") == "tool_removal":
+                removed.add(_read(block, ToolBlock).name)
+            elif block.get("type") == "tool_addition":
+                change = _read(block, ToolBlock)
+                removed.discard(change.name)
+                if change.tool and (added := change.tool.definition) and added.input_schema is not None:
+                    tools.append(added.to_tool(deferred=True))
+        return [tool for tool in tools if tool.name not in removed]
 
     def _messages(self, deferred: dict[str, Tool]) -> Iterator[Message]:
-        if system := join_texts(_without_billing(block.to_text()) for block in _blocks(self.system)):
+        if system := join_texts(_without_billing(text_of(block)) for block in _blocks(self.system)):
             yield Message(role="system", content=system)
-        for role, turns in groupby(self.messages, key=lambda turn: turn.role):
+        for role, turns in groupby(self._shown_turns(), key=lambda turn: turn.role):
             blocks = [block for turn in turns for block in _blocks(turn.content)]
-            if role == "assistant":
-                yield _assistant_message(blocks)
-            else:
-                yield from _input_messages(role, blocks or [Block(text="")], deferred)
+            # Results of the tools that Anthropic ran stand inside the assistant's turn.
+            for are_results, group in groupby(blocks or [{"text": ""}], key=_is_result):
+                run = list(group)
+                if are_results:
+                    yield from (_result_message(_read(block, ResultBlock), deferred) for block in run)
+                elif role == "assistant":
+                    yield _assistant_message(run)
+                else:
+                    yield Message(role=role, content=_text_of(run), loaded_tools=_load(run, deferred))
+
+    def _shown_turns(self) -> Iterator[Turn]:
+        last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        for index, turn in enumerate(self.messages):
+            cleared = turn.clear_at == "next_user_message" and index < last_user
+            if turn.role != "system" or (turn.content and not cleared):
+                yield turn
 
 
 class MessagesBody(MessagesPrompt, kw_only=True):
     max_tokens: fields.Count | None = None  # 0 only fills the cache
-    stop_sequences: fields.StopStrings | None = None
 
     def job(self) -> Job:
-        return self.to_job("messages", [self.conversation()], self.max_tokens, stop=self.stop_sequences)
+        conversation = self.conversation()
+        if conversation.tool_choice != "none":
+            hosted = [tool.type or tool.name or "" for tool in self.tools or () if tool.input_schema is None]
+            fields.refuse_hosted_only(hosted, conversation.tools)
+        return self.to_job("messages", [conversation], self.max_tokens)
 
 
-def _blocks(content: str | list[Block] | dict[str, Any] | None) -> list[Block]:
-    if isinstance(content, list):
-        return content
-    return [Block(text=content if isinstance(content, str) else None)] if content else []
+def _read(block: Part, kind: type[Block]) -> Block:
+    try:
+        return msgspec.convert(block, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"a block of type {block['type'][:40]!r} is not valid: {error}", "messages") from None
 
 
-def _text_of(blocks: Iterable[Block]) -> str:
-    return join_texts(block.to_text() for block in blocks)
+def _blocks(content: Any) -> list[Part]:
+    parts = content if isinstance(content, list) else [content]
+    return [part if isinstance(part, dict) else {"text": text_of(part)} for part in parts if part not in (None, "")]
+
+
+def _is_result(block: Part) -> bool:
+    kind = block.get("type")
+    return isinstance(kind, str) and kind.endswith("tool_result")
+
+
+def _text_of(blocks: list[Part]) -> str:
+    return join_texts(text_of(block) for block in blocks if block.get("type") not in WITHOUT_TEXT)
 
 
 def _without_billing(text: str) -> str:
@@ -169,33 +219,30 @@ def _without_billing(text: str) -> str:
     return text.partition("\n")[2].lstrip("\n") if text.startswith(BILLING_HEADER) else text
 
 
-def _assistant_message(blocks: list[Block]) -> Message:
-    thoughts = [block.thinking or "" for block in blocks if block.type == "thinking"]
-    calls = tuple(block.to_call() for block in blocks if block.type == "tool_use")
-    reasoning = join_texts(thoughts) if thoughts else None
-    return Message(role="assistant", content=_text_of(blocks), reasoning=reasoning, tool_calls=calls)
+def _assistant_message(blocks: list[Part]) -> Message:
+    thoughts = [text_of(block.get("thinking")) for block in blocks if block.get("type") == "thinking"]
+    return Message(
+        role="assistant",
+        content=_text_of([block for block in blocks if block.get("type") not in ("thinking", *CALLS)]),
+        reasoning=join_texts(thoughts) if thoughts else None,
+        tool_calls=tuple(_read(block, CallBlock).to_call() for block in blocks if block.get("type") in CALLS),
+    )
 
 
-def _input_messages(
-    role: Literal["system", "user"], blocks: list[Block], deferred: dict[str, Tool]
-) -> Iterator[Message]:
-    for are_results, group in groupby(blocks, key=lambda block: block.type == "tool_result"):
-        run = list(group)
-        if are_results:
-            yield from (_result_message(block, deferred) for block in run)
-        else:
-            yield Message(role=role, content=_text_of(run), loaded_tools=_load(run, deferred))
-
-
-def _result_message(result: Block, deferred: dict[str, Tool]) -> Message:
+def _result_message(result: ResultBlock, deferred: dict[str, Tool]) -> Message:
     blocks = _blocks(result.content)
     text = ("Error: " if result.is_error else "") + _text_of(blocks)
     loaded = _load(blocks, deferred)
     if not text and not loaded:
-        text = ", ".join(filter(None, map(Block.referenced_name, blocks)))  # a search that found only known tools
+        text = ", ".join(_named_tools(blocks))  # a search that found only known tools
     return Message(role="tool", content=text, tool_call_id=result.tool_use_id or "", loaded_tools=loaded)
 
 
-def _load(blocks: list[Block], deferred: dict[str, Tool]) -> tuple[Tool, ...]:
+def _named_tools(blocks: list[Part]) -> list[str]:
+    naming = [_read(block, ToolBlock) for block in blocks if block.get("type") in ("tool_reference", "tool_addition")]
+    return [block.name for block in naming if block.name]
+
+
+def _load(blocks: list[Part], deferred: dict[str, Tool]) -> tuple[Tool, ...]:
     """Takes the tools out of `deferred`, so that each schema is shown once however often it is named."""
-    return tuple(deferred.pop(name) for block in blocks if (name := block.referenced_name()) in deferred)
+    return tuple(deferred.pop(name) for name in _named_tools(blocks) if name in deferred)

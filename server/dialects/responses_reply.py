@@ -59,7 +59,7 @@ class ResponsesReply(ReplyWriter):
     def __init__(self, body: ResponsesBody, model: str) -> None:
         super().__init__(body.job(), "resp_", model)
         self._body = body
-        self._callees = {tool.name: callee for callee, tool in reversed(list(body.offered_tools()))}
+        self._callees = {tool.name: callee for callee, tool in body.offered_tools().active()}
         self._sequence = count()
         self._output: list[Json] = []
         self._item: TextItem | CallItem | None = None

@@ -5,8 +5,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-import uvicorn
-
+from ktlite.launch.http import HttpServer
 from ktlite.server import create_app
 
 
@@ -20,7 +19,7 @@ def wait_until(condition, seconds=20):
 @contextmanager
 def serving(backend, settings):
     """Yields the URL."""
-    server = uvicorn.Server(uvicorn.Config(create_app(backend, settings), log_config=None, timeout_graceful_shutdown=1))
+    server = HttpServer(create_app(backend, settings))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -35,7 +35,7 @@ def example(description, schema, rng, depth=0):
     match schema.get("type"):
         case "object":
             likely = {*schema.get("required", ()), "type", "name", "role", "content", "tools"}
-            chosen = [item for item in schema.get("properties", {}).items() if item[0] in likely or rng.random() < 0.25]
+            chosen = [item for item in schema.get("properties", {}).items() if item[0] in likely or rng.random() < 0.1]
             return {name: example(description, inner, rng, depth + 1) for name, inner in chosen}
         case "array":
             return [example(description, schema.get("items", {}), rng, depth + 1) for _ in range(rng.randint(1, 2))]

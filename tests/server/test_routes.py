@@ -1,6 +1,12 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from ktlite.server.backend import Health
+from ktlite.server.dialects.messages_request import MessagesPrompt
+from tests.server.live_server import wait_until
 from tests.server.traffic import BODIES, HELLO
 
 
@@ -24,6 +30,41 @@ def test_tokenize_and_back(http):
 )
 def test_token_refusals(http, path, body):
     assert http.post(path, json=body).status_code == 400
+
+
+def test_counting_takes_a_place_in_the_queue(serve, backend, monkeypatch):
+    counting = threading.Event()
+    release = threading.Event()
+
+    async def tokenize(prompt):
+        counting.set()
+        await asyncio.to_thread(release.wait, 20)
+        return []
+
+    monkeypatch.setattr(backend, "tokenize", tokenize)
+    http = serve(max_queue=1)
+    others = {"/tokenize": {"prompt": "a"}, "/detokenize": {"tokens": []}}
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(http.post, "/tokenize", json={"prompt": "a"})
+        wait_until(counting.is_set)
+        for path, body in (BODIES | others | {"/v1/messages/count_tokens": {"messages": HELLO}}).items():
+            assert http.post(path, json=body).status_code == 429
+        release.set()
+    assert first.result().status_code == http.post("/tokenize", json={"prompt": "a"}).status_code == 200
+
+
+def test_the_server_answers_while_a_body_is_being_read(http, monkeypatch):
+    health = []
+    translate = MessagesPrompt.conversation
+
+    def slowly(body):
+        health.append(http.get("/health").status_code)
+        return translate(body)
+
+    monkeypatch.setattr(MessagesPrompt, "conversation", slowly)
+    for path in ("/v1/messages", "/v1/messages/count_tokens"):
+        assert http.post(path, json={"messages": HELLO}).status_code == 200
+    assert health == [200, 200]
 
 
 @pytest.mark.parametrize("state", ["loading", "dead"])

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktlite.server.backend import InvalidRequest
-from ktlite.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from ktlite.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_OBJECTS, MAX_JSON_VALUES
 from ktlite.server.wire import decode
 from tests.server.traffic import BODIES
 
@@ -55,6 +55,12 @@ def test_the_size_limit_holds_with_or_without_a_declared_length(http):
 def test_too_many_values(value):
     with pytest.raises(InvalidRequest, match="JSON values"):
         decode(b"[" + value * MAX_JSON_VALUES + b"0]", list)
+
+
+def test_a_million_content_blocks_are_refused_unparsed(http):
+    body = b'{"messages": [{"role": "user", "content": [' + b"{}," * 10**6 + b"not even JSON"
+    response = http.post("/v1/messages", content=body, headers=JSON)
+    assert f"more than {MAX_JSON_OBJECTS} JSON objects" in response.json()["error"]["message"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

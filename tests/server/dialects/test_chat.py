@@ -9,6 +9,11 @@ PATH = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER, "strict": True}}]
 
 
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 @pytest.fixture(params=["whole", "streamed"])
 def chat(request, openai_sdk):
     def create(**fields):
@@ -131,6 +136,50 @@ def test_roles_and_parts(translate):
     )
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": "<think>Hm.</think>Pear."},
+        {"content": "\n<think>Hm.</think>\n\nPear.", "reasoning_content": ""},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, "Pear."]},
+        {"content": [{"type": "reasoning", "text": "Hm."}, {"type": "text", "text": "Pear."}]},
+        {"content": "Pear.", "thinking": "Hm."},
+        {"content": "Pear.", "reasoning_details": [{"type": "reasoning.text", "text": "Hm."}]},
+        {"refusal": "Pear.", "reasoning": "Hm."},
+    ],
+)
+def test_reasoning_comes_back_in_any_form(translate, fields):
+    (message,) = translate(messages=[{"role": "assistant", **fields}]).prompt.messages
+    assert message == Message(role="assistant", content="Pear.", reasoning="Hm.")
+
+
+@pytest.mark.parametrize(
+    ("role", "text"), [("user", "<think>a</think>b"), ("assistant", "Use <think>a</think>"), ("assistant", "<think>a")]
+)
+def test_quoted_think_tags_stay_text(translate, role, text):
+    assert translate(messages=[{"role": role, "content": text}]).prompt.messages == (Message(role=role, content=text),)
+
+
+def test_a_legacy_call_and_its_result(translate):
+    called = {"role": "assistant", "function_call": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+    assert translate(messages=[called, {"role": "function", "name": "weather", "content": "wet"}]).prompt.messages == (
+        Message(role="assistant", tool_calls=(ToolCall(id="", name="weather", arguments='{"city": "Rome"}'),)),
+        Message(role="tool", content="wet"),
+    )
+
+
+def test_allowed_tools_leave_all_tools_in_the_prompt(translate):
+    tools = [*TOOLS, {"function": {"name": "other"}}]
+    prompt = translate(tools=tools, tool_choice=allowed("required", "other")).prompt
+    assert (len(prompt.tools), prompt.tool_choice, prompt.allowed_tools) == (2, "required", ("other",))
+    assert translate(tools=tools, tool_choice=allowed("auto")).prompt.tool_choice == "none"
+
+
+def test_a_tool_that_is_not_strict_may_have_a_schema_of_any_size(translate):
+    huge = {"enum": ["x" * 300_000]}
+    assert translate(tools=[{"function": {"name": "f", "parameters": huge}}]).prompt.tools[0].parameters == huge
+
+
 def test_constraints(translate):
     forced = {"type": "function", "function": {"name": "weather"}}
     prompt = translate(tools=TOOLS, tool_choice=forced, parallel_tool_calls=False).prompt
@@ -154,10 +203,13 @@ def test_constraints(translate):
         ({"logit_bias": {"x": 1}}, "logit_bias"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"enum": ["x" * 300_000]}}}]}, "tools"),
+        ({"tools": [{"function": {"name": "f", "strict": True, "parameters": {"enum": ["x" * 300_000]}}}]}, "tools"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"functions": [{"name": "f"}]}, "functions"),
-        ({"guided_json": WEATHER}, "guided_json"),
+        ({"messages": [{**HELLO[0], "prefix": True}]}, "prefix"),
+        ({"messages": [{**HELLO[0], "tools": TOOLS}]}, "messages.tools"),
+        ({"tools": TOOLS, "tool_choice": allowed("auto", "other")}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": allowed("required")}, "tool_choice"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"continue_final_message": True}, "continue_final_message"),
     ],

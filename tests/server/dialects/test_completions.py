@@ -76,7 +76,7 @@ def test_scoring_without_a_reply(http, backend):
         ({"prompt": ["a"] * 65, "n": 2}, "n"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 2}, "best_of"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"thinking_token_budget": 5}, "thinking_budget"),
     ],
 )
 def test_refusals(http, fields, param):

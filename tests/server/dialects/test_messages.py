@@ -104,7 +104,35 @@ def test_other_blocks_become_text(translate):
     ]
     (message,) = translate(messages=[{"role": "user", "content": blocks}]).prompt.messages
     note = "[{} content omitted: this model reads only text]".format
-    assert message.content.split("\n\n") == [note("image"), "A page", "A passage", note("novelty")]
+    assert message.content.split("\n\n") == [note("image"), "A page", "source: a book", "A passage", note("novelty")]
+
+
+def test_a_hosted_tools_result_stays_a_result(translate):
+    blocks = [
+        text("Looking."),
+        {"type": "mcp_tool_use", "id": "m", "name": "find", "server_name": "wiki", "input": {"q": 1}},
+        {"type": "mcp_tool_result", "tool_use_id": "m", "content": [text("Found")]},
+        text("Here."),
+    ]
+    assert translate(messages=[{"role": "assistant", "content": blocks}]).prompt.messages == (
+        Message(role="assistant", content="Looking.", tool_calls=(ToolCall(id="m", name="find", arguments='{"q":1}'),)),
+        Message(role="tool", content="Found", tool_call_id="m"),
+        Message(role="assistant", content="Here."),
+    )
+
+
+def test_system_messages_change_the_effort_and_the_tools_and_may_expire(translate):
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}}
+    messages = [
+        {"role": "system", "content": "Once", "clear_at": "next_user_message"},
+        {"role": "system", "output_config": {"effort": "max"}},
+        *HELLO,
+        {"role": "system", "content": [text("Now"), removal], "clear_at": "next_user_message"},
+    ]
+    prompt = translate(messages=messages, tools=TOOLS, output_config={"effort": "low"}).prompt
+    assert [message.content for message in prompt.messages] == ["Hi", "Now"]
+    assert (prompt.effort, prompt.tools, prompt.thinking) == ("max", (), False)
+    assert not translate(thinking={"type": "adaptive"}, output_config={"effort": "disabled"}).prompt.thinking
 
 
 def test_deferred_tools_are_shown_once_where_they_are_named(translate):

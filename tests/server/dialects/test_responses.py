@@ -153,6 +153,57 @@ def test_a_tool_is_deferred_only_if_a_search_can_find_it(translate):
     assert not translate(tools=[hidden, {"type": "tool_search"}]).prompt.tools[0].deferred
 
 
+def test_items_of_other_tools_are_calls_and_results(translate):
+    items = [
+        {"type": "mcp_call", "id": "m", "name": "find", "arguments": "{}", "server_label": "wiki", "output": "Found"},
+        {"type": "shell_call", "call_id": "s", "action": {"commands": ["ls"]}},
+        {"type": "shell_call_output", "call_id": "s", "output": [{"stdout": "a.py", "stderr": "oops"}]},
+        {"type": "file_search_call", "queries": ["q"], "results": [{"filename": "f", "text": "A passage"}]},
+    ]
+    messages = translate(input=items).prompt.messages
+    assert [(call.name, call.arguments) for message in messages[::2] for call in message.tool_calls] == [
+        ("find", "{}"),
+        ("shell", '{"commands":["ls"]}'),
+        ("file_search", '{"queries":["q"]}'),
+    ]
+    for message, words in zip(messages[1::2], (["Found"], ["a.py", "oops"], ["A passage"]), strict=True):
+        assert message.role == "tool" and all(word in message.content for word in words)
+
+
+def test_updates_change_the_tools_from_where_they_stand(translate):
+    def after(*updates):
+        items = [{"type": "configuration_update", "tools": update} for update in updates]
+        return translate(tools=[FUNCTION], input=[*HELLO, *items]).prompt
+
+    weather = {"type": "function", "name": "weather"}
+    late = {"definition": {"type": "function", "name": "late"}}
+    added = after({"add": [late]})
+    assert added.messages[1] == Message(role="system", loaded_tools=(Tool(name="late", deferred=True),))
+    assert [tool.name for tool in added.tools] == ["weather", "late"]
+    assert [tool.name for tool in after({"replace": [late]}).tools] == ["late"]
+    assert after({"remove": [weather]}).tools == after({"replace": []}).tools == ()
+    assert after({"remove": [weather]}, {"add": [{"reference": weather}]}) == after()
+    assert after({"add": [{"definition": weather | {"strict": True}}]}).tools == (Tool(name="weather", strict=True),)
+
+
+def test_the_last_update_sets_the_effort_and_the_format(translate):
+    updates = [
+        {"type": "configuration_update", "reasoning": {"effort": "max"}, "text": {"format": {"type": "text"}}},
+        {"type": "configuration_update", "reasoning": {"effort": "disabled"}},
+    ]
+    options = {"reasoning": {"effort": "low"}, "text": {"format": {"type": "json_object"}}}
+    prompt = translate(input=[*HELLO, *updates], **options).prompt
+    assert (prompt.messages, prompt.thinking, prompt.response_format) == (translate().prompt.messages, False, None)
+
+
+def test_allowed_tools(create, backend):
+    group = {"type": "namespace", "name": "sky", "description": "Forecasts", "tools": [FUNCTION]}
+    allowed = [{"type": "namespace", "name": "sky"}, {"type": "web_search"}]
+    reply = create(tools=[FUNCTION, group], tool_choice={"type": "allowed_tools", "mode": "auto", "tools": allowed})
+    assert (backend.prompt.allowed_tools, len(backend.prompt.tools)) == (("sky__weather",), 2)
+    assert reply.tool_choice.tools == allowed
+
+
 def test_options(translate):
     prompt = translate(
         reasoning={"effort": "medium", "summary": "auto"},
@@ -171,6 +222,7 @@ def test_options(translate):
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input"),
         ({"input": [{"content": "Hi"}]}, "input.role"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
     ],
 )
 def test_refusals(create, fields, param):
