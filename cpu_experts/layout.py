@@ -1,30 +1,53 @@
 """Where each byte of an expert lies. The CPU kernels and the GPU's slots read the same bytes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-BLOCK = 32  # weights that share one scale
+from cpu_experts.formats import WeightFormat
+
+
+class ExpertFormats(NamedTuple):
+    """The format of each of an expert's matrices."""
+
+    gate: WeightFormat
+    up: WeightFormat
+    down: WeightFormat
+
+    def __str__(self) -> str:
+        if len(set(self)) == 1:
+            return self.gate.name
+        return f"{self.gate.name} gate, {self.up.name} up, {self.down.name} down"
+
+    def expert_bytes(self, hidden: int, inter: int) -> int:
+        return sum(each.matrix_bytes(*shape) for each, shape in zip(self, matrix_shapes(hidden, inter), strict=True))
+
+
+def matrix_shapes(hidden: int, width: int) -> list[tuple[int, int]]:
+    """Of gate, up and down, in an expert or a slice of this width."""
+    return [(width, hidden), (width, hidden), (hidden, width)]
 
 
 @dataclass(frozen=True)
 class ExpertLayout:
     """An expert cut along its intermediate dimension. Each slice is a small expert, and their outputs add up.
 
-    A slice of width w holds, without padding and in the checkpoint's nibble order: the codes of gate [w, hidden/2],
-    up [w, hidden/2] and down [hidden, w/2], then the scales of gate [w, hidden/32], up [w, hidden/32] and
-    down [hidden, w/32]. A GPU slot is the slices end to end.
+    A slice holds the planes of its gate, then those of its up, then those of its down, without padding.
+    A GPU slot is the slices end to end.
     """
 
     hidden: int
     widths: tuple[int, ...]  # one for each pool
     limit: float  # SwiGLU's clamp; inf for none
+    formats: ExpertFormats
 
     def __post_init__(self) -> None:
-        if not self.widths or any(size <= 0 or size % BLOCK for size in (self.hidden, *self.widths)):
-            raise ValueError(
-                f"an expert's hidden size and slice widths must be positive multiples of {BLOCK}, "
-                f"not {self.hidden} and {self.widths}"
-            )
+        gate, up, down = self.formats
+        if self.hidden <= 0 or self.hidden % math.lcm(gate.block, up.block):
+            raise ValueError(f"a hidden size of {self.hidden} is not whole blocks of {gate} and {up}")
+        if not self.widths or any(width <= 0 or width % down.block for width in self.widths):
+            raise ValueError(f"slices of {down} must be positive multiples of {down.block} wide, not {self.widths}")
         if not self.limit > 0:
             raise ValueError(f"SwiGLU's limit must be positive, or inf for none, not {self.limit}")
 
@@ -34,22 +57,22 @@ class ExpertLayout:
 
     @property
     def slice_bytes(self) -> tuple[int, ...]:
-        return tuple(3 * (self.hidden * width // 2 + self.hidden * width // BLOCK) for width in self.widths)
+        return tuple(self.formats.expert_bytes(self.hidden, width) for width in self.widths)
 
     @property
     def expert_bytes(self) -> int:
         return sum(self.slice_bytes)
 
 
-def split_width(inter: int, shares: Sequence[float]) -> tuple[int, ...]:
-    """Widths in proportion to the shares, as nearly as whole blocks allow. Each is at least one block."""
+def split_width(inter: int, shares: Sequence[float], unit: int) -> tuple[int, ...]:
+    """Widths in proportion to the shares, as nearly as whole units allow. Each is at least one unit."""
     if not shares or not all(0 < share < float("inf") for share in shares):
         raise ValueError(f"each pool needs a positive share of an expert's width, not {tuple(shares)}")
-    if inter % BLOCK or inter < BLOCK * len(shares):
-        raise ValueError(f"experts {inter} wide cannot be cut into {len(shares)} slices that are multiples of {BLOCK}")
-    widths = [BLOCK] * len(shares)
+    if inter % unit or inter < unit * len(shares):
+        raise ValueError(f"experts {inter} wide cannot be cut into {len(shares)} slices that are multiples of {unit}")
+    widths = [unit] * len(shares)
     while sum(widths) < inter:
-        # The slowest pool sets the pace, so each block goes to the one that would finish it first.
-        quickest = min(range(len(shares)), key=lambda pool: (widths[pool] + BLOCK) / shares[pool])
-        widths[quickest] += BLOCK
+        # The slowest pool sets the pace, so each unit goes to the one that would finish it first.
+        quickest = min(range(len(shares)), key=lambda pool: (widths[pool] + unit) / shares[pool])
+        widths[quickest] += unit
     return tuple(widths)
