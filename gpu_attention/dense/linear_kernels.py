@@ -12,13 +12,17 @@ from gpu_attention.formats.unpacking import HEADROOM, expand_scales, fp8_operand
 
 
 @triton.jit
-def swiglu_of_neighbours(sums: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """[tokens, 2n] of alternating gate and up to [tokens, n]."""
-    gate, up = sums.reshape(sums.shape[0], sums.shape[1] // 2, 2).split()
+def clamped_swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
     # Comparisons let a NaN through, where a minimum would replace it.
     gate = tl.where(gate > limit, limit, gate)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     return gate / (1 + tl.exp(-gate)) * up
+
+
+@triton.jit
+def split_neighbours(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """[tokens, 2n] of alternating gate and up to two of [tokens, n]."""
+    return sums.reshape(sums.shape[0], sums.shape[1] // 2, 2).split()
 
 
 @triton.jit
@@ -44,7 +48,8 @@ def _store(
     y: tl.tensor, live: tl.tensor, sums: tl.tensor, tile: tl.tensor, limit: tl.tensor, OUT: tl.constexpr
 ) -> None:
     if limit is not None:
-        sums = swiglu_of_neighbours(sums, limit)
+        gate, up = split_neighbours(sums)
+        sums = clamped_swiglu(gate, up, limit)
     outputs = tile * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     tl.store(y + outputs, sums, live & (outputs < OUT))
 
@@ -77,7 +82,8 @@ def vector_product(
     CHUNK: tl.constexpr,
 ) -> None:
     """One token, without tensor cores. A thread reads CHUNK neighbouring weights: 16 with a scale, or else 8."""
-    tile, group = tl.program_id(0), tl.program_id(1)
+    tile = tl.program_id(0)
+    group = tl.program_id(1)
     PARTS: tl.constexpr = 1 if limit is None else 2
     CHUNKS: tl.constexpr = STEP // CHUNK
     x += group * IN
@@ -122,7 +128,8 @@ def matrix_product(
 
     With SPLITS above 1 each warp takes a share of every step's columns, so that a few rows keep a whole program busy.
     """
-    tile, group = tl.program_id(1), tl.program_id(2)
+    tile = tl.program_id(1)
+    group = tl.program_id(2)
     tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     PARTS: tl.constexpr = 1 if limit is None else 2
     x += tokens * x_stride + group * IN
@@ -144,7 +151,8 @@ def matrix_product(
         # TF32 holds both 16-bit types exactly.
         PRECISION: tl.constexpr = "ieee" if inputs.dtype == tl.float32 or weights.dtype == tl.float32 else "tf32"
         if weights.dtype != inputs.dtype:
-            weights, inputs = weights.to(tl.float32), inputs.to(tl.float32)
+            weights = weights.to(tl.float32)
+            inputs = inputs.to(tl.float32)
         if SPLITS == 1:
             sums = tl.dot(weights, inputs.T, sums, input_precision=PRECISION)
         else:

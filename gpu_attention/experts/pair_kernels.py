@@ -1,17 +1,22 @@
 """Experts on tensor cores, for blocks of pairs that share a slot.
 
 `blocks` holds rows of (slot, first pair, pairs). Each block has ROOM rows in `inputs` and in `activations`, whose
-channels are padded with zeros and stand in `fp4_channel` order. A launch serves the blocks of FEWEST to PAIRS pairs.
+channels are padded with zeros and stand in operand order. A launch serves the blocks of FEWEST to PAIRS pairs.
 """
 
 import triton
 import triton.language as tl
 
-from gpu_attention.dense.linear_kernels import swiglu_of_neighbours
-from gpu_attention.experts.slot_layout import DOWN, GATE, PADDING, find_matrix, find_slice
-from gpu_attention.formats.unpacking import HEADROOM, fp4_channel, fp4_operand, in_fp4_order, load_columns
+from gpu_attention.dense.linear_kernels import clamped_swiglu, split_neighbours
+from gpu_attention.experts.slot_layout import PADDING, find_rows, find_slice, matrix_bytes
+from gpu_attention.formats.unpacking import in_operand_order, load_columns, operand_channel
 
 _INDICES = ("places", "pairs", "blocks", "marks", "weights")
+
+
+@triton.jit
+def _read_block(blocks: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
 
 
 @triton.jit
@@ -20,7 +25,7 @@ def _copy_inputs(sources: tl.tensor, inputs: tl.tensor, rows: tl.tensor, live: t
     STEP: tl.constexpr = min(triton.next_power_of_2(WIDTH), 4096 // rows.numel)
     for start in tl.static_range(0, WIDTH, STEP):
         columns = start + tl.arange(0, STEP)[None, :]
-        values = in_fp4_order(tl.load(sources + columns, live & (columns < D), 0.0))
+        values = in_operand_order(tl.load(sources + columns, live & (columns < D), 0.0))
         tl.store(inputs + rows.to(tl.int64) * WIDTH + columns, values, live & (columns < WIDTH))
 
 
@@ -34,8 +39,9 @@ def gather_inputs(
     K: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    part, block = tl.program_id(0), tl.program_id(1)
-    first, count = tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
+    part = tl.program_id(0)
+    block = tl.program_id(1)
+    _, first, count = _read_block(blocks, block)
     if part * ROWS < count:
         members = part * ROWS + tl.arange(0, ROWS)[:, None]
         tokens = tl.load(pairs + first + members, members < count, 0).to(tl.int64) // K
@@ -59,11 +65,14 @@ def plan_mix(
 
     A slot's blocks then run side by side, so all but the first find its weights in the L2 cache.
     """
-    pair, others = tl.program_id(0), tl.arange(0, MOST)
-    slot, slots = tl.load(places + pair), tl.load(places + others, others < count, 0)
+    pair = tl.program_id(0)
+    others = tl.arange(0, MOST)
+    slot = tl.load(places + pair)
+    slots = tl.load(places + others, others < count, 0)
     same = (slots == slot) & (others < count)
     rank = tl.sum((same & (others < pair)).to(tl.int32))
-    position, member = tl.sum(((slots < slot) & (others < count)).to(tl.int32)) + rank, rank % ROOM
+    position = tl.sum(((slots < slot) & (others < count)).to(tl.int32)) + rank
+    member = rank % ROOM
     size = tl.minimum(tl.sum(same.to(tl.int32)) - rank, ROOM)
     tl.store(pairs + position, pair)
     tl.store(blocks + 3 * position, slot)
@@ -75,23 +84,31 @@ def plan_mix(
 
 
 @triton.jit
-def _multiply(
+def _multiply_step(
     sums: tl.tensor,
-    words: tl.tensor,
-    scales: tl.tensor,
+    planes: tl.tuple,
     inputs: tl.tensor,
     live: tl.tensor,
     start: tl.tensor,
-    width: tl.tensor,
-    WHOLE: tl.constexpr,
+    end: tl.tensor,
     STEP: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """One step along rows of weights that are `width` long, from channel `start`, which `inputs` point to."""
-    at, block = start // 8 + tl.arange(0, STEP // 8)[None, :], start // 32 + tl.arange(0, STEP // 32)[None, :]
-    codes = tl.load(words + at, (at < width // 8) | WHOLE, 0)
-    exponents = tl.load(scales + block, (block < width // 32) | WHOLE, 0)
+    """One step along rows of weights, from channel `start`, which `inputs` point to."""
+    weights = FORMAT.operand(planes, start, end, STEP, inputs.dtype.element_ty)
     values = tl.load(inputs + tl.arange(0, STEP)[None, :], live, 0.0)
-    return tl.dot(fp4_operand(codes, exponents, values.dtype), values.T, sums, input_precision="ieee")
+    return tl.dot(weights, values.T, sums, input_precision="ieee")
+
+
+@triton.jit
+def _multiply(
+    planes: tl.tuple, inputs: tl.tensor, live: tl.tensor, D: tl.constexpr, STEP: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """Whole rows against a block's inputs: [pairs, rows]."""
+    sums = tl.zeros((planes[0].shape[0], inputs.shape[0]), tl.float32)
+    for start in range(0, D, STEP):
+        sums = _multiply_step(sums, planes, inputs + start, live, start, None if D % STEP == 0 else D, STEP, FORMAT)
+    return sums.T * FORMAT.headroom
 
 
 @triton.jit(do_not_specialize_on_alignment=_INDICES)
@@ -106,6 +123,9 @@ def pairs_gate_up(
     SLOT_BYTES: tl.constexpr,
     D: tl.constexpr,
     WIDTHS: tl.constexpr,
+    STARTS: tl.constexpr,
+    GATE: tl.constexpr,
+    UP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROOM: tl.constexpr,
     FEWEST: tl.constexpr,
@@ -113,26 +133,31 @@ def pairs_gate_up(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    column, block = tl.program_id(0) * (ROWS // 2), tl.program_id(1).to(tl.int64)
-    slot, first, count = tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
+    column = tl.program_id(0) * (ROWS // 2)
+    block = tl.program_id(1).to(tl.int64)
+    slot, first, count = _read_block(blocks, block)
     if count < FEWEST or count > PAIRS:
         return
     members = tl.arange(0, PAIRS)[:, None]
-    before, width, rest = find_slice(column, WIDTHS, PADDING)
-    words, scales = find_matrix(memory + slot.to(tl.int64) * SLOT_BYTES, before, width, D, GATE)
-    # Choosing the rows in this order is all it takes to store the activations as the next product wants them.
-    index = tl.arange(0, ROWS)[:, None]
-    rows = index % 2 * width + tl.minimum(fp4_channel(rest + index // 2), width - 1)
-    words, scales = words + rows * (D // 8), scales + rows * (D // 32)
+    live = members < count
     inputs += (block * ROOM + members) * ((D + PADDING - 1) // PADDING * PADDING)
-    sums = tl.zeros((ROWS, PAIRS), tl.float32)
-    for start in range(0, D, STEP):
-        sums = _multiply(sums, words, scales, inputs + start, members < count, start, D, D % STEP == 0, STEP)
-    pair_weights = tl.load(weights + tl.load(pairs + first + members, members < count, 0))
+    start, width, place = find_slice(column, WIDTHS, STARTS, PADDING)
+    matrix = memory + slot.to(tl.int64) * SLOT_BYTES + start
+    gate_bytes = matrix_bytes(width, D, GATE)
+    # Choosing the rows in operand order is all it takes to store the activations as the next product wants them.
+    if GATE == UP:  # one tile, whose rows alternate
+        index = tl.arange(0, ROWS)[:, None]
+        rows = tl.minimum(operand_channel(place + index // 2), width - 1)
+        planes = find_rows(matrix + index % 2 * gate_bytes, width, D, 0, rows, GATE)
+        gate, up = split_neighbours(_multiply(planes, inputs, live, D, STEP, GATE))
+    else:
+        rows = tl.minimum(operand_channel(place + tl.arange(0, ROWS // 2)[:, None]), width - 1)
+        gate = _multiply(find_rows(matrix, width, D, 0, rows, GATE), inputs, live, D, STEP, GATE)
+        up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), inputs, live, D, STEP, UP)
+    pair_weights = tl.load(weights + tl.load(pairs + first + members, live, 0))
     columns = tl.arange(0, ROWS // 2)[None, :]
-    values = swiglu_of_neighbours(sums.T * HEADROOM, limit) * pair_weights
-    values = tl.where(fp4_channel(rest + columns) < width, values, 0.0)
-    tl.store(activations + (block * ROOM + members) * WIDTH + column + columns, values, members < count)
+    values = tl.where(operand_channel(place + columns) < width, clamped_swiglu(gate, up, limit) * pair_weights, 0.0)
+    tl.store(activations + (block * ROOM + members) * WIDTH + column + columns, values, live)
 
 
 @triton.constexpr_function
@@ -150,6 +175,8 @@ def pairs_down(
     SLOT_BYTES: tl.constexpr,
     D: tl.constexpr,
     WIDTHS: tl.constexpr,
+    STARTS: tl.constexpr,
+    DOWN: tl.constexpr,
     WIDTH: tl.constexpr,
     ROOM: tl.constexpr,
     FEWEST: tl.constexpr,
@@ -157,21 +184,23 @@ def pairs_down(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    outputs, block = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1).to(tl.int64)
-    slot, first, count = tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
+    outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    block = tl.program_id(1).to(tl.int64)
+    slot, first, count = _read_block(blocks, block)
     if count < FEWEST or count > PAIRS:
         return
-    members, rows = tl.arange(0, PAIRS)[:, None], tl.minimum(outputs, D - 1)[:, None]
+    members = tl.arange(0, PAIRS)[:, None]
+    live = members < count
+    rows = tl.minimum(outputs, D - 1)[:, None]
     activations += (block * ROOM + members) * WIDTH
     WHOLE: tl.constexpr = _all_multiples(WIDTHS, PADDING)
     sums = tl.zeros((ROWS, PAIRS), tl.float32)
     for column in range(0, WIDTH, STEP):
-        before, width, start = find_slice(column, WIDTHS, PADDING)
-        words, scales = find_matrix(memory + slot.to(tl.int64) * SLOT_BYTES, before, width, D, DOWN)
-        words, scales = words + rows * (width // 8), scales + rows * (width // 32)
-        sums = _multiply(sums, words, scales, activations + column, members < count, start, width, WHOLE, STEP)
-    out += tl.load(pairs + first + members, members < count, 0).to(tl.int64) * D
-    tl.store(out + outputs[None, :], sums.T * HEADROOM, (members < count) & (outputs[None, :] < D))
+        start, width, place = find_slice(column, WIDTHS, STARTS, PADDING)
+        planes = find_rows(memory + slot.to(tl.int64) * SLOT_BYTES + start, D, width, 0, rows, DOWN)
+        sums = _multiply_step(sums, planes, activations + column, live, place, None if WHOLE else width, STEP, DOWN)
+    out += tl.load(pairs + first + members, live, 0).to(tl.int64) * D
+    tl.store(out + outputs[None, :], sums.T * DOWN.headroom, live & (outputs[None, :] < D))
 
 
 @triton.jit(do_not_specialize_on_alignment=_INDICES)
@@ -184,7 +213,8 @@ def add_pairs(
     LEAST_MARK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * STEP + tl.arange(0, STEP)
     sums = load_columns(out + token * D + columns, columns, D, STEP)
     for choice in tl.static_range(K):
         pair = token * K + choice

@@ -1,9 +1,11 @@
-"""MXFP4 experts in the GPU's slots."""
+"""Experts in the GPU's slots."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +13,9 @@ import torch
 from torch import Tensor
 
 from gpu_attention.dense.linear import swiglu
-from gpu_attention.experts import one_token
-from gpu_attention.experts import pair_kernels as kernels
-from gpu_attention.experts.slot_layout import padded
-from gpu_attention.formats.numbers import FP4_BLOCK, unpack_fp4
+from gpu_attention.experts import one_token, pair_kernels
+from gpu_attention.experts.slot_layout import GROUP, padded
+from gpu_attention.formats.format import GpuFormat, WeightFormat, gpu_format
 from gpu_attention.kernels import Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
@@ -27,24 +28,38 @@ BLOCK_PAIRS = 128
 class ExpertSlots:
     """A slot is an expert's slices end to end. Each slice is a small expert, and their outputs add up.
 
-    A slice of width w holds gate [w, D], up [w, D] and down [D, w] as FP4 codes, and then their scales in that order.
+    A slice of width w holds the planes of gate [w, D], then those of up [w, D], then those of down [D, w].
     """
 
     memory: Tensor  # uint8 [slots, bytes]
     hidden: int
-    widths: tuple[int, ...]  # multiples of 32
+    widths: tuple[int, ...]  # multiples of 32, and of down's block
     limit: float  # SwiGLU's clamp, or infinity
+    formats: tuple[WeightFormat, WeightFormat, WeightFormat]  # of gate, up and down
 
-    def expand(self, slot: int) -> Iterator[list[Tensor]]:
+    @cached_property
+    def gpu_formats(self) -> tuple[GpuFormat, ...]:
+        return tuple(map(gpu_format, self.formats))
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        """The byte at which each matrix of each slice begins, and then a slot's size."""
+        sizes = (rows * sum(each.row_bytes(columns)) for each, rows, columns in self._matrices())
+        return tuple(accumulate(sizes, initial=0))
+
+    def expand(self, slot: int) -> Iterator[tuple[Tensor, ...]]:
         """Each slice's gate, up and down in float32."""
-        sizes = [width * self.hidden // per_byte for width in self.widths for per_byte in [2] * 3 + [FP4_BLOCK] * 3]
-        parts = self.memory[slot].split(sizes)
-        for index, width in enumerate(self.widths):
-            codes, scales = parts[6 * index : 6 * index + 3], parts[6 * index + 3 : 6 * index + 6]
-            yield [
-                unpack_fp4(matrix.view(rows, -1), exponents.view(rows, -1))
-                for matrix, exponents, rows in zip(codes, scales, (width, width, self.hidden), strict=True)
-            ]
+        stored = self.memory[slot].tensor_split(self.offsets[1:-1])
+        matrices = (each.expand(part, *shape) for part, (each, *shape) in zip(stored, self._matrices(), strict=True))
+        return zip(matrices, matrices, matrices, strict=True)
+
+    def _matrices(self) -> Iterator[tuple[GpuFormat, int, int]]:
+        """The format, rows and columns of each, in the order of their bytes."""
+        gate, up, down = self.gpu_formats
+        for width in self.widths:
+            yield gate, width, self.hidden
+            yield up, width, self.hidden
+            yield down, self.hidden, width
 
 
 def _expert(x: Tensor, weights: Tensor, slots: ExpertSlots, slot: int) -> Tensor:
@@ -105,7 +120,8 @@ class TokenTile(NamedTuple):
 _MIX_TILE = PairTile(8, 64, 256, 4, 3)
 # A block goes to the first tile that holds its pairs.
 _GROUPED_TILES = _MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
-_GATE_UP_TILE, _DOWN_TILE = TokenTile(16, 1), TokenTile(8, 2)
+_GATE_UP_TILE = TokenTile(16, 1)
+_DOWN_TILE = TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
 
@@ -118,10 +134,12 @@ def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, 
     if len(x) == 1:
         _mix_one_token(x, places, weights, slots, out)
         return
-    tile, count = _MIX_TILE, places.numel()
-    blocks, pairs = places.new_empty(count, 3), places.new_empty(count)
+    tile = _MIX_TILE
+    count = places.numel()
+    blocks = places.new_empty(count, 3)
+    pairs = places.new_empty(count)
     inputs = x.new_empty(count, tile.pairs, padded(slots.hidden))
-    kernels.plan_mix[count,](
+    pair_kernels.plan_mix[count,](
         x, places, blocks, pairs, inputs, count, slots.hidden, places.shape[1], tile.pairs,
         1 << (FEW_TOKENS * places.shape[1] - 1).bit_length(),
     )  # fmt: skip
@@ -136,7 +154,9 @@ def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, s
     for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
         some = blocks[first : first + _BLOCKS_AT_ONCE]
         inputs = x.new_empty(len(some), BLOCK_PAIRS, padded(slots.hidden))
-        kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](x, pairs, some, inputs, slots.hidden, weights.shape[1], 4)
+        pair_kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](
+            x, pairs, some, inputs, slots.hidden, weights.shape[1], 4
+        )
         _run_blocks(inputs, pairs, some, weights, slots, out, _GROUPED_TILES)
 
 
@@ -147,8 +167,11 @@ def sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
 
 
 def _sum_pairs(pair_outputs: Tensor, marks: Tensor, least_mark: int, out: Tensor) -> None:
-    (count, hidden), step = out.shape, 1024
-    kernels.add_pairs[count, -(-hidden // step)](pair_outputs, marks, out, hidden, marks.shape[1], least_mark, step)
+    count, hidden = out.shape
+    step = 1024
+    pair_kernels.add_pairs[count, -(-hidden // step)](
+        pair_outputs, marks, out, hidden, marks.shape[1], least_mark, step
+    )
 
 
 def _require_contiguous(*tensors: Tensor) -> None:
@@ -158,36 +181,38 @@ def _require_contiguous(*tensors: Tensor) -> None:
 
 def _check(x: Tensor, slots: ExpertSlots, *others: Tensor) -> None:
     _require_contiguous(x, *others)
-    if x.shape[1] != slots.hidden or any(size % FP4_BLOCK for size in (slots.hidden, *slots.widths)):
-        raise ValueError(
-            f"inputs {list(x.shape)} must be {slots.hidden} wide, and that and the slices' widths {slots.widths} "
-            f"must be multiples of {FP4_BLOCK}"
-        )
-    memory, size = slots.memory, 3 * sum(slots.widths) * slots.hidden // FP4_BLOCK * 17
+    if x.shape[1] != slots.hidden:
+        raise ValueError(f"inputs {list(x.shape)} must be {slots.hidden} wide")
+    for each, lengths in zip(slots.formats, ((slots.hidden,), (slots.hidden,), slots.widths), strict=True):
+        unit = math.lcm(each.block, GROUP.value)
+        if any(length % unit for length in lengths):
+            raise ValueError(f"the lengths of rows in {each.name} must be multiples of {unit}, not {lengths}")
+    memory = slots.memory
+    size = slots.offsets[-1]
     if memory.shape[1] != size or memory.stride(1) != 1 or memory.stride(0) % 16 or memory.data_ptr() % 16:
         raise ValueError(f"each slot must be {size} contiguous bytes that start at a multiple of 16")
 
 
+def _weight_arguments(slots: ExpertSlots) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """How a kernel finds gate and up, and how it finds down: its arguments from `memory` to the formats."""
+    gate, up, down = slots.gpu_formats
+    common = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths
+    return (*common, slots.offsets[0:-1:3], gate, up), (*common, slots.offsets[2::3], down)
+
+
 def _mix_one_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
-    choices, width = places.shape[1], sum(slots.widths)
-    layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths
+    choices = places.shape[1]
+    width = sum(slots.widths)
+    gate_up, down = _weight_arguments(slots)
     activations = x.new_empty(choices, width)
     tile = _GATE_UP_TILE
     one_token.token_gate_up[2 * width // tile.rows, choices](
-        x,
-        places,
-        weights,
-        activations,
-        float(slots.limit),
-        *layout,
-        width,
-        tile.rows,
-        32 * tile.warps,
+        x, places, weights, activations, float(slots.limit), *gate_up, width, tile.rows, 32 * tile.warps,
         num_warps=tile.warps,
-    )
+    )  # fmt: skip
     tile = _DOWN_TILE
     one_token.token_down[slots.hidden // tile.rows,](
-        activations, places, out, *layout, width, choices, tile.rows, 32 * tile.warps, num_warps=tile.warps
+        activations, places, out, *down, width, choices, tile.rows, 32 * tile.warps, num_warps=tile.warps
     )
 
 
@@ -200,29 +225,35 @@ def _run_blocks(
     out: Tensor,
     tiles: tuple[PairTile, ...],
 ) -> None:
-    width, room = sum(map(padded, slots.widths)), inputs.shape[1]
-    layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths, width, room
+    width = sum(map(padded, slots.widths))
+    room = inputs.shape[1]
+    gate_up, down = _weight_arguments(slots)
     activations = inputs.new_empty(len(blocks), room, width)
     if inputs.dtype == torch.float32:
         tiles = (PairTile(room, 32, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
     fewest = 1
-    for tile in tiles:
-        up, down = _tile_for_rows(tile, (slots.hidden,)), _tile_for_rows(tile, slots.widths)
-        kernels.pairs_gate_up[2 * width // up.rows, len(blocks)](
-            inputs, pairs, blocks, weights, activations, float(slots.limit), *layout, fewest, *up[:3],
-            num_warps=up.warps, num_stages=up.stages,
+    for wanted in tiles:
+        tile = _tile_for_rows(wanted, slots.gpu_formats[:2], (slots.hidden,))
+        pair_kernels.pairs_gate_up[2 * width // tile.rows, len(blocks)](
+            inputs, pairs, blocks, weights, activations, float(slots.limit), *gate_up, width, room, fewest,
+            tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        kernels.pairs_down[-(-slots.hidden // down.rows), len(blocks)](
-            activations, pairs, blocks, out, *layout, fewest, *down[:3], num_warps=down.warps, num_stages=down.stages
-        )
-        fewest = tile.pairs + 1
+        tile = _tile_for_rows(wanted, slots.gpu_formats[2:], slots.widths)
+        pair_kernels.pairs_down[-(-slots.hidden // tile.rows), len(blocks)](
+            activations, pairs, blocks, out, *down, width, room, fewest,
+            tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        fewest = wanted.pairs + 1
 
 
 @cache
-def _tile_for_rows(tile: PairTile, widths: tuple[int, ...]) -> PairTile:
+def _tile_for_rows(tile: PairTile, formats: tuple[GpuFormat, ...], lengths: tuple[int, ...]) -> PairTile:
     """Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory."""
-    if tile.rows <= 32 or all(width % 128 == 0 for width in widths):
+    row_bytes = [size for each in formats for length in lengths for size in each.row_bytes(length)]
+    if tile.rows <= 32 or all(size % 4 == 0 for size in row_bytes):
         return tile
     if tile.pairs == BLOCK_PAIRS:
-        logger.warning("Expert widths %s are not all multiples of 128, so their GPU products use smaller tiles", widths)
+        logger.warning(
+            "Expert widths %s are not all multiples of 128, so their GPU products use smaller tiles", lengths
+        )
     return PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)

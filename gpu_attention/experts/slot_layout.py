@@ -1,12 +1,14 @@
-"""Device code that finds a matrix's codes and scales in a slot, as `ExpertSlots` lays them out."""
+"""Device code that finds a matrix's rows in a slot, as `ExpertSlots` lays them out.
+
+WIDTHS are the slices' widths, and STARTS say at which byte of the slot a matrix begins in each slice.
+"""
 
 import triton
 import triton.language as tl
 
-GATE, DOWN = tl.constexpr(0), tl.constexpr(2)  # up lies between them
-
 # Tensor-core kernels pad every width to a multiple of this, so that no tile straddles two slices.
 PADDING = tl.constexpr(256)
+GROUP = tl.constexpr(32)  # channels that a thread of the one-token kernels takes at a time
 
 
 def padded(width: int) -> int:
@@ -14,22 +16,37 @@ def padded(width: int) -> int:
 
 
 @triton.jit
-def find_slice(position: tl.tensor, WIDTHS: tl.constexpr, MULTIPLE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For slices end to end, each padded to a MULTIPLE: the channels before this one, its width, the place in it."""
-    before, width, rest = position * 0, position * 0 + WIDTHS[0], position
+def find_slice(
+    position: tl.tensor, WIDTHS: tl.constexpr, STARTS: tl.constexpr, MULTIPLE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """For slices end to end, each padded to a MULTIPLE: the start and width of this position's, and its place there."""
+    start = position * 0 + STARTS[0]
+    width = position * 0 + WIDTHS[0]
     for index in tl.static_range(1, len(WIDTHS)):
         room = (width + MULTIPLE - 1) // MULTIPLE * MULTIPLE
-        beyond = rest >= room
-        before, rest = tl.where(beyond, before + width, before), tl.where(beyond, rest - room, rest)
+        beyond = position >= room
+        position = tl.where(beyond, position - room, position)
+        start = tl.where(beyond, STARTS[index], start)
         width = tl.where(beyond, WIDTHS[index], width)
-    return before, width, rest
+    return start, width, position
 
 
 @triton.jit
-def find_matrix(
-    slot: tl.tensor, before: tl.tensor, width: tl.tensor, D: tl.constexpr, MATRIX: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """A slice's matrix: its codes as words, four to a block of 32 values, and its scales, one to a block."""
-    blocks = width * (D // 32)
-    start = slot + before * (D // 32 * 3 * 17)
-    return (start + MATRIX * 16 * blocks).to(tl.pointer_type(tl.uint32)), start + (3 * 16 + MATRIX) * blocks
+def matrix_bytes(height: tl.tensor, length: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    size = 0
+    for plane in tl.static_range(len(FORMAT.planes)):
+        size += length // FORMAT.block * FORMAT.planes[plane]
+    return height * size
+
+
+@triton.jit
+def find_rows(
+    matrix: tl.tensor, height: tl.tensor, length: tl.tensor, first: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """Where some rows, counted from row `first`, begin in each plane of a matrix [height, length]."""
+    planes: tl.tuple = ()
+    for plane in tl.static_range(len(FORMAT.planes)):
+        row_bytes = length // FORMAT.block * FORMAT.planes[plane]
+        planes += (matrix + first * row_bytes + rows * row_bytes,)
+        matrix += height * row_bytes
+    return planes

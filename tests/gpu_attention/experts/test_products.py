@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from cpu_experts.formats import MXFP4, Q8_0
+from cpu_experts.layout import ExpertFormats, matrix_shapes
 from gpu_attention.experts import products as experts
 from gpu_attention.experts.products import BLOCK_PAIRS, ExpertSlots, pair_blocks
 from gpu_attention.formats.numbers import pack_fp4, unpack_fp4
@@ -22,7 +24,10 @@ from tests.gpu_attention.products import (
 )
 
 BF16 = torch.bfloat16
-FLASH_SLOT_BYTES, GRANITE_SLOT_BYTES = 13_369_344, 1_671_168
+ALL_MXFP4 = ExpertFormats(MXFP4, MXFP4, MXFP4)
+ALL_Q8_0 = ExpertFormats(Q8_0, Q8_0, Q8_0)
+MIXED = ExpertFormats(Q8_0, MXFP4, Q8_0)
+FORMATS = pytest.mark.parametrize("formats", [ALL_MXFP4, ALL_Q8_0, MIXED], ids=str)
 INT8_TOLERANCE = 0.03  # for one bfloat16 token
 SMALL_SHAPES = pytest.mark.parametrize(
     ("hidden", "widths"),
@@ -30,12 +35,19 @@ SMALL_SHAPES = pytest.mark.parametrize(
 )
 
 
-def random_slots(count, hidden, widths):
-    parts, scale = [], 126 - hidden.bit_length() // 2
+def random_slots(count, hidden, widths, formats):
+    parts = []
+    exponent = 126 - hidden.bit_length() // 2
     for width in widths:
-        parts.append(random_bytes(0, 256, count, 3 * width * hidden // 2))
-        parts.append(random_bytes(scale - 2, scale + 2, count, 3 * width * hidden // 32))
-    return ExpertSlots(torch.cat(parts, 1), hidden, widths, 4.0)
+        for each, shape in zip(formats, matrix_shapes(hidden, width), strict=True):
+            codes, scales = (math.prod(plane) for plane in each.plane_shapes(*shape))
+            parts.append(random_bytes(0, 256, count, codes))
+            if each is MXFP4:
+                parts.append(random_bytes(exponent - 2, exponent + 2, count, scales))
+            else:
+                values = torch.randn(count, scales // 2, device=DEVICE) * 2.0 ** (exponent - 131)
+                parts.append(values.half().view(torch.uint8))
+    return ExpertSlots(torch.cat(parts, 1), hidden, widths, 4.0, formats)
 
 
 def random_tokens(count, choices, hidden, dtype):
@@ -70,10 +82,9 @@ def test_the_twin_adds_slices_up_to_the_whole_expert():
     gate, up, down = (torch.randn(shape) / 4 for shape in [(128, 64), (128, 64), (64, 128)])
     parts = []
     for span in slice(0, 96), slice(96, 128):
-        codes, scales = zip(*map(pack_fp4, (gate[span], up[span], down[:, span])), strict=True)
-        parts += [part.flatten() for part in codes + scales]
+        parts += [plane.flatten() for matrix in (gate[span], up[span], down[:, span]) for plane in pack_fp4(matrix)]
     x, out = torch.randn(1, 64), torch.ones(1, 64)
-    slots = ExpertSlots(torch.cat(parts)[None], 64, (96, 32), math.inf)
+    slots = ExpertSlots(torch.cat(parts)[None], 64, (96, 32), math.inf, ALL_MXFP4)
     experts.mix_experts_twin(x, torch.tensor([[0, -1]]), torch.tensor([[0.5, 9.0]]), slots, out)
     gate, up, down = (unpack_fp4(*pack_fp4(matrix)).double() for matrix in (gate, up, down))
     want = 1 + 0.5 * (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
@@ -91,6 +102,7 @@ def test_long_runs_are_cut_into_blocks():
     assert blocks.tolist() == [[7, 0, BLOCK_PAIRS], [7, BLOCK_PAIRS, 1], [9, BLOCK_PAIRS + 1, 3]]
 
 
+@FORMATS
 @SMALL_SHAPES
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize(
@@ -98,23 +110,25 @@ def test_long_runs_are_cut_into_blocks():
     [[[2, -1, 2]], [[-1, -1, -1]], [[0, 2, -1], [2, -1, -1], [-1, -1, -1], [2, 0, 2]], [[1, 1, 1]] * 3],
     ids=["one token", "nothing", "shared slots", "more pairs than a block"],
 )
-def test_mix_experts_meets_its_twin(dtype, places, hidden, widths):
-    check_mix(places, random_slots(3, hidden, widths), dtype)
+def test_mix_experts_meets_its_twin(dtype, places, hidden, widths, formats):
+    check_mix(places, random_slots(3, hidden, widths, formats), dtype)
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
-def test_a_nan_in_a_single_token_comes_out(dtype):
+@FORMATS
+def test_a_nan_in_a_single_token_comes_out(dtype, formats):
     x, weights = random_tokens(2, 3, 96, dtype)
     out, places = torch.zeros(1, 96, device=DEVICE), torch.zeros(1, 3, dtype=torch.int32, device=DEVICE)
-    experts.mix_experts(x[1:], places, weights[1:], random_slots(1, 96, (32,)), out)
+    experts.mix_experts(x[1:], places, weights[1:], random_slots(1, 96, (32,), formats), out)
     assert out.isnan().all()
 
 
+@FORMATS
 @SMALL_SHAPES
 @pytest.mark.parametrize("dtype", PRECISIONS)
-def test_grouped_experts_meets_its_twin(dtype, hidden, widths, monkeypatch):
+def test_grouped_experts_meets_its_twin(dtype, hidden, widths, formats, monkeypatch):
     monkeypatch.setattr(experts, "_BLOCKS_AT_ONCE", 2)
-    check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, hidden, widths), dtype)
+    check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, hidden, widths, formats), dtype)
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
@@ -138,8 +152,9 @@ def test_sum_pairs_meets_its_twin(dtype):
         (4096, (2048,), torch.float32),
     ],
 )
-def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype):
-    slots = random_slots(8, hidden, widths)
+@FORMATS
+def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype, formats):
+    slots = random_slots(8, hidden, widths, formats)
     memory = slots.memory.new_empty(2**31 // slots.memory.shape[1] + 9, slots.memory.shape[1])
     memory[-8:] = slots.memory
     slots = replace(slots, memory=memory)
@@ -149,8 +164,9 @@ def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype):
     check_grouped([1, 8, 9, 32, 0, 33, 801], slots, dtype)
 
 
-def flash_slots(widths=(2048,)):
-    return ExpertSlots(meta(200, FLASH_SLOT_BYTES, dtype=torch.uint8), 4096, widths, 10.0)
+def meta_slots(formats, hidden=4096, widths=(2048,)):
+    memory = meta(200, formats.expert_bytes(hidden, sum(widths)), dtype=torch.uint8)
+    return ExpertSlots(memory, hidden, widths, 10.0, formats)
 
 
 def launch_mix(count, slots, choices=6):
@@ -165,7 +181,7 @@ def launch_mix(count, slots, choices=6):
 )
 def test_unusable_operands_are_refused(count, widths, cause):
     with pytest.raises(ValueError, match=cause):
-        launch_mix(count, flash_slots(widths))
+        launch_mix(count, replace(meta_slots(ALL_MXFP4), widths=widths))
 
 
 def launch_grouped(slots, dtype=BF16):
@@ -174,16 +190,17 @@ def launch_grouped(slots, dtype=BF16):
 
 
 def launch_every_tile():
-    launch_mix(1, flash_slots())
-    launch_mix(16, flash_slots())
-    granite = ExpertSlots(meta(200, GRANITE_SLOT_BYTES, dtype=torch.uint8), 1024, (1024,), math.inf)
+    for formats in ALL_MXFP4, ALL_Q8_0, MIXED:
+        launch_mix(1, meta_slots(formats))
+        launch_grouped(meta_slots(formats))
+        launch_grouped(meta_slots(formats), torch.float32)
+        # Ragged slices get one tile, which is largest for the most pairs.
+        with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
+            launch_grouped(meta_slots(formats, widths=(704, 672, 672)))
+    launch_mix(16, meta_slots(ALL_MXFP4))
+    granite = meta_slots(ALL_Q8_0, 1024, (512,))
     launch_mix(1, granite, 8)
     launch_mix(16, granite, 8)
-    launch_grouped(flash_slots())
-    launch_grouped(flash_slots(), torch.float32)
-    # Ragged slices get one tile, which is largest for the most pairs.
-    with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
-        launch_grouped(flash_slots((704, 672, 672)))
     experts.sum_pairs(meta(594, 4096), meta(99, 6, dtype=torch.int32), meta(99, 4096, dtype=torch.float32))
 
 
