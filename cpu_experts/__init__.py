@@ -1,1 +1,1 @@
-"""MXFP4 experts on the CPU: their store in shared memory, the kernels, and a pool of threads for each NUMA node."""
+"""Experts on the CPU: their formats, their store in shared memory, the kernels, and a pool for each NUMA node."""

@@ -6,7 +6,8 @@ import numpy as np
 
 from cpu_experts.compiling.native import entry, inner
 from cpu_experts.crew import Crew, together
-from cpu_experts.kernels.job import Job, create_job, plan, work
+from cpu_experts.kernels.job import PoolJob, Slices, create_job
+from cpu_experts.kernels.stages import plan, work
 from cpu_experts.layout import ExpertLayout
 from cpu_experts.tiers import Tier
 
@@ -14,13 +15,15 @@ from cpu_experts.tiers import Tier
 class LocalExperts:
     """`memory` is uint8 [slots, expert_bytes]. Its contents may change between calls. For one thread at a time."""
 
-    def __init__(self, memory: np.ndarray, layout: ExpertLayout, tier: Tier, threads: int = 1) -> None:
+    def __init__(self, memory: np.ndarray, layout: ExpertLayout, tier: Tier, crew: Crew) -> None:
         if memory.dtype != np.uint8 or memory.shape[1:] != (layout.expert_bytes,) or not memory.flags.c_contiguous:
             raise ValueError(
                 f"slots must be contiguous uint8 [n, {layout.expert_bytes}], not {memory.dtype} {memory.shape}"
             )
-        self._memory, self._layout, self._tier = memory, layout, Tier(tier)
-        self.crew = Crew(threads)
+        self._memory = memory
+        self._layout = layout
+        self._tier = Tier(tier)
+        self._crew = crew
         self._reserve(1, 1)
         # Compiles now, so that no request has to wait for it.
         self.compute(np.zeros((1, layout.hidden), np.float32), np.full((1, 1), -1), np.zeros((1, 1)))
@@ -32,20 +35,22 @@ class LocalExperts:
         tokens, top_k = slots.shape
         if tokens > self._tokens or top_k > self._top_k:
             self._reserve(max(tokens, self._tokens), max(top_k, self._top_k))
-        x, slots, weights = _plain(x, np.float32), _plain(slots, np.int32), _plain(weights, np.float32)
+        x = _plain(x, np.float32)
+        slots = _plain(slots, np.int32)
+        weights = _plain(weights, np.float32)
         parts = np.empty((len(self._jobs), *x.shape), np.float32)
         for job, out in zip(self._jobs, parts, strict=True):
-            if not _compute(self.crew.board, job, x, slots, weights, out):
+            if not _compute(self._crew.board, job, x, slots, weights, out):
                 raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
         return parts[0] if len(parts) == 1 else parts.sum(0)
 
     def _reserve(self, tokens: int, top_k: int) -> None:
-        self._tokens, self._top_k = tokens, top_k
-        starts = accumulate(self._layout.slice_bytes[:-1], initial=0)
-        self._jobs = [
-            create_job(self._memory[:, start:], self._layout, part, self._tier, self.crew.size, tokens, top_k)
-            for part, start in enumerate(starts)
-        ]
+        self._tokens = tokens
+        self._top_k = top_k
+        self._jobs = []
+        for part, start in enumerate(accumulate(self._layout.slice_bytes[:-1], initial=0)):
+            slices = Slices(self._layout, self._memory[:, start:])
+            self._jobs.append(create_job([slices], part, self._tier, self._crew.size, tokens, top_k))
 
 
 def _plain(array: np.ndarray, dtype: type) -> np.ndarray:
@@ -54,7 +59,7 @@ def _plain(array: np.ndarray, dtype: type) -> np.ndarray:
 
 
 @inner
-def _work(thread: int, job: Job, out: np.ndarray) -> None:
+def _work(thread: int, job: PoolJob, out: np.ndarray) -> None:
     work(job, thread, out)
 
 
@@ -63,7 +68,7 @@ _share = together(_work)
 
 @entry
 def _compute(
-    board: np.ndarray, job: Job, x: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.ndarray
+    board: np.ndarray, job: PoolJob, x: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> bool:
     if not plan(job, x, slots, weights):
         return False

@@ -6,34 +6,48 @@ import mmap
 import os
 import threading
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from cpu_experts import linux
-from cpu_experts.layout import BLOCK, ExpertLayout
+from cpu_experts.formats import Quantized
+from cpu_experts.layout import ExpertLayout, matrix_shapes
 
 logger = logging.getLogger(__name__)
-
-Matrix = tuple[np.ndarray, np.ndarray]  # uint8 codes [rows, columns / 2] and scales [rows, columns / 32]
 
 _EXTENT = 8 * linux.HUGE_PAGE  # memory is allocated in pieces of this size, by the first writer that needs one
 _SAMPLES = 1024  # pages of each region whose node is checked
 
 
 class ExpertStore:
-    """One region for each slice, on that slice's node. Slice s of expert n is at region_starts[s] + n * its size."""
+    """Room for `counts[c]` experts of each size class c, whose layout is `layouts[c]`.
 
-    def __init__(self, layout: ExpertLayout, count: int, nodes: Sequence[int | None], huge_pages: bool = True) -> None:
-        if len(nodes) != len(layout.widths):
-            raise ValueError(f"experts in {len(layout.widths)} slices need as many NUMA nodes, not {tuple(nodes)}")
-        if count < 0:
-            raise ValueError(f"a store cannot hold {count} experts")
-        self.layout, self.count, self.nodes = layout, count, tuple(nodes)
+    A *place* holds one expert, and places are numbered through the classes. Each part of the experts has a region on
+    its pool's node, where its slices lie in the order of their places, without padding.
+    """
+
+    def __init__(
+        self,
+        layouts: Sequence[ExpertLayout],
+        counts: Sequence[int],
+        nodes: Sequence[int | None],
+        huge_pages: bool = True,
+    ) -> None:
+        if len({(layout.hidden, layout.widths) for layout in layouts}) != 1:
+            raise ValueError(f"a store needs layouts that share their hidden size and widths, not {tuple(layouts)}")
+        if len(nodes) != len(layouts[0].widths):
+            raise ValueError(f"experts in {len(layouts[0].widths)} slices need as many NUMA nodes, not {tuple(nodes)}")
+        if len(counts) != len(layouts) or min(counts) < 0:
+            raise ValueError(f"a store of {len(layouts)} size classes cannot hold {tuple(counts)} experts")
+        self.layouts = tuple(layouts)
+        self.places = tuple(range(first, end) for first, end in pairwise(accumulate(counts, initial=0)))
+        self.count = sum(counts)
+        self.nodes = tuple(nodes)
         self.huge_pages = huge_pages  # turns false if the system gives none
-        sizes = [linux.round_up(max(count, 1) * size, linux.HUGE_PAGE) for size in layout.slice_bytes]
-        self.region_starts = tuple(accumulate(sizes[:-1], initial=0))
+        sizes = [linux.round_up(max(self._region_bytes(part), 1), linux.HUGE_PAGE) for part in range(len(nodes))]
+        self._region_starts = tuple(accumulate(sizes[:-1], initial=0))
         self.descriptor = linux.create_shared("ktlite-experts", sum(sizes))
         self.memory = linux.map_shared(self.descriptor)
         extents = linux.round_up(sum(sizes), _EXTENT) // _EXTENT
@@ -43,39 +57,45 @@ class ExpertStore:
         if huge_pages:
             linux.advise(self.memory, linux.MADV_HUGEPAGE)
 
+    def start(self, size_class: int, part: int) -> int:
+        """Where in `memory` a class's first slice lies."""
+        return self._region_starts[part] + sum(self._class_bytes(part)[:size_class])
+
     def region(self, part: int) -> np.ndarray:
         """One slice of every expert."""
-        return self.memory[self.region_starts[part] :][: self.count * self.layout.slice_bytes[part]]
+        return self.memory[self._region_starts[part] :][: self._region_bytes(part)]
 
-    def slice(self, expert: int, part: int) -> np.ndarray:
-        if not 0 <= expert < self.count:
-            raise IndexError(f"the store holds {self.count} experts, so there is no expert {expert}")
-        size = self.layout.slice_bytes[part]
-        return self.region(part)[expert * size :][:size]
+    def slice(self, place: int, part: int) -> np.ndarray:
+        size_class = self._class_of(place)
+        size = self.layouts[size_class].slice_bytes[part]
+        index = place - self.places[size_class].start
+        return self.memory[self.start(size_class, part) + index * size :][:size]
 
-    def write(self, expert: int, gate: Matrix, up: Matrix, down: Matrix) -> None:
-        """Cut whole matrices into slices. Many threads may write different experts at once."""
-        hidden, inter = self.layout.hidden, self.layout.inter
-        _check_matrix("gate", gate, inter, hidden)
-        _check_matrix("up", up, inter, hidden)
-        _check_matrix("down", down, hidden, inter)
-        for part, end in enumerate(accumulate(self.layout.widths)):
-            start, target = end - self.layout.widths[part], self.slice(expert, part)
+    def write(self, place: int, gate: Quantized, up: Quantized, down: Quantized) -> None:
+        """Cut whole matrices into slices. Many threads may write different places at once."""
+        layout = self.layouts[self._class_of(place)]
+        _check_expert(layout, gate, up, down)
+        for part, (start, end) in enumerate(pairwise(accumulate(layout.widths, initial=0))):
+            pieces = [plane[start:end] for plane in (*gate.planes, *up.planes)]
+            for plane, size in zip(down.planes, down.format.planes, strict=True):
+                pieces.append(plane[:, start // down.format.block * size : end // down.format.block * size])
+            target = self.slice(place, part)
             self._allocate(target)
-            for gates, ups, downs, per_byte in zip(gate, up, down, (2, BLOCK), strict=True):
-                for piece in (gates[start:end], ups[start:end], downs[:, start // per_byte : end // per_byte]):
-                    target[: piece.size].reshape(piece.shape)[:] = piece
-                    target = target[piece.size :]
+            for piece in pieces:
+                target[: piece.size].reshape(piece.shape)[:] = piece
+                target = target[piece.size :]
 
     def misplaced_share(self) -> float:
         """Of a sample of the written pages that should be on a node, the share that is on another."""
-        misplaced = seen = 0
-        for start, size, node in zip(self.region_starts, self.layout.slice_bytes, self.nodes, strict=True):
+        misplaced = 0
+        seen = 0
+        for part, node in enumerate(self.nodes):
             if node is None or not _has_other_nodes(node):
                 continue
-            offsets = np.linspace(0, self.count * size, _SAMPLES, endpoint=False, dtype=np.int64)
+            region = self.region(part)
+            offsets = np.linspace(0, region.size, _SAMPLES, endpoint=False, dtype=np.int64)
             try:
-                found = linux.nodes_of(self.memory.ctypes.data + start + offsets // mmap.PAGESIZE * mmap.PAGESIZE)
+                found = linux.nodes_of(region.ctypes.data + offsets // mmap.PAGESIZE * mmap.PAGESIZE)
             except OSError as error:
                 logger.warning("cannot check that the experts are on their NUMA nodes: %s", error.strerror)
                 return 0.0
@@ -87,11 +107,24 @@ class ExpertStore:
         """The memory itself is freed with its last view."""
         if self.descriptor >= 0:
             os.close(self.descriptor)
-            self.descriptor, self.memory = -1, np.empty(0, np.uint8)
+            self.descriptor = -1
+            self.memory = np.empty(0, np.uint8)
+
+    def _class_of(self, place: int) -> int:
+        if not 0 <= place < self.count:
+            raise IndexError(f"the store holds {self.count} experts, so there is no place {place}")
+        return next(size_class for size_class, places in enumerate(self.places) if place < places.stop)
+
+    def _class_bytes(self, part: int) -> list[int]:
+        classes = zip(self.places, self.layouts, strict=True)
+        return [len(places) * layout.slice_bytes[part] for places, layout in classes]
+
+    def _region_bytes(self, part: int) -> int:
+        return sum(self._class_bytes(part))
 
     def _bind(self, sizes: list[int]) -> None:
         refusals = []
-        for start, size, node in zip(self.region_starts, sizes, self.nodes, strict=True):
+        for start, size, node in zip(self._region_starts, sizes, self.nodes, strict=True):
             if node is None:
                 continue
             try:
@@ -133,8 +166,12 @@ def _has_other_nodes(node: int) -> bool:
     return node != 0 or len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) > 1
 
 
-def _check_matrix(name: str, matrix: Matrix, rows: int, columns: int) -> None:
-    for kind, array, per_byte in zip(("codes", "scales"), matrix, (2, BLOCK), strict=True):
-        shape = (rows, columns // per_byte)
-        if array.dtype != np.uint8 or array.shape != shape:
-            raise ValueError(f"an expert's {name} {kind} must be uint8 {shape}, not {array.dtype} {array.shape}")
+def _check_expert(layout: ExpertLayout, *matrices: Quantized) -> None:
+    shapes = matrix_shapes(layout.hidden, layout.inter)
+    for name, wanted, shape, matrix in zip(layout.formats._fields, layout.formats, shapes, matrices, strict=True):
+        if matrix.format is not wanted:
+            raise ValueError(f"this expert's {name} must be {wanted}, not {matrix.format}")
+        found = [(plane.dtype, plane.shape) for plane in matrix.planes]
+        if found != [(np.uint8, each) for each in wanted.plane_shapes(*shape)]:
+            planes = ", ".join(f"{dtype} {each}" for dtype, each in found)
+            raise ValueError(f"an expert's {name} needs uint8 planes {wanted.plane_shapes(*shape)}, not {planes}")

@@ -3,6 +3,7 @@
 A word is an element of an int32 array. Every access is sequentially consistent.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from cpu_experts.compiling.native import inner
-from cpu_experts.compiling.simd import CACHE_LINE, I32, I64, Emitter
+from cpu_experts.compiling.simd import CACHE_LINE, I32, I64, Emitter, Value
 from cpu_experts.linux import IS_X86, SYSCALLS
 
 _FUTEX = SYSCALLS["futex"]
-_FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
+_FUTEX_WAIT_PRIVATE = 128
+_FUTEX_WAKE_PRIVATE = 129
 _SPINS_BEFORE_YIELD = 1024  # some tens of microseconds
 
 _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 5))
@@ -42,7 +44,20 @@ def _read_modify_write(operation: str) -> Any:
     return intrinsic(lambda typing, words, index, value: (types.int32(words, types.int64, types.int32), emit))
 
 
-fetch_add, store = _read_modify_write("add"), _read_modify_write("xchg")
+fetch_add = _read_modify_write("add")
+store = _read_modify_write("xchg")
+
+
+def emitted(body: Callable[..., Value | None], result: Any = types.void) -> Any:
+    """An intrinsic that takes one tuple, and runs `body` on an emitter and the tuple's values."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value | None:
+        e = Emitter(builder.block)
+        value = body(e, *cgutils.unpack_tuple(e, args[0]))
+        builder.position_at_end(e.block)
+        return value
+
+    return intrinsic(lambda typing, arguments: (result(arguments), emit))
 
 
 @intrinsic
@@ -99,7 +114,8 @@ def spin(spins: int) -> int:
 @inner
 def await_value(words: np.ndarray, index: int, value: int, upcoming: int, size: int) -> None:
     """Wait for a word to have the value, and meanwhile prefetch the `size` bytes at `upcoming`."""
-    spins, end = np.int64(0), upcoming + size
+    spins = np.int64(0)
+    end = upcoming + size
     while load(words, index) != value:
         if upcoming < end:
             prefetch(upcoming)

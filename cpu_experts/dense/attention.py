@@ -8,11 +8,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from cpu_experts.compiling.intrinsics import address_of
+from cpu_experts.compiling.intrinsics import address_of, emitted
 from cpu_experts.compiling.native import entry, inner
 from cpu_experts.compiling.simd import F32, I16, I32, I64, Emitter, Value, like
 from cpu_experts.crew import Crew, claim, together
-from cpu_experts.dense.tiles import STEP, blend, dot, emitted
+from cpu_experts.dense.tiles import STEP, blend, dot
 from cpu_experts.kernels.activations import exp
 
 PAGE_ROWS = 128

@@ -10,12 +10,11 @@ from itertools import product
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from cpu_experts.compiling.intrinsics import emitted
 from cpu_experts.compiling.native import inner
-from cpu_experts.compiling.simd import F32, I16, I32, I64, Emitter, Value, like
+from cpu_experts.compiling.simd import F32, I16, I32, I64, Emitter, Value
 from cpu_experts.tiers import Tier, best_tier
 
 STEP = 16  # a row's length is a multiple of this
@@ -24,34 +23,23 @@ _LANES = 16 if best_tier() in (Tier.AMX, Tier.AVX512) else 8
 _MOST_INPUTS = 6  # twelve sums then fill AVX2's registers
 
 
-def emitted(body: Callable[..., Value | None], result: Any = types.void) -> Any:
-    """An intrinsic that takes one tuple, and runs `body` on an emitter and the tuple's values."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value | None:
-        e = Emitter(builder.block)
-        value = body(e, *cgutils.unpack_tuple(e, args[0]))
-        builder.position_at_end(e.block)
-        return value
-
-    return intrinsic(lambda typing, arguments: (result(arguments), emit))
-
-
 class _Rows:
     def __init__(self, e: Emitter, start: Value, pitch: Value, itemsize: int = 4) -> None:
-        self._e, self._start, self._pitch, self._itemsize = e, start, pitch, itemsize
+        self._e = e
+        self._start = start
+        self._pitch = pitch
+        self._itemsize = itemsize
 
     def at(self, row: Value | int, column: Value | int) -> Value:
         e = self._e
-        return e.at(
-            e.add(self._start, e.mul(I64(row) if isinstance(row, int) else row, self._pitch)), column, self._itemsize
-        )
+        row_start = e.add(self._start, e.mul(I64(row) if isinstance(row, int) else row, self._pitch))
+        return e.at(row_start, column, self._itemsize)
 
     def read(self, row: Value | int, column: Value | int, lanes: int) -> Value:
         e = self._e
         if self._itemsize == 4:
             return e.read(self.at(row, column), ir.VectorType(F32, lanes))
-        words = e.zext(e.read(self.at(row, column), ir.VectorType(I16, lanes)), ir.VectorType(I32, lanes))
-        return e.view(e.shl(words, like(words, 16)), F32)
+        return e.widen_bfloat16(e.read(self.at(row, column), ir.VectorType(I16, lanes)))
 
 
 def _for_each_shape(tile: Callable[..., None]) -> Any:
@@ -90,13 +78,14 @@ def _lane_sums(e: Emitter, vectors: list[Value]) -> Value:
 def _dot_tile(
     e: Emitter, stored: _Rows, ahead: Value, x: _Rows, y: _Rows, rows: Value, width: Value, count: int
 ) -> None:
-    height, last = 4 if count <= 2 else 2, e.sub(rows, I64(1))
+    height = 4 if count <= 2 else 2
+    last = e.sub(rows, I64(1))
     zero = ir.Constant(ir.VectorType(F32, _LANES), None)
     tiles = e.udiv(e.add(last, I64(height)), I64(height))
     with e.repeat(tiles) as tile:
         # A tile's rows lie far apart, so that each goes on with a long stream, which reads 1.6 times as fast.
         # Any beyond the end repeat the last row.
-        members = [e.intrinsic("umin.i64", I64, e.at(tile, tiles, i), last) for i in range(height)]
+        members = [e.minimum(e.at(tile, tiles, i), last) for i in range(height)]
         sums = [[cgutils.alloca_once_value(e, zero) for _ in members] for _ in range(count)]
         with e.repeat(e.udiv(width, I64(STEP))) as step:
             for row in members:

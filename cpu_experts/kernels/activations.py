@@ -1,75 +1,80 @@
 """Activations in the form that the products read, and the SwiGLU between an expert's two products.
 
-A packed block stands for 32 values: a float32 scale, an int32 bias, then the values. The portable tier keeps them
-as float32. The others round them to int8 and order each eight as 0 2 4 6 1 3 5 7, because four bytes of weights
-hold the even ones in their low nibbles. A value that is not finite makes the scale NaN, which no clamp can hide.
+A packed block stands for the 32 values that meet one sub-block of weights: a float32 scale, an int32 bias, then the
+values, in the order in which the weights' format unpacks. The portable tier keeps them as float32, and the others
+round them to int8. A value that is not finite makes the scale NaN, which no clamp can hide.
 """
 
 import math
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I32, Emitter, Value, like
-from cpu_experts.layout import BLOCK
+from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
 from cpu_experts.tiers import Tier
 
 SCALE, BIAS, VALUES = 0, 4, 8  # offsets in a packed block
-# Weights are doubled to make them whole. x86's byte products want one side unsigned, so the integer tiers add this
-# to each doubled weight, and the bias takes it away again.
-WEIGHT_OFFSET = 12
-ORDER = [start + i for start in range(0, BLOCK, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
 
-_FLOATS = ir.VectorType(F32, BLOCK)
+_FLOATS = ir.VectorType(F32, SUB_BLOCK)
+_FLOAT_BYTES = 4 * SUB_BLOCK
 _ROUNDER = 1.5 * 2**23  # adding it leaves a small float's nearest integer in the low bits
 
 
+class Packing(NamedTuple):
+    """Who will read the packed blocks."""
+
+    tier: Tier
+    format: WeightFormat
+    offset: int  # that the tier adds to each of the format's integers. The bias takes it away again
+
+
 def block_bytes(tier: Tier) -> int:
-    return VALUES + BLOCK * (4 if tier is Tier.PORTABLE else 1)
+    return VALUES + (_FLOAT_BYTES if tier is Tier.PORTABLE else SUB_BLOCK)
 
 
 def row_bytes(tier: Tier, length: int) -> int:
     """An odd number of cache lines, so that the same block of many rows does not crowd one cache set."""
-    return (math.ceil(length // BLOCK * block_bytes(tier) / CACHE_LINE) | 1) * CACHE_LINE
+    return (math.ceil(length // SUB_BLOCK * block_bytes(tier) / CACHE_LINE) | 1) * CACHE_LINE
 
 
-def define_pack(module: ir.Module, tier: Tier, length: int) -> None:
+def define_pack(module: ir.Module, packing: Packing, length: int) -> None:
     """pack(floats, packed): one row."""
     e = Emitter.define(module, "pack", 2)
     floats, packed = e.function.args
-    with e.repeat(length // BLOCK) as block:
-        _pack_block(e, tier, e.read(e.at(floats, block, 4 * BLOCK), _FLOATS), e.at(packed, block, block_bytes(tier)))
+    with e.repeat(length // SUB_BLOCK) as block:
+        values = e.read(e.at(floats, block, _FLOAT_BYTES), _FLOATS)
+        _pack_block(e, packing, values, e.at(packed, block, block_bytes(packing.tier)))
     e.ret_void()
 
 
-def define_activate(module: ir.Module, tier: Tier, width: int, limit: float) -> None:
+def define_activate(module: ir.Module, packing: Packing, width: int, limit: float) -> None:
     """activate(gates, ups, weights, packed, count): float32 [count, 32] twice, to one block of `count` packed rows."""
     e = Emitter.define(module, "activate", 5)
     gates, ups, weights, packed, count = e.function.args
     with e.repeat(count) as row:
-        gate = _clamp(e, e.read(e.at(gates, row, 4 * BLOCK), _FLOATS), -math.inf, limit)
-        up = _clamp(e, e.read(e.at(ups, row, 4 * BLOCK), _FLOATS), -limit, limit)
+        gate = _clamp(e, e.read(e.at(gates, row, _FLOAT_BYTES), _FLOATS), -math.inf, limit)
+        up = _clamp(e, e.read(e.at(ups, row, _FLOAT_BYTES), _FLOATS), -limit, limit)
         silu = e.fdiv(gate, e.fadd(like(gate, 1.0), exp(e, e.fneg(gate))))
-        weight = e.splat(e.read(e.at(weights, row, 4), F32), BLOCK)
-        _pack_block(e, tier, e.fmul(e.fmul(silu, up), weight), e.at(packed, row, row_bytes(tier, width)))
+        weight = e.splat(e.read(e.at(weights, row, 4), F32), SUB_BLOCK)
+        _pack_block(e, packing, e.fmul(e.fmul(silu, up), weight), e.at(packed, row, row_bytes(packing.tier, width)))
     e.ret_void()
 
 
-def _pack_block(e: Emitter, tier: Tier, values: Value, packed: Value) -> None:
-    # As integers, magnitudes keep their order and NaN is the largest.
-    bits = e.view(values, I32)
-    top = e.bitcast(e.intrinsic(f"vector.reduce.umax.v{BLOCK}i32", I32, e.and_(bits, like(bits, 0x7FFFFFFF))), F32)
+def _pack_block(e: Emitter, packing: Packing, values: Value, packed: Value) -> None:
+    top = e.largest_magnitude(values)
     zero_or_nan = e.fsub(top, top)
-    if tier is Tier.PORTABLE:
-        e.write(e.at(packed, SCALE), e.fadd(F32(0.5), zero_or_nan))
-        e.write(e.at(packed, VALUES), values)
+    if packing.tier is Tier.PORTABLE:
+        e.write(e.at(packed, SCALE), e.fadd(F32(packing.format.unit), zero_or_nan))
+        e.write(e.at(packed, VALUES), e.pick(values, values, packing.format.order))
         return
-    e.write(e.at(packed, SCALE), e.fadd(e.fmul(top, F32(0.5 / 127)), zero_or_nan))
+    e.write(e.at(packed, SCALE), e.fadd(e.fmul(top, F32(packing.format.unit / 127)), zero_or_nan))
     inverse = e.fdiv(F32(127), e.intrinsic("maxnum.f32", F32, top, F32(1e-36)))
-    rounded = e.view(e.multiply_add(values, e.splat(inverse, BLOCK), like(values, _ROUNDER)), I32)
-    codes = e.trunc(rounded, ir.VectorType(I8, BLOCK))
-    total = e.intrinsic(f"vector.reduce.add.v{BLOCK}i32", I32, e.sext(codes, rounded.type))
-    e.write(e.at(packed, BIAS), e.mul(total, I32(-WEIGHT_OFFSET)))
-    e.write(e.at(packed, VALUES), e.pick(codes, codes, ORDER))
+    rounded = e.view(e.multiply_add(values, e.splat(inverse, SUB_BLOCK), like(values, _ROUNDER)), I32)
+    codes = e.trunc(rounded, ir.VectorType(I8, SUB_BLOCK))
+    total = e.intrinsic(f"vector.reduce.add.v{SUB_BLOCK}i32", I32, e.sext(codes, rounded.type))
+    e.write(e.at(packed, BIAS), e.mul(total, I32(-packing.offset)))
+    e.write(e.at(packed, VALUES), e.pick(codes, codes, packing.format.order))
 
 
 def _clamp(e: Emitter, values: Value, low: float, high: float) -> Value:

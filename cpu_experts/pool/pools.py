@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import zmq
 
 from cpu_experts.pool.connection import PING_EVERY_S, POLL_MS, Connection, PoolError
 from cpu_experts.pool.mailbox import Mailbox
-from cpu_experts.pool.protocol import CloseBurst, Command, Compute, MapStore, OpenBurst, Setup
+from cpu_experts.pool.protocol import CloseBurst, Command, Compute, MapStore, OpenBurst, Setup, SizeClass
 from cpu_experts.store import ExpertStore
 from cpu_experts.tiers import Tier, require_tier
 from cpu_experts.topology import PoolSpec
@@ -26,6 +27,8 @@ _SLOWEST_BYTES_PER_S = 20e6  # of weights; a pool that has a pulse but computes 
 
 class Pools:
     """Pool p computes slice p of the store for the tokens in the mailbox. For one thread at a time.
+
+    The mailbox names experts by their places in the store, and those of one batch must be of one size class.
 
     Any method that waits replaces a pool that has died or frozen, and the new one finishes its work, a doorbell that
     was left ringing included. `PoolError` means that this did not help.
@@ -42,18 +45,24 @@ class Pools:
     ) -> None:
         """Starts the pools and returns, so that they can compile while the store is filled."""
         require_tier(tier)
-        if not len(specs) == len(store.layout.widths) == mailbox.pools or mailbox.hidden != store.layout.hidden:
+        layout = store.layouts[0]
+        if not len(specs) == len(layout.widths) == mailbox.pools or mailbox.hidden != layout.hidden:
             raise ValueError(
-                f"{len(specs)} pools, {store.layout} and a mailbox for {mailbox.pools} pools "
+                f"{len(specs)} pools, {layout} and a mailbox for {mailbox.pools} pools "
                 f"and {mailbox.hidden} values a token do not fit together"
             )
         if not all(spec.cpus for spec in specs):
             raise ValueError("each pool needs at least one core")
-        self._store, self._mailbox, self._specs, self._tier, self._folder = store, mailbox, specs, tier, folder
+        self._store = store
+        self._mailbox = mailbox
+        self._specs = specs
+        self._tier = tier
+        self._folder = folder
         self._context = zmq.Context()
         # A pool dies with the thread that started it, so that thread has to last as long as this object.
         self._spawner = None if in_process else ThreadPoolExecutor(1, "pool-parent")
-        self._ready = self._bursting = False
+        self._ready = False
+        self._bursting = False
         self._submitted: int | None = None  # the tokens of a batch that has not been waited for
         self._next_check = 0.0
         self._pools: list[Connection] = []
@@ -87,9 +96,7 @@ class Pools:
         self.wait_ready()
         if not 0 <= tokens <= self._mailbox.capacity:
             raise ValueError(f"the mailbox holds up to {self._mailbox.capacity} tokens, not {tokens}")
-        experts = self._mailbox.experts[:tokens]
-        if tokens and (experts.min() < -1 or experts.max() >= self._store.count):
-            raise ValueError(f"experts must be -1 or below {self._store.count}, not {experts.min()} to {experts.max()}")
+        self._check_experts(self._mailbox.experts[:tokens])
         self._submitted = int(tokens)
         for pool in self._pools:
             self._send_batch(pool, self._submitted)
@@ -124,7 +131,8 @@ class Pools:
     def revive(self) -> bool:
         """Wait until each pool has shown that it is alive, or has been replaced. Whether any was."""
         self.wait_ready()
-        asked, replaced = time.monotonic(), False
+        asked = time.monotonic()
+        replaced = False
         while any(pool.alive_at < asked for pool in self._pools):
             replaced |= self._mend(ping_every_s=0, patience_ms=POLL_MS)
         return replaced
@@ -137,16 +145,29 @@ class Pools:
             self._spawner.shutdown()
         self._context.destroy()
 
+    def _check_experts(self, experts: np.ndarray) -> None:
+        chosen = experts[experts != -1]
+        if not chosen.size:
+            return
+        lowest, highest = int(chosen.min()), int(chosen.max())
+        if lowest < 0 or highest >= self._store.count:
+            raise ValueError(f"experts must be -1 or below {self._store.count}, not {lowest} to {highest}")
+        if not any(lowest in places and highest in places for places in self._store.places):
+            raise ValueError(f"a batch's experts must be of one size class, but {lowest} and {highest} are not")
+
     def _start(self, part: int) -> Connection:
+        store = self._store
+        classes = tuple(
+            SizeClass(layout, store.start(size_class, part), len(store.places[size_class]))
+            for size_class, layout in enumerate(store.layouts)
+        )
         address = f"ipc://{self._folder}/pool{part}-{secrets.token_hex(3)}"
         setup = Setup(
             part=part,
             cpus=tuple(self._specs[part].cpus),
             tier=self._tier,
-            layout=self._store.layout,
-            store=self._store.descriptor,
-            region_start=self._store.region_starts[part],
-            experts=self._store.count,
+            store=store.descriptor,
+            classes=classes,
             mailbox=self._mailbox.descriptor,
             top_k=self._mailbox.top_k,
             capacity=self._mailbox.capacity,
@@ -157,8 +178,9 @@ class Pools:
         return Connection(setup, self._context, self._spawner)
 
     def _send_batch(self, pool: Connection, tokens: int) -> None:
-        weights = tokens * self._mailbox.top_k * max(self._store.layout.slice_bytes)
-        pool.send(Compute(tokens), within_s=60 + weights / _SLOWEST_BYTES_PER_S)
+        largest_slice = max(max(layout.slice_bytes) for layout in self._store.layouts)
+        weight_bytes = tokens * self._mailbox.top_k * largest_slice
+        pool.send(Compute(tokens), within_s=60 + weight_bytes / _SLOWEST_BYTES_PER_S)
 
     def _tell_all(self, command: Command) -> None:
         for pool in self._pools:

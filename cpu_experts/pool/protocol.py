@@ -5,11 +5,22 @@ so a long computation does not look like a hang. Every start of a pool has socke
 from a pool that was replaced can never arrive.
 """
 
+from typing import Any
+
 import msgspec
 from msgspec import Struct
 
+from cpu_experts.formats import FORMATS
 from cpu_experts.layout import ExpertLayout
 from cpu_experts.tiers import Tier
+
+
+class SizeClass(Struct, frozen=True):
+    """A pool's slices of the experts that share a layout."""
+
+    layout: ExpertLayout
+    start: int  # in the store's memory
+    count: int
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -18,10 +29,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     part: int  # its slice of every expert, and its row of the mailbox
     cpus: tuple[int, ...]
     tier: Tier
-    layout: ExpertLayout
     store: int  # descriptor
-    region_start: int
-    experts: int
+    classes: tuple[SizeClass, ...]
     mailbox: int  # descriptor
     top_k: int
     capacity: int
@@ -66,7 +75,12 @@ class Failed(Struct, tag=True):
 
 Command = MapStore | Compute | OpenBurst | CloseBurst | Stop
 
-encode = msgspec.msgpack.encode
+
+def encode(message: Any) -> bytes:
+    """A weight format travels as its name."""
+    return msgspec.msgpack.encode(message, enc_hook=lambda weight_format: weight_format.name)
+
+
 decode_command = msgspec.msgpack.Decoder(Command).decode
 decode_answer = msgspec.msgpack.Decoder(Done | Failed).decode
-decode_setup = msgspec.msgpack.Decoder(Setup).decode
+decode_setup = msgspec.msgpack.Decoder(Setup, dec_hook=lambda kind, name: FORMATS[name]).decode

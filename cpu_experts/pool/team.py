@@ -8,7 +8,8 @@ import numpy as np
 
 from cpu_experts.compiling.intrinsics import await_value, fetch_add, load, sleep_while, spin, store, wake_all
 from cpu_experts.compiling.native import entry
-from cpu_experts.kernels.job import WORD_PITCH, Job, aligned_zeros, plan, work
+from cpu_experts.kernels.job import WORD_PITCH, PoolJob, aligned_zeros
+from cpu_experts.kernels.stages import plan, work
 
 RESTING, BURSTING, DISBANDED = range(3)
 
@@ -29,13 +30,12 @@ def set_mode(signals: np.ndarray, mode: int) -> None:
 
 @entry
 def lead(
-    signals: np.ndarray, job: Job, x: np.ndarray, experts: np.ndarray, weights: np.ndarray, out: np.ndarray
+    signals: np.ndarray, job: PoolJob, x: np.ndarray, experts: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> bool:
-    """Compute out[:len(experts)]. False, with nothing written, if an expert is out of range."""
+    """Compute out[:len(experts)]. False, with nothing written, if `plan` refuses the experts."""
     if not plan(job, x, experts, weights):
         return False
-    facts = job.facts[0]
-    shared = facts.threads > 1 and facts.groups > 0
+    shared = job.sizes[0].threads > 1 and job.batch[0].groups > 0
     if shared:
         fetch_add(signals, _ROUND, 1)
         if load(signals, _MODE) != BURSTING:
@@ -49,7 +49,7 @@ def lead(
 
 
 @entry
-def assist(signals: np.ndarray, job: Job, thread: int, out: np.ndarray) -> None:
+def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> None:
     """A helper's whole life."""
     seen, spins = np.int32(0), np.int64(0)
     while True:
@@ -70,7 +70,7 @@ def assist(signals: np.ndarray, job: Job, thread: int, out: np.ndarray) -> None:
 
 
 @entry
-def answer_doorbell(signals: np.ndarray, job: Job, doorbell: tuple, payload: tuple, out: np.ndarray) -> None:
+def answer_doorbell(signals: np.ndarray, job: PoolJob, doorbell: tuple, payload: tuple, out: np.ndarray) -> None:
     """Lead a job for each ticket that differs from the last one answered, until the burst ends."""
     (request, tokens, done), (x, experts, weights) = doorbell, payload
     spins = np.int64(0)

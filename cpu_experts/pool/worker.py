@@ -13,7 +13,7 @@ import numpy as np
 import zmq
 
 from cpu_experts import linux
-from cpu_experts.kernels.job import create_job
+from cpu_experts.kernels.job import Slices, create_job
 from cpu_experts.pool import team
 from cpu_experts.pool.mailbox import Mailbox
 from cpu_experts.pool.protocol import (
@@ -75,11 +75,17 @@ def _pin(thread: int, cpu: int) -> None:
 
 class _Worker:
     def __init__(self, setup: Setup) -> None:
-        layout, part, size = setup.layout, setup.part, setup.layout.slice_bytes[setup.part]
+        part = setup.part
+        layout = setup.classes[0].layout
         self._cpus = setup.cpus
-        self._region = linux.map_shared(setup.store)[setup.region_start :][: setup.experts * size]
-        slices = self._region.reshape(setup.experts, size)
-        self._job = create_job(slices, layout, part, setup.tier, len(setup.cpus), setup.capacity, setup.top_k)
+        memory = linux.map_shared(setup.store)
+        classes = []
+        for each in setup.classes:
+            size = each.layout.slice_bytes[part]
+            end = each.start + each.count * size
+            classes.append(Slices(each.layout, memory[each.start : end].reshape(each.count, size)))
+        self._region = memory[setup.classes[0].start : end]
+        self._job = create_job(classes, part, setup.tier, len(setup.cpus), setup.capacity, setup.top_k)
         mailbox = Mailbox(layout.hidden, setup.top_k, len(layout.widths), setup.capacity, setup.mailbox)
         self._out = mailbox.out[part]
         self._payload = mailbox.x, mailbox.experts, mailbox.weights

@@ -1,18 +1,27 @@
 import pytest
 
-from cpu_experts.layout import ExpertLayout, split_width
+from cpu_experts.formats import MXFP4, Q8_0
+from cpu_experts.layout import ExpertFormats, ExpertLayout, split_width
+from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, LONG_BLOCKS
 
 
 def test_sizes_are_the_checkpoints():
-    layout = ExpertLayout(4096, (1536, 512), 10.0)
+    layout = ExpertLayout(4096, (1536, 512), 10.0, ALL_MXFP4)
     assert (layout.inter, layout.expert_bytes) == (2048, 13_369_344)
     assert layout.slice_bytes == (10_027_008, 3_342_336)
+    assert ALL_Q8_0.expert_bytes(4096, 2048) == 26_738_688
+    assert ExpertFormats(MXFP4, MXFP4, Q8_0).expert_bytes(4096, 2048) == 17_825_792
 
 
 @pytest.mark.parametrize("arguments", [(48, (32,), 1), (32, (), 1), (32, (0,), 1), (32, (40,), 1), (32, (32,), 0)])
 def test_impossible_layouts_are_refused(arguments):
-    with pytest.raises(ValueError, match="must be positive"):
-        ExpertLayout(*arguments)
+    with pytest.raises(ValueError, match=r"must be positive|not whole blocks"):
+        ExpertLayout(*arguments, ALL_MXFP4)
+
+
+def test_a_slice_is_whole_blocks_of_its_down():
+    with pytest.raises(ValueError, match="multiples of 256 wide"):
+        ExpertLayout(64, (256, 128), 1, ExpertFormats(Q8_0, Q8_0, LONG_BLOCKS))
 
 
 @pytest.mark.parametrize(
@@ -26,7 +35,7 @@ def test_impossible_layouts_are_refused(arguments):
     ],
 )
 def test_split_width(inter, shares, widths):
-    assert split_width(inter, shares) == widths
+    assert split_width(inter, shares, 32) == widths
 
 
 @pytest.mark.parametrize(
@@ -34,4 +43,4 @@ def test_split_width(inter, shares, widths):
 )
 def test_impossible_splits_are_refused(inter, shares):
     with pytest.raises(ValueError, match=r"cannot be cut|positive share"):
-        split_width(inter, shares)
+        split_width(inter, shares, 32)

@@ -2,12 +2,24 @@ import numpy as np
 import pytest
 
 import cpu_experts.local
-from cpu_experts.layout import ExpertLayout
+from cpu_experts.crew import Crew
+from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier, supported_tiers
-from tests.cpu_experts.reference import TOLERANCE, Bank, relative_error
+from tests.cpu_experts.kernels.emulation import every_tier
+from tests.cpu_experts.reference import (
+    ALL_MXFP4,
+    ALL_Q8_0,
+    LONG_BLOCKS,
+    MIXED,
+    MXFP4,
+    OTHERWISE_MIXED,
+    TOLERANCE,
+    Bank,
+    relative_error,
+)
 
-LAYOUT = ExpertLayout(256, (160, 128, 96), 10.0)
+LAYOUT = ExpertLayout(256, (160, 128, 96), 10.0, MIXED)
 
 
 @pytest.fixture(params=list(Tier))
@@ -19,28 +31,28 @@ def tier(request):
 
 @pytest.fixture(scope="module")
 def bank():
-    return Bank(LAYOUT, 4)
+    return Bank([LAYOUT], [4])
 
 
 @pytest.fixture
 def experts(bank, tier):
-    return LocalExperts(bank.slots(), LAYOUT, tier)
+    return bank.local(tier)
 
 
 @pytest.mark.parametrize(
     "layout",
     [
         LAYOUT,
-        ExpertLayout(32, (32,), 1.5),
-        ExpertLayout(1024, (512,), np.inf),
-        ExpertLayout(4096, (32, 256), 10.0),
-        ExpertLayout(544, (1120,), 10.0),
+        ExpertLayout(32, (32,), 1.5, OTHERWISE_MIXED),
+        ExpertLayout(1024, (512,), np.inf, ALL_Q8_0),
+        ExpertLayout(4096, (256,), 10.0, ExpertFormats(MXFP4, MXFP4, LONG_BLOCKS)),
+        ExpertLayout(544, (1120,), 10.0, ALL_MXFP4),
     ],
     ids=str,
 )
 def test_matches_float64(layout, tier):
-    bank = Bank(layout, 3)
-    experts = LocalExperts(bank.slots(), layout, tier)
+    bank = Bank([layout], [3])
+    experts = bank.local(tier)
     for tokens in (1, 70):  # 70 is more than one pass over an expert takes
         batch = bank.batch(tokens, 4)
         assert relative_error(experts.compute(*batch), bank.expected(*batch)) < TOLERANCE[tier]
@@ -54,10 +66,11 @@ def test_a_token_does_not_depend_on_its_batch(bank, experts, tier):
     np.testing.assert_array_equal(experts.compute(*batch), alone)
 
 
-@pytest.mark.skipif(Tier.AVX512 not in supported_tiers(), reason="this CPU lacks avx512")
 def test_integer_tiers_agree_bit_for_bit(bank):
-    wide, narrow = (LocalExperts(bank.slots(), LAYOUT, tier) for tier in (Tier.AVX512, Tier.AVX2))
-    np.testing.assert_array_equal(wide.compute(*bank.batch(40, 3)), narrow.compute(*bank.batch(40, 3)))
+    with every_tier():
+        wide, narrow = (bank.local(tier) for tier in (Tier.AVX512, Tier.AVX2))
+        for tokens in (1, 40):
+            np.testing.assert_array_equal(wide.compute(*bank.batch(tokens, 3)), narrow.compute(*bank.batch(tokens, 3)))
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
@@ -65,7 +78,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_token_only(bank, experts, poi
     x, slots, weights = bank.batch(4, 2)
     slots[:, 0] = 1
     clean = experts.compute(x, slots, weights)
-    x[1, 77], weights[2, 0] = poison, poison
+    x[1, 77] = weights[2, 0] = poison
     got = experts.compute(x, slots, weights)
     assert np.isnan(got[1:3]).all()
     np.testing.assert_array_equal(got[[0, 3]], clean[[0, 3]])
@@ -87,14 +100,21 @@ def test_zeros_and_empty_batches(bank, experts):
     assert experts.compute(x[:0], slots[:0], weights[:0]).shape == (0, LAYOUT.hidden)
 
 
-def test_the_largest_sums_do_not_overflow(tier):
-    bank = Bank(LAYOUT, 1)
-    for codes, _ in bank.matrices[0]:
-        codes[:] = 0x77
-    bank.store.write(0, *bank.matrices[0])
-    batch = np.full((1, LAYOUT.hidden), 0.01, np.float32), np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32)
-    got = LocalExperts(bank.slots(), LAYOUT, tier).compute(*batch)
-    assert relative_error(got, bank.expected(*batch)) < TOLERANCE[tier]
+def test_size_classes_share_a_crew(tier):
+    bank = Bank([LAYOUT, ExpertLayout(256, LAYOUT.widths, 10.0, ALL_Q8_0)], [2, 2])
+    crew = Crew(3)
+    for size_class, layout in enumerate(bank.store.layouts):
+        batch = bank.batch(9, 2)
+        shared = LocalExperts(bank.slots(size_class), layout, tier, crew)
+        np.testing.assert_array_equal(shared.compute(*batch), bank.local(tier, 1, size_class).compute(*batch))
+
+
+def test_no_slots(bank, tier):
+    x, slots, weights = bank.batch(3, 2)
+    empty = LocalExperts(bank.slots()[:0], LAYOUT, tier, Crew(1))
+    assert (empty.compute(x, np.full_like(slots, -1), weights) == 0).all()
+    with pytest.raises(ValueError, match="below 0"):
+        empty.compute(x, np.zeros_like(slots), weights)
 
 
 def test_any_kind_of_array_runs_without_compiling(bank, experts):
@@ -113,4 +133,4 @@ def test_bad_input_is_refused(bank, experts, tier):
     with pytest.raises(ValueError, match="below 4"):
         experts.compute(x, slots, weights)
     with pytest.raises(ValueError, match="slots must be contiguous"):
-        LocalExperts(bank.slots()[:, 1:], LAYOUT, tier)
+        LocalExperts(bank.slots()[:, 1:], LAYOUT, tier, Crew(1))

@@ -14,27 +14,31 @@ import psutil
 import pytest
 
 from cpu_experts.layout import ExpertLayout
-from cpu_experts.local import LocalExperts
 from cpu_experts.pool.mailbox import Mailbox
 from cpu_experts.pool.pools import PoolError, Pools, PoolSpec
 from cpu_experts.tiers import Tier, best_tier
-from tests.cpu_experts.reference import TOLERANCE, Bank, relative_error
+from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, MIXED, TOLERANCE, Bank, relative_error
 
 CPUS = sorted(os.sched_getaffinity(0))
 # More threads than a small machine has cores, so that they lose their cores in the middle of a job.
 SPECS = [PoolSpec(None, tuple((CPUS * 3)[:3])), PoolSpec(None, (CPUS[-1],))]
-TOP_K, CAPACITY = 3, 80
+TOP_K = 3
+CAPACITY = 80
 
 
 class Rig:
     def __init__(self, bank, folder, tier, specs=SPECS, in_process=False):
-        self.bank, self.folder = bank, folder
-        self.mailbox = Mailbox(bank.layout.hidden, TOP_K, len(specs), CAPACITY)
+        self.bank = bank
+        self.folder = folder
+        self.mailbox = Mailbox(bank.hidden, TOP_K, len(specs), CAPACITY)
         self.pools = Pools(bank.store, self.mailbox, specs, tier, folder, in_process)
-        self.local = LocalExperts(bank.slots(), bank.layout, tier)
+        self.locals = {size_class: bank.local(tier, 1, size_class) for size_class in (0, 2)}
 
     def load(self, tokens, seed=1):
-        self.batch, box = self.bank.batch(tokens, TOP_K, seed), self.mailbox
+        """Seeds take turns between the size classes that have experts."""
+        self.size_class = 2 * (seed % 2)
+        self.batch = self.bank.batch(tokens, TOP_K, seed, self.size_class)
+        box = self.mailbox
         box.x[:tokens], box.experts[:tokens], box.weights[:tokens] = self.batch
         box.tokens[0], box.out[:] = tokens, 7.0
 
@@ -50,9 +54,11 @@ class Rig:
 
     def answer(self):
         """Any number of threads must give the very bits that one does."""
-        tokens = len(self.batch[0])
+        x, places, weights = self.batch
+        tokens = len(x)
+        slots = np.maximum(places - self.bank.store.places[self.size_class].start, -1)
         got = self.mailbox.out[:, :tokens].sum(0)
-        np.testing.assert_array_equal(got, self.local.compute(*self.batch))
+        np.testing.assert_array_equal(got, self.locals[self.size_class].compute(x, slots, weights))
         assert (self.mailbox.out[:, tokens:] == 7).all()
         return got
 
@@ -74,7 +80,7 @@ def running(bank, tier, **options):
 
 @pytest.fixture(scope="module")
 def bank():
-    return Bank(ExpertLayout(256, (160, 96), 10.0), 6)
+    return Bank([ExpertLayout(256, (160, 96), 10.0, formats) for formats in (ALL_MXFP4, MIXED, ALL_Q8_0)], [3, 0, 3])
 
 
 @pytest.fixture(scope="module")
@@ -91,9 +97,10 @@ def rig(shared_rig):
 
 
 def test_batches_match_float64(rig):
-    for seed, tokens in enumerate([1, 2, 7, CAPACITY] * 10):
+    for seed, tokens in enumerate([1, 2, 7, 20, CAPACITY] * 8):
         got = rig.compute(tokens, seed)
-    assert relative_error(got, rig.bank.expected(*rig.batch)) < TOLERANCE[best_tier()]
+        if tokens == CAPACITY:
+            assert relative_error(got, rig.bank.expected(*rig.batch)) < TOLERANCE[best_tier()]
 
 
 def test_threads_in_place_of_processes(bank):
@@ -138,10 +145,11 @@ def test_doorbell_is_heard_only_when_rung_in_a_burst(rig):
     rig.answer()
 
 
-@pytest.mark.parametrize(("tokens", "expert"), [(1, 6), (1, -2), (CAPACITY + 1, 0), (-1, 0)])
-def test_bad_batches_are_refused_or_answered_with_nan(rig, tokens, expert):
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 6), (1, -2), (1, (2, -1, 3)), (CAPACITY + 1, 0), (-1, 0)])
+def test_bad_batches_are_refused_or_answered_with_nan(rig, tokens, experts):
     rig.load(1)
-    rig.mailbox.tokens[0], rig.mailbox.experts[0, 0] = tokens, expert
+    rig.mailbox.tokens[0] = tokens
+    rig.mailbox.experts[0] = experts
     with pytest.raises(ValueError, match=r"experts must be|holds up to"):
         rig.pools.submit(tokens)
     rig.pools.open_burst()
@@ -237,9 +245,10 @@ def test_mismatched_parts_are_refused(bank, tmp_path):
 PARENT = """
 import sys, time
 from pathlib import Path
-from cpu_experts.layout import ExpertLayout
+from cpu_experts.formats import Q8_0
+from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.pool.pools import ExpertStore, Mailbox, Pools, PoolSpec, Tier
-store = ExpertStore(ExpertLayout(32, (32,), float("inf")), 0, [None])
+store = ExpertStore([ExpertLayout(32, (32,), float("inf"), ExpertFormats(Q8_0, Q8_0, Q8_0))], [0], [None])
 pools = Pools(store, Mailbox(32, 1, 1, 1), [PoolSpec(None, (int(sys.argv[2]),))], Tier.PORTABLE, Path(sys.argv[1]))
 pools.wait_ready()
 print(pools.pids[0], flush=True)

@@ -1,0 +1,79 @@
+"""A matrix as the products see it: where its blocks lie, and how to read many rows side by side."""
+
+import math
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from cpu_experts.compiling.simd import CACHE_LINE, I32, I64, Emitter, Number, Value
+from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
+
+# For `interleave`: two vectors' words one by one, or two by two.
+BY_ONES = ((0, 4, 1, 5), (2, 6, 3, 7))
+BY_TWOS = ((0, 1, 4, 5), (2, 3, 6, 7))
+
+_PREFETCH_STREAMS = 4
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The gate, up or down of a slice. A place in it is a list of addresses, one in each plane."""
+
+    format: WeightFormat
+    rows: int
+    columns: int
+
+    @property
+    def blocks(self) -> int:
+        """In a row."""
+        return self.columns // self.format.block
+
+    @property
+    def sub_blocks(self) -> int:
+        """In a block."""
+        return self.format.block // SUB_BLOCK
+
+    def pitch(self, plane: int) -> int:
+        return self.blocks * self.format.planes[plane]
+
+    def locate(self, e: Emitter, start: Value, row: Value) -> list[Value]:
+        """A row of the matrix that begins at `start`."""
+        planes = [e.at(start, self.rows * sum(map(self.pitch, range(i)))) for i in range(len(self.format.planes))]
+        return self.skip(e, planes, row, self.blocks)
+
+    def skip(self, e: Emitter, planes: list[Value], count: Number, blocks: int = 1) -> list[Value]:
+        """The place `count` times `blocks` blocks further on. After a row's last block comes the next row."""
+        return [e.at(plane, count, blocks * size) for plane, size in zip(planes, self.format.planes, strict=True)]
+
+
+def prefetch_share(e: Emitter, start: Value, size: int, share: Value, shares: int) -> None:
+    """One of `shares` shares, each of `size` bytes, of the memory from `start` on. It is read in several streams."""
+    streams = math.gcd(math.ceil(size / CACHE_LINE), _PREFETCH_STREAMS)
+    step = size // streams
+    first = e.at(start, share, step)
+    for stream in range(streams):
+        for byte in range(0, step, CACHE_LINE):
+            e.prefetch(e.at(first, stream * shares * step + byte))
+
+
+def listed_row(e: Emitter, rows: Value, listed: Value, index: Value, pitch: int) -> Value:
+    """The address of rows[listed[index]], where `listed` is int32."""
+    return e.at(rows, e.sext(e.read(e.at(listed, index, 4), I32), I64), pitch)
+
+
+def read_columns(e: Emitter, rows: list[Value]) -> list[Value]:
+    """Four 32-bit words from each address, as four vectors whose lane r is from row r."""
+    a, b, c, d = (read_fours(e, rows[first::4]) for first in range(4))
+    pairs = [(interleave(e, a, b, pattern), interleave(e, c, d, pattern)) for pattern in BY_ONES]
+    return [interleave(e, *pair, pattern) for pair in pairs for pattern in BY_TWOS]
+
+
+def read_fours(e: Emitter, addresses: list[Value]) -> Value:
+    """Four 32-bit words from each address, end to end."""
+    return e.join([e.read(address, ir.VectorType(I32, 4)) for address in addresses])
+
+
+def interleave(e: Emitter, a: Value, b: Value, pattern: tuple[int, ...]) -> Value:
+    """In each group of four lanes: 0 to 3 pick from a, and 4 to 7 from b."""
+    lanes = a.type.count
+    return e.pick(a, b, [group + i % 4 + i // 4 * lanes for group in range(0, lanes, 4) for i in pattern])
