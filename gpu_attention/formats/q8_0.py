@@ -27,7 +27,7 @@ def _scale_byte(words: tl.tensor, BYTE: tl.constexpr, scales: tl.tensor, DTYPE: 
     """One code of each word, times its scale. That is exact in float32, so a bfloat16 is rounded only once."""
     if DTYPE.is_bf16():
         # Converting integers is slow. As the second byte of the float 2^15, code + 128 simply adds to it.
-        shifted = pick_bytes(words ^ 0x80808080, 0x47000000, 0x7404 + 16 * BYTE).to(tl.float32, bitcast=True)
+        shifted = pick_bytes(0x47000000, words ^ 0x80808080, 0x3040 + 16 * BYTE).to(tl.float32, bitcast=True)
         weights = tl.fma(shifted, scales, -(2**15 + 128) * scales)
     else:
         weights = (words >> 8 * BYTE).to(tl.int8) * scales

@@ -8,7 +8,7 @@ is compiled exactly as it would be on the card, and not run. In a test:
 
 From the repository's root, to see shared memory, registers and spills:
 
-    python -m tests.gpu_attention.compilation tests/gpu_attention/test_linear.py:launch_everything --arch 90
+    python -m tests.gpu_attention.compilation tests/gpu_attention/dense/test_linear.py:launch_every_tile --arch 90
 """
 
 import argparse
@@ -73,7 +73,8 @@ def _intercept(function, arch, on_new_kernel):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    run, seen = JITFunction.run, set()
+    run = JITFunction.run
+    seen = set()
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)

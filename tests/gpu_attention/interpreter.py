@@ -1,9 +1,13 @@
-"""Triton's interpreter rounds bfloat16 and FP8 wrongly, and multiplies bfloat16 matrices as integers."""
+"""Triton's interpreter misrounds bfloat16 and FP8, multiplies bfloat16 matrices as integers, and runs no assembly."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from tests.gpu_attention.assembly import run_assembly
 
 _TYPES = {
     tl.float32: torch.float32,
@@ -25,8 +29,24 @@ def _widened(handle):
     return interpreter.TensorHandle(_convert(handle.data, tl.bfloat16, tl.float32).view(np.float32), tl.float32)
 
 
+def _fma(builder, x, y, z):
+    """Some versions round the product."""
+    return interpreter.TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+
+def _inline_assembly(builder, code, constraints, inputs, types, is_pure, pack):
+    outputs = run_assembly(code, len(types), [handle.data.astype(np.uint32) for handle in inputs])
+    results = [
+        interpreter.TensorHandle(words.view(interpreter._get_np_dtype(each.scalar)), each.scalar)
+        for words, each in zip(outputs, types, strict=True)
+    ]
+    return SimpleNamespace(get_result=results.__getitem__)
+
+
 def mend_narrow_floats():
-    """Have torch do both, so that the fast precision can be tested without a GPU."""
+    """Mend all that, so that the fast precision can be tested without a GPU."""
     dot = interpreter.InterpreterBuilder.create_dot
     interpreter._convert_float = _convert
+    interpreter.InterpreterBuilder.create_fma = _fma
+    interpreter.InterpreterBuilder.create_inline_asm = _inline_assembly
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from tests.conftest import HAS_GPU
+from tests.gpu_attention.interpreter import mend_narrow_floats
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
-# Triton's interpreter has neither inline assembly nor faithful bfloat16 arithmetic.
-PRECISIONS = [
-    pytest.param(torch.float32, id="float32"),
-    pytest.param(torch.bfloat16, id="bfloat16", marks=pytest.mark.gpu),
-]
+PRECISIONS = [pytest.param(torch.float32, id="float32"), pytest.param(torch.bfloat16, id="bfloat16")]
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 6e-3}
+
+if not HAS_GPU:
+    mend_narrow_floats()
 
 
 def meta(*shape, dtype=torch.bfloat16):

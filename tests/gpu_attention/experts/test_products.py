@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from itertools import cycle
 from unittest import mock
 
 import numpy as np
@@ -11,15 +12,15 @@ from cpu_experts.formats import MXFP4, Q8_0
 from cpu_experts.layout import ExpertFormats, matrix_shapes
 from gpu_attention.experts import products as experts
 from gpu_attention.experts.products import BLOCK_PAIRS, ExpertSlots, pair_blocks
-from gpu_attention.formats.numbers import pack_fp4, unpack_fp4
+from gpu_attention.formats.numbers import unpack_fp4
 from tests.gpu_attention.compilation import assert_fits_blackwell
+from tests.gpu_attention.formats.matrices import dequantized, random_planes
 from tests.gpu_attention.products import (
     DEVICE,
     PRECISIONS,
     TOLERANCES,
     assert_rows_close,
     meta,
-    random_bytes,
     seeded_and_poisoned,  # noqa: F401
 )
 
@@ -27,27 +28,32 @@ BF16 = torch.bfloat16
 ALL_MXFP4 = ExpertFormats(MXFP4, MXFP4, MXFP4)
 ALL_Q8_0 = ExpertFormats(Q8_0, Q8_0, Q8_0)
 MIXED = ExpertFormats(Q8_0, MXFP4, Q8_0)
-FORMATS = pytest.mark.parametrize("formats", [ALL_MXFP4, ALL_Q8_0, MIXED], ids=str)
+MIXED_OTHERWISE = ExpertFormats(MXFP4, Q8_0, MXFP4)
+FORMATS = pytest.mark.parametrize(
+    "formats", [ALL_MXFP4, ALL_Q8_0, MIXED, pytest.param(MIXED_OTHERWISE, marks=pytest.mark.gpu)], ids=str
+)
 INT8_TOLERANCE = 0.03  # for one bfloat16 token
+ROUNDED_WEIGHTS_TOLERANCE = 0.01  # bfloat16 holds every weight of MXFP4, but not of Q8_0
 SMALL_SHAPES = pytest.mark.parametrize(
     ("hidden", "widths"),
     [pytest.param(160, (96, 32), id="sliced"), pytest.param(256, (256,), id="whole", marks=pytest.mark.gpu)],
 )
 
 
+def random_expert(hidden, widths, formats):
+    """The format and planes of each matrix of each slice."""
+    exponent = -1 - hidden.bit_length() // 2
+    shapes = (shape for width in widths for shape in matrix_shapes(hidden, width))
+    return [(each, random_planes(each, *shape, exponent)) for each, shape in zip(cycle(formats), shapes)]
+
+
+def slot_bytes(expert):
+    return torch.cat([plane.flatten() for _, planes in expert for plane in planes])
+
+
 def random_slots(count, hidden, widths, formats):
-    parts = []
-    exponent = 126 - hidden.bit_length() // 2
-    for width in widths:
-        for each, shape in zip(formats, matrix_shapes(hidden, width), strict=True):
-            codes, scales = (math.prod(plane) for plane in each.plane_shapes(*shape))
-            parts.append(random_bytes(0, 256, count, codes))
-            if each is MXFP4:
-                parts.append(random_bytes(exponent - 2, exponent + 2, count, scales))
-            else:
-                values = torch.randn(count, scales // 2, device=DEVICE) * 2.0 ** (exponent - 131)
-                parts.append(values.half().view(torch.uint8))
-    return ExpertSlots(torch.cat(parts, 1), hidden, widths, 4.0, formats)
+    memory = torch.stack([slot_bytes(random_expert(hidden, widths, formats)) for _ in range(count)])
+    return ExpertSlots(memory, hidden, widths, 4.0, formats)
 
 
 def random_tokens(count, choices, hidden, dtype):
@@ -57,6 +63,10 @@ def random_tokens(count, choices, hidden, dtype):
     return x, torch.rand(count, choices, device=DEVICE) + 0.1
 
 
+def tolerance(slots, dtype):
+    return ROUNDED_WEIGHTS_TOLERANCE if dtype == BF16 and Q8_0 in slots.formats else TOLERANCES[dtype]
+
+
 def check_mix(places, slots, dtype):
     places = torch.as_tensor(places, dtype=torch.int32, device=DEVICE)
     x, weights = random_tokens(*places.shape, slots.hidden, dtype)
@@ -64,7 +74,7 @@ def check_mix(places, slots, dtype):
     want = got.clone()
     experts.mix_experts(x, places, weights, slots, got)
     experts.mix_experts_twin(x, places, weights, slots, want)
-    assert_rows_close(got, want, INT8_TOLERANCE if (len(x), dtype) == (1, BF16) else TOLERANCES[dtype])
+    assert_rows_close(got, want, INT8_TOLERANCE if (len(x), dtype) == (1, BF16) else tolerance(slots, dtype))
 
 
 def check_grouped(counts, slots, dtype):
@@ -75,20 +85,21 @@ def check_grouped(counts, slots, dtype):
     got, want = torch.ones(2, weights.numel(), slots.hidden, dtype=dtype, device=DEVICE)
     for run, out in (experts.grouped_experts, got), (experts.grouped_experts_twin, want):
         run(x, pairs, torch.from_numpy(blocks).to(DEVICE), weights, slots, out)
-    assert_rows_close(got, want, TOLERANCES[dtype])
+    assert_rows_close(got, want, tolerance(slots, dtype))
 
 
-def test_the_twin_adds_slices_up_to_the_whole_expert():
-    gate, up, down = (torch.randn(shape) / 4 for shape in [(128, 64), (128, 64), (64, 128)])
-    parts = []
-    for span in slice(0, 96), slice(96, 128):
-        parts += [plane.flatten() for matrix in (gate[span], up[span], down[:, span]) for plane in pack_fp4(matrix)]
-    x, out = torch.randn(1, 64), torch.ones(1, 64)
-    slots = ExpertSlots(torch.cat(parts)[None], 64, (96, 32), math.inf, ALL_MXFP4)
-    experts.mix_experts_twin(x, torch.tensor([[0, -1]]), torch.tensor([[0.5, 9.0]]), slots, out)
-    gate, up, down = (unpack_fp4(*pack_fp4(matrix)).double() for matrix in (gate, up, down))
-    want = 1 + 0.5 * (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
-    assert_rows_close(out, want.float(), 1e-5)
+@FORMATS
+@pytest.mark.parametrize("mix", [experts.mix_experts_twin, experts.mix_experts], ids=["twin", "kernel"])
+def test_slices_add_up_to_the_expert_that_gguf_reads(mix, formats):
+    expert = random_expert(160, (96, 32), formats)
+    slots = ExpertSlots(slot_bytes(expert)[None], 160, (96, 32), math.inf, formats)
+    x, weights = random_tokens(1, 3, 160, torch.float32)
+    out = torch.ones_like(x)
+    mix(x, torch.tensor([[-1, 0, -1]], dtype=torch.int32, device=DEVICE), weights, slots, out)
+    matrices = [dequantized(*matrix).double() for matrix in expert]
+    gate, up, down = torch.cat(matrices[0::3]), torch.cat(matrices[1::3]), torch.cat(matrices[2::3], 1)
+    want = 1 + weights[0, 1] * (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+    assert_rows_close(out, want.float(), 1e-6)
 
 
 def test_real_weights_give_the_golden_product(shared_data):
@@ -105,13 +116,18 @@ def test_long_runs_are_cut_into_blocks():
 @FORMATS
 @SMALL_SHAPES
 @pytest.mark.parametrize("dtype", PRECISIONS)
-@pytest.mark.parametrize(
-    "places",
-    [[[2, -1, 2]], [[-1, -1, -1]], [[0, 2, -1], [2, -1, -1], [-1, -1, -1], [2, 0, 2]], [[1, 1, 1]] * 3],
-    ids=["one token", "nothing", "shared slots", "more pairs than a block"],
-)
+@pytest.mark.parametrize("places", [[[2, -1, 2]], [[1, -1, -1], [-1, -1, -1], [1, -1, 1]]], ids=["one token", "few"])
 def test_mix_experts_meets_its_twin(dtype, places, hidden, widths, formats):
     check_mix(places, random_slots(3, hidden, widths, formats), dtype)
+
+
+@pytest.mark.parametrize(
+    "places",
+    [[[-1, -1, -1]], [[0, 2, -1], [2, -1, -1], [-1, -1, -1], [2, 0, 2]], [[1, 1, 1]] * 3],
+    ids=["nothing", "shared slots", "more pairs than a block"],
+)
+def test_mix_experts_follows_the_routing(places):
+    check_mix(places, random_slots(3, 96, (32,), ALL_MXFP4), BF16)
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
@@ -143,16 +159,20 @@ def test_sum_pairs_meets_its_twin(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("hidden", "widths", "dtype"),
+    ("hidden", "widths", "dtype", "formats"),
     [
-        (4096, (2048,), BF16),
-        (4096, (512,) * 4, BF16),
-        (7168, (1568, 1504), BF16),
-        (1024, (1024,), BF16),
-        (4096, (2048,), torch.float32),
+        (4096, (2048,), BF16, ALL_MXFP4),
+        (4096, (2048,), BF16, ALL_Q8_0),
+        (4096, (512,) * 4, BF16, ALL_MXFP4),
+        (4096, (1088, 960), BF16, MIXED),
+        (7168, (1568, 1504), BF16, ALL_MXFP4),
+        (7168, (1568, 1504), BF16, ALL_Q8_0),
+        (1024, (512,), BF16, ALL_Q8_0),
+        (4096, (2048,), torch.float32, ALL_MXFP4),
+        (4096, (1024, 1024), torch.float32, MIXED),
     ],
+    ids=str,
 )
-@FORMATS
 def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype, formats):
     slots = random_slots(8, hidden, widths, formats)
     memory = slots.memory.new_empty(2**31 // slots.memory.shape[1] + 9, slots.memory.shape[1])
