@@ -31,7 +31,8 @@ class Matrix:
 def linear_twin(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
     """x [T, groups × in] to [T, out]. Each group of inputs meets its own share of the rows."""
     outputs, width = matrix.values.shape
-    share, slab = outputs // groups, _SLAB_WEIGHTS // width
+    share = outputs // groups
+    slab = _SLAB_WEIGHTS // width
     y = x.new_empty(len(x), outputs, dtype=dtype)
     for group, inputs in enumerate(x.float().chunk(groups, 1)):
         for first in range(group * share, (group + 1) * share, slab):
@@ -79,23 +80,29 @@ def _vector_tile(matrix: Matrix, parts: int) -> VectorTile:
     rows, width = matrix.values.shape
     if matrix.scales is None:
         return VectorTile(rows=parts, warps=4 if width > 1024 else 2, chunk=8)
-    return VectorTile(rows=4 if rows >= 2048 else 2, warps=1 if width <= 1024 else 2 if width <= 2048 else 4, chunk=16)
+    if width <= 1024:
+        warps = 1
+    elif width <= 2048:
+        warps = 2
+    else:
+        warps = 4
+    return VectorTile(rows=4 if rows >= 2048 else 2, warps=warps, chunk=16)
 
 
 def _matrix_tile(x: Tensor, matrix: Matrix) -> MatrixTile:
     """Runs of 8, 16, 17, 128 and 2,048 tokens reach every tile that a matrix can get."""
-    count, rows, size = len(x), len(matrix.values), matrix.values.itemsize
+    count = len(x)
+    rows = len(matrix.values)
+    size = matrix.values.itemsize
     if x.dtype == torch.float32 or size == 4:
         return MatrixTile(64, 32, 32, 1, 4, 2)
     if count <= FEW_TOKENS:
         tokens = 8 if count <= 8 else 16
         if rows > 8192:
             return MatrixTile(64, tokens, 256 // size, 1, 4, 3)
-        return (
-            MatrixTile(32, tokens, 512 // size, 4, 4, 3)
-            if rows > 4096
-            else MatrixTile(16, tokens, 512 // size, 4, 4, 5)
-        )
+        if rows > 4096:
+            return MatrixTile(32, tokens, 512 // size, 4, 4, 3)
+        return MatrixTile(16, tokens, 512 // size, 4, 4, 5)
     if count <= 64 and rows <= 8192:
         return MatrixTile(32, 32, 512 // size, 4, 4, 3)
     if count > 128 and min(count, 2048) * rows >= 90 * 128 * 256:  # enough large tiles to occupy most of a card
@@ -110,7 +117,8 @@ def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
         raise ValueError("FP8 weights need scales, and no other weights have them")
     if matrix.scales is None:
         return None
-    (rows, spare_rows), (columns, spare_columns) = map(divmod, matrix.values.shape, matrix.scales.shape)
+    rows, spare_rows = divmod(matrix.values.shape[0], matrix.scales.shape[0])
+    columns, spare_columns = divmod(matrix.values.shape[1], matrix.scales.shape[1])
     if spare_rows or spare_columns or columns < 16 or columns.bit_count() != 1 or not matrix.scales.is_contiguous():
         raise ValueError(
             f"scales {list(matrix.scales.shape)} must be contiguous and cut weights {list(matrix.values.shape)} "
@@ -120,12 +128,15 @@ def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
 
 
 def _product(x: Tensor, matrix: Matrix, dtype: torch.dtype, groups: int, limit: float | None) -> Tensor:
-    (rows, width), count, parts = matrix.values.shape, len(x), 1 if limit is None else 2
+    rows, width = matrix.values.shape
+    count = len(x)
+    parts = 1 if limit is None else 2  # a gated matrix has gate and up
     if x.shape[1:] != (groups * width,) or rows % (groups * parts):
         raise ValueError(f"inputs {list(x.shape)} do not fit weights {[rows, width]} in {groups * parts} share(s)")
     if x.stride(1) != 1 or not matrix.values.is_contiguous():
         raise ValueError("a product needs contiguous weights, and inputs with contiguous rows")
-    outputs, block = rows // (groups * parts), _scale_block(matrix)
+    outputs = rows // (groups * parts)
+    block = _scale_block(matrix)
     y = torch.empty(count, groups * outputs, dtype=dtype, device=x.device)
     tile = _vector_tile(matrix, parts) if count == 1 else _matrix_tile(x, matrix)
     tiles = -(-outputs * parts // tile.rows)

@@ -120,6 +120,7 @@ class TokenTile(NamedTuple):
 _MIX_TILE = PairTile(8, 64, 256, 4, 3)
 # A block goes to the first tile that holds its pairs.
 _GROUPED_TILES = _MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
+_NARROW_BITS = 5  # a weight. With more, the largest tile spills registers unless it has twice the warps
 _GATE_UP_TILE = TokenTile(16, 1)
 _DOWN_TILE = TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
@@ -233,12 +234,12 @@ def _run_blocks(
         tiles = (PairTile(room, 32, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
     fewest = 1
     for wanted in tiles:
-        tile = _tile_for_rows(wanted, slots.gpu_formats[:2], (slots.hidden,))
+        tile = _fit_tile(wanted, slots.gpu_formats[:2], (slots.hidden,))
         pair_kernels.pairs_gate_up[2 * width // tile.rows, len(blocks)](
             inputs, pairs, blocks, weights, activations, float(slots.limit), *gate_up, width, room, fewest,
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        tile = _tile_for_rows(wanted, slots.gpu_formats[2:], slots.widths)
+        tile = _fit_tile(wanted, slots.gpu_formats[2:], slots.widths)
         pair_kernels.pairs_down[-(-slots.hidden // tile.rows), len(blocks)](
             activations, pairs, blocks, out, *down, width, room, fewest,
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
@@ -247,13 +248,15 @@ def _run_blocks(
 
 
 @cache
-def _tile_for_rows(tile: PairTile, formats: tuple[GpuFormat, ...], lengths: tuple[int, ...]) -> PairTile:
-    """Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory."""
-    row_bytes = [size for each in formats for length in lengths for size in each.row_bytes(length)]
-    if tile.rows <= 32 or all(size % 4 == 0 for size in row_bytes):
+def _fit_tile(tile: PairTile, formats: tuple[GpuFormat, ...], lengths: tuple[int, ...]) -> PairTile:
+    """The tile to use in its place for rows of these formats and lengths."""
+    if tile.rows <= 32:
         return tile
-    if tile.pairs == BLOCK_PAIRS:
-        logger.warning(
-            "Expert widths %s are not all multiples of 128, so their GPU products use smaller tiles", lengths
-        )
-    return PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)
+    # Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory.
+    if any(size % 4 for each in formats for length in lengths for size in each.row_bytes(length)):
+        if tile.pairs == BLOCK_PAIRS:
+            logger.warning("Expert widths %s are not all multiples of 128, so the GPU uses smaller tiles", lengths)
+        return PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)
+    if tile.pairs == BLOCK_PAIRS and all(each.bits > _NARROW_BITS for each in formats):
+        return tile._replace(warps=8)
+    return tile

@@ -52,6 +52,11 @@ class GpuFormat:
         """Triton files a compiled kernel under this. It does not look into an argument to find the code there."""
         return str((self.block, self.planes, self.operand.cache_key, self.dots.cache_key, self.headroom))
 
+    @property
+    def bits(self) -> float:
+        """For each weight."""
+        return 8 * sum(self.planes) / self.block
+
     def row_bytes(self, columns: int) -> list[int]:
         """In each plane."""
         return [columns // self.block * size for size in self.planes]

@@ -67,7 +67,8 @@ def _exact_dots(words: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tens
 @triton.jit
 def dots(planes: tl.tuple, groups: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tensor:
     codes = planes[0] + 32 * groups[None, :]
-    first, second = load_words(codes, live), load_words(codes + 16, live)
+    first = load_words(codes, live)
+    second = load_words(codes + 16, live)
     scales = load_flat(planes[1].to(tl.pointer_type(tl.float16)) + groups[None, :], live[None, :])
     if inputs.dtype.element_ty == tl.bfloat16:
         sums = _rounded_dots(first, second, inputs, live)

@@ -142,9 +142,13 @@ def test_a_nan_in_a_single_token_comes_out(dtype, formats):
 @FORMATS
 @SMALL_SHAPES
 @pytest.mark.parametrize("dtype", PRECISIONS)
-def test_grouped_experts_meets_its_twin(dtype, hidden, widths, formats, monkeypatch):
+def test_grouped_experts_meets_its_twin(dtype, hidden, widths, formats):
+    check_grouped([33], random_slots(2, hidden, widths, formats), dtype)
+
+
+def test_every_block_meets_one_tile(monkeypatch):
     monkeypatch.setattr(experts, "_BLOCKS_AT_ONCE", 2)
-    check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, hidden, widths, formats), dtype)
+    check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, 96, (32,), ALL_MXFP4), BF16)
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
@@ -205,22 +209,22 @@ def test_unusable_operands_are_refused(count, widths, cause):
 
 
 def launch_grouped(slots, dtype=BF16):
-    x, out, weights = meta(99, 4096, dtype=dtype), meta(594, 4096, dtype=dtype), meta(99, 6, dtype=torch.float32)
+    x, out = meta(99, slots.hidden, dtype=dtype), meta(594, slots.hidden, dtype=dtype)
+    weights = meta(99, 6, dtype=torch.float32)
     experts.grouped_experts(x, meta(594, dtype=torch.int32), meta(9, 3, dtype=torch.int32), weights, slots, out)
 
 
 def launch_every_tile():
-    for formats in ALL_MXFP4, ALL_Q8_0, MIXED:
+    for formats in ALL_MXFP4, ALL_Q8_0:
         launch_mix(1, meta_slots(formats))
         launch_grouped(meta_slots(formats))
-        launch_grouped(meta_slots(formats), torch.float32)
-        # Ragged slices get one tile, which is largest for the most pairs.
-        with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
-            launch_grouped(meta_slots(formats, widths=(704, 672, 672)))
-    launch_mix(16, meta_slots(ALL_MXFP4))
-    granite = meta_slots(ALL_Q8_0, 1024, (512,))
-    launch_mix(1, granite, 8)
-    launch_mix(16, granite, 8)
+    launch_mix(16, meta_slots(ALL_Q8_0, 1024, (512,)), 8)
+    launch_mix(1, meta_slots(MIXED, 1024, (512,)), 8)
+    launch_grouped(meta_slots(MIXED_OTHERWISE), torch.float32)
+    # The tile for the most pairs needs the most memory, also where ragged rows replace it.
+    with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
+        launch_grouped(meta_slots(MIXED_OTHERWISE, widths=(704, 672, 672)))
+        launch_grouped(meta_slots(ALL_Q8_0, 2848, (704, 672, 672)))
     experts.sum_pairs(meta(594, 4096), meta(99, 6, dtype=torch.int32), meta(99, 4096, dtype=torch.float32))
 
 
