@@ -37,13 +37,13 @@ def read_bandwidth(regions: Sequence[np.ndarray], specs: Sequence[PoolSpec]) -> 
 def _measure(regions: list[np.ndarray], specs: Sequence[PoolSpec], streams: int, distance: int) -> float:
     cursors = [np.zeros(1, np.int32) for _ in specs]
     readers = [(part, cpu) for part, spec in enumerate(specs) for cpu in spec.cpus]
-    together = Barrier(len(readers))
+    barrier = Barrier(len(readers))
 
     def run(part: int, cpu: int) -> tuple[float, float]:
         try:
             os.sched_setaffinity(0, {cpu})
         finally:
-            together.wait()
+            barrier.wait()
         start = time.perf_counter()
         _read(regions[part], cursors[part], streams, distance)
         return start, time.perf_counter()
@@ -56,7 +56,8 @@ def _measure(regions: list[np.ndarray], specs: Sequence[PoolSpec], streams: int,
 @entry
 def _read(region: np.ndarray, cursor: np.ndarray, streams: int, distance: int) -> int:
     """One byte of each cache line brings in all of it."""
-    total, length = 0, _CHUNK // streams
+    total = 0
+    length = _CHUNK // streams
     while True:
         start = np.int64(fetch_add(cursor, 0, 1)) * _CHUNK
         if start >= len(region):

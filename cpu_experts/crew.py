@@ -14,13 +14,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from cpu_experts.compiling.intrinsics import await_value, call, fetch_add, load, sleep_while, spin, store, wake_all
+from cpu_experts.compiling.intrinsics import await_zero, call, fetch_add, load, sleep_while, spin, store, wake_all
 from cpu_experts.compiling.native import entry, inner
 from cpu_experts.compiling.simd import I64, Emitter
 from cpu_experts.kernels.job import WORD_PITCH, aligned_zeros
 
 # _ROUND is odd while a task is open. _TASK holds two addresses: a routine, and its arguments.
-_ROUND, _INSIDE, _ASLEEP, _DISMISSED, _CLAIMED, _TASK = np.arange(6) * WORD_PITCH
+_ROUND, _INSIDE, _ASLEEP, _DISBANDED, _CLAIMED, _TASK = np.arange(6) * WORD_PITCH
 _LINGER_SPINS = 8192  # a few hundred microseconds
 
 
@@ -28,19 +28,20 @@ class Crew:
     """The calling thread and `size - 1` helpers, who end when this object is dropped. For one caller at a time."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.board = size, aligned_zeros(6 * WORD_PITCH, np.int32)
+        self.size = size
+        self.signals = aligned_zeros(6 * WORD_PITCH, np.int32)
         if size > 1:
             # Compiled here, because a helper that compiled would hold up the caller, and so would a finalizer.
-            dismissed = np.zeros_like(self.board)
-            _dismiss(dismissed)
-            _assist(dismissed, 0)
-            weakref.finalize(self, _dismiss, self.board)
+            disbanded = np.zeros_like(self.signals)
+            _disband(disbanded)
+            _assist(disbanded, 0)
+            weakref.finalize(self, _disband, self.signals)
         for thread in range(1, size):
-            Thread(target=_assist, args=(self.board, thread), name=f"crew{thread}", daemon=True).start()
+            Thread(target=_assist, args=(self.signals, thread), name=f"crew{thread}", daemon=True).start()
 
 
 def together(work: Any) -> Any:
-    """From compiled `work(thread, *arguments)`, compiled `run(board, arguments)`, which has the whole crew call it.
+    """From compiled `work(thread, *arguments)`, compiled `run(signals, arguments)`, which has the whole crew call it.
 
     Any of the helpers may stay away, so `work` must claim its share, and go on until nothing is left.
     """
@@ -62,55 +63,60 @@ def together(work: Any) -> Any:
 
         return types.UniTuple(types.int64, 2)(arguments), emit
 
-    def run(board: np.ndarray, arguments: tuple) -> None:
-        _lead(board, *bind(arguments))
+    def run(signals: np.ndarray, arguments: tuple) -> None:
+        _lead(signals, *bind(arguments))
 
     run.__qualname__ = f"together.{work.__module__}.{work.__name__}"  # numba names the symbol after it
     return inner(run)
 
 
 @inner
-def claim(board: np.ndarray) -> int:
+def claim(signals: np.ndarray) -> int:
     """0, 1, 2 and so on within a task, each to one thread."""
-    return fetch_add(board, _CLAIMED, 1)
+    return fetch_add(signals, _CLAIMED, 1)
 
 
 @inner
-def _lead(board: np.ndarray, routine: int, frame: int) -> None:
-    task, nothing = board[_TASK:].view(np.int64), np.int64(0)
-    task[0], task[1], board[_CLAIMED] = routine, frame, 0
-    fetch_add(board, _ROUND, 1)
-    if load(board, _ASLEEP):
-        wake_all(board, _ROUND)
-    call(routine, (nothing, frame))
-    fetch_add(board, _ROUND, 1)
-    await_value(board, _INSIDE, nothing, nothing, nothing)
+def _lead(signals: np.ndarray, routine: int, frame: int) -> None:
+    task = signals[_TASK:].view(np.int64)
+    task[0], task[1] = routine, frame
+    signals[_CLAIMED] = 0
+    fetch_add(signals, _ROUND, 1)
+    if load(signals, _ASLEEP):
+        wake_all(signals, _ROUND)
+    call(routine, (0, frame))
+    fetch_add(signals, _ROUND, 1)
+    await_zero(signals, _INSIDE)
 
 
 @entry
-def _assist(board: np.ndarray, thread: int) -> None:
-    task, seen, idle, spins = board[_TASK:].view(np.int64), np.int32(0), np.int64(0), np.int64(0)
+def _assist(signals: np.ndarray, thread: int) -> None:
+    task = signals[_TASK:].view(np.int64)
+    seen = np.int32(0)
+    idle = spins = np.int64(0)
     while True:
-        current = load(board, _ROUND)
-        if load(board, _DISMISSED):
+        current = load(signals, _ROUND)
+        if load(signals, _DISBANDED):
             return
         if current != seen and current & 1:
-            fetch_add(board, _INSIDE, 1)
-            if load(board, _ROUND) == current:  # still open, so its frame lasts until we leave
+            fetch_add(signals, _INSIDE, 1)
+            if load(signals, _ROUND) == current:  # still open, so its frame lasts until we leave
                 call(task[0], (thread, task[1]))
-            fetch_add(board, _INSIDE, -1)
-            seen, idle, spins = current, np.int64(0), np.int64(0)
+            fetch_add(signals, _INSIDE, -1)
+            seen = current
+            idle = spins = np.int64(0)
         elif idle < _LINGER_SPINS:
-            idle, spins = idle + 1, spin(spins)
+            idle += 1
+            spins = spin(spins)
         else:
-            fetch_add(board, _ASLEEP, 1)
-            sleep_while(board, _ROUND, current)
-            fetch_add(board, _ASLEEP, -1)
+            fetch_add(signals, _ASLEEP, 1)
+            sleep_while(signals, _ROUND, current)
+            fetch_add(signals, _ASLEEP, -1)
             idle = np.int64(0)
 
 
 @entry
-def _dismiss(board: np.ndarray) -> None:
-    store(board, _DISMISSED, 1)
-    fetch_add(board, _ROUND, 2)
-    wake_all(board, _ROUND)
+def _disband(signals: np.ndarray) -> None:
+    store(signals, _DISBANDED, 1)
+    fetch_add(signals, _ROUND, 2)
+    wake_all(signals, _ROUND)

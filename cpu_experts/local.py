@@ -40,7 +40,7 @@ class LocalExperts:
         weights = _plain(weights, np.float32)
         parts = np.empty((len(self._jobs), *x.shape), np.float32)
         for job, out in zip(self._jobs, parts, strict=True):
-            if not _compute(self._crew.board, job, x, slots, weights, out):
+            if not _compute(self._crew.signals, job, x, slots, weights, out):
                 raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
         return parts[0] if len(parts) == 1 else parts.sum(0)
 
@@ -68,9 +68,9 @@ _share = together(_work)
 
 @entry
 def _compute(
-    board: np.ndarray, job: PoolJob, x: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.ndarray
+    signals: np.ndarray, job: PoolJob, x: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> bool:
     if not plan(job, x, slots, weights):
         return False
-    _share(board, (job, out))
+    _share(signals, (job, out))
     return True

@@ -125,6 +125,13 @@ def await_value(words: np.ndarray, index: int, value: int, upcoming: int, size: 
 
 
 @inner
+def await_zero(words: np.ndarray, index: int) -> None:
+    spins = np.int64(0)
+    while load(words, index) != 0:
+        spins = spin(spins)
+
+
+@inner
 def sleep_while(words: np.ndarray, index: int, value: int) -> None:
     """May return early."""
     _syscall(_FUTEX, address_of(words, index), _FUTEX_WAIT_PRIVATE, value, 0)

@@ -12,12 +12,13 @@ from cpu_experts.compiling.intrinsics import address_of, emitted
 from cpu_experts.compiling.native import entry, inner
 from cpu_experts.compiling.simd import F32, I16, I32, I64, Emitter, Value, like
 from cpu_experts.crew import Crew, claim, together
-from cpu_experts.dense.tiles import STEP, blend, dot
+from cpu_experts.dense.tiles import STEP, add_weighted_sum, dot
 from cpu_experts.kernels.activations import exp
 
 PAGE_ROWS = 128
 _NAN = 0x7FC0  # in BF16; rounding could carry another NaN's bits round to zero
 _TOKENS = 24  # of one run, which meet each page together
+_PEAK, _DENOMINATOR = -2, -1  # in a query's row of state. The peak is its largest score so far
 
 
 class Places(NamedTuple):
@@ -35,23 +36,24 @@ def attend(
 ) -> np.ndarray:
     """Store these tokens' keys and values in pages [pages, PAGE_ROWS, 2 G × d], and attend, giving [T, H, d].
 
-    heads is [T, H + 2 G, d]: queries, keys and values. The first two are turned here, channel i with i + d / 2.
+    heads is [T, H + 2 G, d]: queries, keys and values. The first two get RoPE here, pairing channel i with i + d / 2.
     """
     tokens, all_heads, width = heads.shape
     if width % STEP or pages.shape[1] != PAGE_ROWS or pages.shape[2] % (2 * width):
         raise ValueError(f"cannot attend with heads {heads.shape} over pages {pages.shape}")
     groups = pages.shape[2] // width // 2
-    members = all_heads // groups - 2
+    members = all_heads // groups - 2  # query heads in a group
     queries = np.empty((groups, tokens * members, width), np.float32)
     scratch = np.empty((crew.size, _TOKENS * members, PAGE_ROWS + width + STEP), np.float32)
     out = np.empty((tokens, groups * members, width), np.float32)
-    heads, paging = np.array(heads, np.float32, order="C"), (pages.ctypes.data, *pages.strides)
-    _attend(crew.board, heads, paging, scale, frequencies, tuple(places), queries, scratch, out)
+    heads = np.array(heads, np.float32, order="C")
+    paging = (pages.ctypes.data, *pages.strides)
+    _attend(crew.signals, heads, paging, scale, frequencies, tuple(places), queries, scratch, out)
     return out
 
 
 @inner
-def _turn(heads: np.ndarray, position: int, frequencies: np.ndarray) -> None:
+def _apply_rope(heads: np.ndarray, position: int, frequencies: np.ndarray) -> None:
     half = len(frequencies)
     for i in range(half):
         angle = np.float32(position) * frequencies[i]
@@ -76,7 +78,7 @@ def _emit_store(e: Emitter, source: Value, target: Value, count: Value, itemsize
                 e.write(e.at(target, step, 2 * STEP), e.trunc(rounded, ir.VectorType(I16, STEP)))
 
 
-def _emit_soften(e: Emitter, address: Value, visible: Value, peak: Value) -> Value:
+def _emit_softmax_step(e: Emitter, address: Value, visible: Value, peak: Value) -> Value:
     """A page's first `visible` scores become exp(score - peak), the others zero. Gives the new peak, and their sum."""
     scores = e.read(address, ir.VectorType(F32, PAGE_ROWS))
     rows = ir.Constant(ir.VectorType(I32, PAGE_ROWS), list(range(PAGE_ROWS)))
@@ -86,11 +88,11 @@ def _emit_soften(e: Emitter, address: Value, visible: Value, peak: Value) -> Val
         low, high = _halves(e, peaks)
         peaks = e.select(e.fcmp_ordered(">", low, high), low, high)
     peak = e.intrinsic("maxnum.f32", F32, peak, e.extract_element(peaks, I32(0)))
-    shares = e.select(seen, exp(e, e.fsub(scores, e.splat(peak, PAGE_ROWS))), like(scores, 0.0))
-    e.write(address, shares)
-    while shares.type.count > 1:
-        shares = e.fadd(*_halves(e, shares))
-    return cgutils.pack_array(e, [peak, e.extract_element(shares, I32(0))])
+    terms = e.select(seen, exp(e, e.fsub(scores, e.splat(peak, PAGE_ROWS))), like(scores, 0.0))
+    e.write(address, terms)
+    while terms.type.count > 1:
+        terms = e.fadd(*_halves(e, terms))
+    return cgutils.pack_array(e, [peak, e.extract_element(terms, I32(0))])
 
 
 def _halves(e: Emitter, vector: Value) -> list[Value]:
@@ -98,7 +100,8 @@ def _halves(e: Emitter, vector: Value) -> list[Value]:
     return [e.pick(vector, vector, range(first, first + half)) for first in (0, half)]
 
 
-_store, _soften = emitted(_emit_store), emitted(_emit_soften, types.UniTuple(types.float32, 2))
+_store = emitted(_emit_store)
+_softmax_step = emitted(_emit_softmax_step, types.UniTuple(types.float32, 2))
 
 
 @inner
@@ -106,12 +109,15 @@ def _attend_group(
     queries: np.ndarray, members: int, position: int, paging: tuple, table: np.ndarray, group: int, groups: int,
     state: np.ndarray,
 ) -> None:  # fmt: skip
-    """A running softmax. A query's row of `state` holds a page's scores, its sum of values, its peak and its mass."""
-    (count, width), (base, page_bytes, pitch, itemsize) = queries.shape, paging
-    end, to_values = position + count // members, groups * width * itemsize
-    scores, sums = (address_of(state, 0), state.strides[0]), (address_of(state, PAGE_ROWS), state.strides[0])
+    """Online softmax. A query's row of `state` has a page's scores, the sum of values, the peak and the denominator."""
+    count, width = queries.shape
+    base, page_bytes, pitch, itemsize = paging
+    end = position + count // members
+    to_values = groups * width * itemsize
+    scores = address_of(state, 0), state.strides[0]
+    sums = address_of(state, PAGE_ROWS), state.strides[0]
     state[:count, PAGE_ROWS:] = 0
-    state[:count, -2] = -np.inf
+    state[:count, _PEAK] = -np.inf
     last = (end - 1) // PAGE_ROWS
     for page in range(last + 1):
         rows = min(end - page * PAGE_ROWS, PAGE_ROWS)
@@ -120,28 +126,33 @@ def _attend_group(
         to_next = (table[min(page + 1, last)] - table[page]) * page_bytes - to_values
         dot((keys, pitch, itemsize, to_values), (address_of(queries, 0), 4 * width), scores, rows, width, count)
         for query in range(count):
-            own, visible = state[query], position + query // members + 1 - page * PAGE_ROWS
-            peak, mass = _soften((address_of(own, 0), visible, own[-2]))
-            if peak > own[-2]:
-                fade = math.exp(own[-2] - peak)
+            own = state[query]
+            visible = position + query // members + 1 - page * PAGE_ROWS
+            peak, page_sum = _softmax_step((address_of(own, 0), visible, own[_PEAK]))
+            if peak > own[_PEAK]:
+                rescale = math.exp(own[_PEAK] - peak)
                 for i in range(PAGE_ROWS, len(own)):
-                    own[i] *= fade
-            own[-2], own[-1] = peak, own[-1] + mass
-        blend((keys + to_values, pitch, itemsize, to_next), scores, sums, rows, width, count)
+                    own[i] *= rescale
+            own[_PEAK] = peak
+            own[_DENOMINATOR] += page_sum
+        add_weighted_sum((keys + to_values, pitch, itemsize, to_next), scores, sums, rows, width, count)
 
 
 @inner
 def _work(
-    thread: int, board: np.ndarray, queries: np.ndarray, paging: tuple, places: tuple, scratch: np.ndarray,
+    thread: int, signals: np.ndarray, queries: np.ndarray, paging: tuple, places: tuple, scratch: np.ndarray,
     out: np.ndarray,
 ) -> None:  # fmt: skip
-    (positions, starts, ends, lanes, page_table), groups, state = places, len(queries), scratch[thread]
+    positions, starts, ends, lanes, page_table = places
+    groups = len(queries)
+    state = scratch[thread]
     members = out.shape[1] // groups
     while True:
-        unit = claim(board)
+        unit = claim(signals)
         if unit >= len(out) * groups:
             return
-        token, group = len(out) - 1 - unit // groups, unit % groups  # the longest first
+        token = len(out) - 1 - unit // groups  # the longest first
+        group = unit % groups
         position = np.int64(positions[token])
         if (position - starts[token]) % _TOKENS:
             continue
@@ -149,7 +160,8 @@ def _work(
         own = queries[group][token * members :][:count]
         _attend_group(own, members, position, paging, page_table[lanes[token]], group, groups, state)
         for query in range(count):
-            target, inverse = out[token + query // members, group * members + query % members], 1 / state[query, -1]
+            target = out[token + query // members, group * members + query % members]
+            inverse = 1 / state[query, _DENOMINATOR]
             for i in range(len(target)):
                 target[i] = state[query, PAGE_ROWS + i] * inverse
 
@@ -159,14 +171,17 @@ _share = together(_work)
 
 @entry
 def _attend(
-    board: np.ndarray, heads: np.ndarray, paging: tuple, scale: float, frequencies: np.ndarray, places: tuple,
+    signals: np.ndarray, heads: np.ndarray, paging: tuple, scale: float, frequencies: np.ndarray, places: tuple,
     queries: np.ndarray, scratch: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
-    (positions, _, _, lanes, page_table), groups = places, len(queries)
-    (base, page_bytes, pitch, itemsize), members = paging, out.shape[1] // groups
+    positions, _, _, lanes, page_table = places
+    base, page_bytes, pitch, itemsize = paging
+    groups = len(queries)
+    members = out.shape[1] // groups
     for token in range(len(heads)):
-        own, position = heads[token], positions[token]
-        _turn(own[:-groups], position, frequencies)
+        own = heads[token]
+        position = positions[token]
+        _apply_rope(own[:-groups], position, frequencies)
         for head in range(groups * members):
             target = queries[head // members, token * members + head % members]
             for i in range(len(target)):
@@ -174,4 +189,4 @@ def _attend(
         row = base + page_table[lanes[token], position // PAGE_ROWS] * page_bytes + position % PAGE_ROWS * pitch
         fresh = own[-2 * groups :]
         _store((address_of(fresh, 0), row, fresh.size, itemsize))
-    _share(board, (board, queries, paging, places, scratch, out))
+    _share(signals, (signals, queries, paging, places, scratch, out))

@@ -9,10 +9,10 @@ from cpu_experts.dense.tiles import STEP, dot
 
 _CLAIM_BYTES = 128 << 10  # of weights: a long run for the prefetcher, which still fits the L2 cache
 _PREFETCH_BYTES = 1024
-_EXPANDED_ROWS = 16  # of FP8 weights, as float32 at a time
+_DECODED_ROWS = 16  # of FP8 weights, as float32 at a time
 _NO_SCALES = np.zeros((0, 0), np.uint8)
 _POWERS = np.exp2(np.arange(255) - 127).astype(np.float32)  # of an E8M0 byte
-_FP8_SIZES = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
+_FP8_SIZES = [code / 512 if code < 8 else (1 + code % 8 / 8) * 2.0 ** (code // 8 - 7) for code in range(127)]  # E4M3
 _FP8 = np.array([sign * size for sign in (1, -1) for size in (*_FP8_SIZES, np.nan)], np.float32)
 
 
@@ -27,49 +27,50 @@ def multiply(
     if x.shape[1] != groups * width or rows % groups or width % STEP or (weights.itemsize == 1) == (scales is None):
         raise ValueError(f"cannot multiply {x.shape} with {weights.dtype} {weights.shape} in {groups} group(s)")
     y = np.empty((len(x), rows), np.float32)
-    expanded = np.empty((crew.size, _EXPANDED_ROWS, 0 if scales is None else width), np.float32)
+    decoded = np.empty((crew.size, _DECODED_ROWS, 0 if scales is None else width), np.float32)
     stored = weights.view(np.uint8), _NO_SCALES if scales is None else scales
-    _multiply(crew.board, np.ascontiguousarray(x, np.float32), *stored, groups, expanded, y)
+    _multiply(crew.signals, np.ascontiguousarray(x, np.float32), *stored, groups, decoded, y)
     return y
 
 
 @inner
-def _expand(codes: np.ndarray, exponents: np.ndarray, out: np.ndarray) -> None:
+def _decode_fp8(codes: np.ndarray, exponents: np.ndarray, out: np.ndarray) -> None:
     block = len(codes) // len(exponents)
     for index in range(len(exponents)):
-        scale, source, target = _POWERS[exponents[index]], codes[index * block :], out[index * block :]
+        scale = _POWERS[exponents[index]]
+        source = codes[index * block :]
+        target = out[index * block :]
         for i in range(block):
             target[i] = _FP8[source[i]] * scale
 
 
 @inner
 def _work(
-    thread: int, board: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, groups: int,
-    expanded: np.ndarray, y: np.ndarray,
+    thread: int, signals: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, groups: int,
+    decoded: np.ndarray, y: np.ndarray,
 ) -> None:  # fmt: skip
-    (rows, pitch), width, own = weights.shape, x.shape[1] // groups, expanded[thread]
-    share, span = rows // groups, len(own) if len(scales) else max(_CLAIM_BYTES // pitch // 4, 1) * 4
-    spans = -(-share // span)
+    rows, pitch = weights.shape
+    width = x.shape[1] // groups
+    own = decoded[thread]
+    is_fp8 = len(scales) > 0
+    group_rows = rows // groups
+    span = len(own) if is_fp8 else max(_CLAIM_BYTES // pitch // 4, 1) * 4  # rows in a claim
+    spans = -(-group_rows // span)
     while True:
-        unit = claim(board)
+        unit = claim(signals)
         if unit >= groups * spans:
             return
         group = unit // spans
-        first = group * share + unit % spans * span
-        count = min(span, (group + 1) * share - first)
+        first = group * group_rows + unit % spans * span
+        count = min(span, (group + 1) * group_rows - first)
         stored = address_of(weights, first * pitch), pitch, pitch // width, _PREFETCH_BYTES
-        if len(scales):
+        if is_fp8:
             for row in range(count):
-                _expand(weights[first + row], scales[(first + row) * len(scales) // rows], own[row])
+                _decode_fp8(weights[first + row], scales[(first + row) * len(scales) // rows], own[row])
             stored = address_of(own, 0), 4 * width, 4, 0
-        dot(
-            stored,
-            (address_of(x, group * width), 4 * x.shape[1]),
-            (address_of(y, first), 4 * rows),
-            count,
-            width,
-            len(x),
-        )
+        inputs = address_of(x, group * width), 4 * x.shape[1]
+        outputs = address_of(y, first), 4 * rows
+        dot(stored, inputs, outputs, count, width, len(x))
 
 
 _share = together(_work)
@@ -77,7 +78,7 @@ _share = together(_work)
 
 @entry
 def _multiply(
-    board: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, groups: int, expanded: np.ndarray,
+    signals: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, groups: int, decoded: np.ndarray,
     y: np.ndarray,
 ) -> None:  # fmt: skip
-    _share(board, (board, x, weights, scales, groups, expanded, y))
+    _share(signals, (signals, x, weights, scales, groups, decoded, y))

@@ -103,8 +103,8 @@ def _dot_tile(
 
 
 @_for_each_shape
-def _blend_tile(
-    e: Emitter, stored: _Rows, ahead: Value, shares: _Rows, y: _Rows, rows: Value, width: Value, count: int
+def _weighted_sum_tile(
+    e: Emitter, stored: _Rows, ahead: Value, factors: _Rows, y: _Rows, rows: Value, width: Value, count: int
 ) -> None:
     with e.repeat(e.udiv(width, I64(STEP))) as step:
         column = e.mul(step, I64(STEP))
@@ -113,7 +113,7 @@ def _blend_tile(
             e.prefetch(e.add(stored.at(row, column), ahead))
             values = stored.read(row, column, STEP)
             for i, total in enumerate(sums):
-                _add_product(e, total, values, e.splat(e.read(shares.at(i, row), F32), STEP))
+                _add_product(e, total, values, e.splat(e.read(factors.at(i, row), F32), STEP))
         for i, total in enumerate(sums):
             e.write(y.at(i, column), e.load(total))
 
@@ -127,13 +127,13 @@ def _from_row(rows: tuple[int, int], first: int) -> tuple[int, int]:
 def dot(stored: tuple, x: tuple, y: tuple, rows: int, width: int, count: int) -> None:
     """y [count, rows] = x [count, width] times the transpose of stored [rows, width]."""
     for first in range(0, count, _MOST_INPUTS):
-        _dot_tile((stored, _from_row(x, first), _from_row(y, first), rows, width, min(count - first, _MOST_INPUTS)))
+        inputs = min(count - first, _MOST_INPUTS)
+        _dot_tile((stored, _from_row(x, first), _from_row(y, first), rows, width, inputs))
 
 
 @inner
-def blend(stored: tuple, shares: tuple, y: tuple, rows: int, width: int, count: int) -> None:
-    """y [count, width] += shares [count, rows] times stored [rows, width]."""
+def add_weighted_sum(stored: tuple, factors: tuple, y: tuple, rows: int, width: int, count: int) -> None:
+    """y [count, width] += factors [count, rows] times stored [rows, width]."""
     for first in range(0, count, _MOST_INPUTS):
-        _blend_tile(
-            (stored, _from_row(shares, first), _from_row(y, first), rows, width, min(count - first, _MOST_INPUTS))
-        )
+        inputs = min(count - first, _MOST_INPUTS)
+        _weighted_sum_tile((stored, _from_row(factors, first), _from_row(y, first), rows, width, inputs))

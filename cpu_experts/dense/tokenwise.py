@@ -30,7 +30,8 @@ def route_by_softmax(
     """Fill in the best experts [T, k], of equals the first, their slots, and their softmax scaled to sum to `total`."""
     top_k = experts.shape[1]
     for token in range(len(logits)):
-        row, chosen, mass = logits[token], experts[token], 0.0
+        row = logits[token]
+        chosen = experts[token]
         for expert in range(len(row)):
             rank = min(expert, top_k)
             while rank and row[expert] > row[chosen[rank - 1]]:
@@ -39,9 +40,10 @@ def route_by_softmax(
                 chosen[later] = chosen[later - 1]
             if rank < top_k:
                 chosen[rank] = expert
+        denominator = 0.0
         for k in range(top_k):
             weights[token, k] = math.exp(row[chosen[k]] - row[chosen[0]])
-            mass += weights[token, k]
+            denominator += weights[token, k]
         for k in range(top_k):
-            weights[token, k] *= total / mass
+            weights[token, k] *= total / denominator
             places[token, k] = slot_of[chosen[k]]

@@ -52,7 +52,7 @@ class Slices(NamedTuple):
 
 
 class PoolJob(NamedTuple):
-    """It is reused from batch to batch. A *choice* is a token's pick of an expert, and a *group* is an expert's."""
+    """Reused for each batch. A *choice* is a token's pick of an expert, and a *group* is one expert's choices."""
 
     sizes: np.ndarray  # one record
     classes: np.ndarray  # a record for each size class

@@ -17,7 +17,7 @@ _PREFETCH_STREAMS = 4
 
 @dataclass(frozen=True)
 class Matrix:
-    """The gate, up or down of a slice. A place in it is a list of addresses, one in each plane."""
+    """The gate, up or down of a slice. `planes` point at one of its blocks, with an address in each plane."""
 
     format: WeightFormat
     rows: int
@@ -42,7 +42,7 @@ class Matrix:
         return self.skip(e, planes, row, self.blocks)
 
     def skip(self, e: Emitter, planes: list[Value], count: Number, blocks: int = 1) -> list[Value]:
-        """The place `count` times `blocks` blocks further on. After a row's last block comes the next row."""
+        """`count` times `blocks` blocks further on. After a row's last block comes the next row."""
         return [e.at(plane, count, blocks * size) for plane, size in zip(planes, self.format.planes, strict=True)]
 
 

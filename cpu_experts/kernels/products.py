@@ -40,7 +40,7 @@ class _Tile(NamedTuple):
 
 
 class _Columns:
-    """Reads from a place in a tile's first row, and from the same place in its other rows, with a row to each lane."""
+    """Reads the same bytes of each of a tile's rows, with a row to each lane."""
 
     def __init__(self, e: Emitter, matrix: Matrix, planes: list[Value], lanes: int) -> None:
         self._e = e

@@ -1,4 +1,4 @@
-"""One start of one pool, as the scheduler sees it: its process, its sockets and its pulse."""
+"""One start of one pool, as the scheduler sees it: its process, its sockets and its heartbeat."""
 
 import os
 import signal
@@ -30,11 +30,13 @@ class Connection:
     def __init__(self, setup: Setup, context: zmq.Context, spawner: Executor | None) -> None:
         """The pool is a process started by `spawner`, or without one a thread."""
         self._setup = setup
-        self._work, self._pulse = _listen(context, setup.work_address), _listen(context, setup.pulse_address)
+        self._work = _listen(context, setup.work_address)
+        self._heartbeat = _listen(context, setup.heartbeat_address)
         self._pool = spawner.submit(_spawn, setup).result() if spawner else _start_thread(setup)
         self._started = False
-        self._owed, self._due = 1, time.monotonic() + _START_WITHIN_S  # answers on the work socket
-        self._pinged: float | None = time.monotonic()  # while an answer is owed on the pulse socket
+        self._owed = 1  # answers on the work socket
+        self._deadline = time.monotonic() + _START_WITHIN_S  # for the last of them
+        self._pinged: float | None = time.monotonic()  # while an answer is owed on the heartbeat socket
         self.alive_at = 0.0  # when the last answered ping was sent
 
     @property
@@ -42,7 +44,10 @@ class Connection:
         return os.getpid() if isinstance(self._pool, Thread) else self._pool.pid
 
     def send(self, command: Command, within_s: float = 60.0) -> None:
-        self._owed, self._due = self._owed + 1, max(self._due if self._owed else 0, time.monotonic() + within_s)
+        deadline = time.monotonic() + within_s
+        # An earlier command that is still unanswered keeps the time that it was given.
+        self._deadline = max(self._deadline, deadline) if self._owed else deadline
+        self._owed += 1
         _send(self._work, command)
 
     def settled(self, flags: int = 0) -> bool:
@@ -64,11 +69,13 @@ class Connection:
             return None if self._pool.is_alive() else "ended"
         if (status := self._pool.poll()) is not None:
             return f"died ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
-        if not settled and time.monotonic() > self._due:
+        if not settled and time.monotonic() > self._deadline:
             return "is stuck"
-        if not self._started:  # it has no pulse to go by while it compiles
+        if not self._started:  # it has no heartbeat while it compiles
             return "was frozen as it started" if psutil.Process(self.pid).status() == psutil.STATUS_STOPPED else None
-        return None if self._has_pulse(ping_every_s, patience_ms) else f"has not answered for {_FROZEN_AFTER_S} s"
+        if not self._has_heartbeat(ping_every_s, patience_ms):
+            return f"has not answered for {_FROZEN_AFTER_S} s"
+        return None
 
     def close(self) -> None:
         if isinstance(self._pool, Thread):
@@ -80,33 +87,35 @@ class Connection:
             self._pool.kill()
             self._pool.wait()
         self._work.close()
-        self._pulse.close()
+        self._heartbeat.close()
         self._unlink()
 
-    def _has_pulse(self, ping_every_s: float, patience_ms: int) -> bool:
+    def _has_heartbeat(self, ping_every_s: float, patience_ms: int) -> bool:
         now = time.monotonic()
         if self._pinged is not None:
             late = now - self._pinged > _FROZEN_AFTER_S
             # A late pool gets a moment more, in case this process was stopped together with it.
-            if not self._pulse.poll(4 * POLL_MS if late else patience_ms):
+            if not self._heartbeat.poll(4 * POLL_MS if late else patience_ms):
                 return not late
-            self._pulse.recv()
+            self._heartbeat.recv()
             if not self.alive_at:
                 self._unlink()  # both sockets are connected, and now even SIGKILL leaves no file behind
-            self.alive_at, self._pinged = self._pinged, None
+            self.alive_at = self._pinged
+            self._pinged = None
         if now - self.alive_at >= ping_every_s:
             self._pinged = now
-            _send(self._pulse, Ping())
+            _send(self._heartbeat, Ping())
         return True
 
     def _unlink(self) -> None:
-        for address in (self._setup.work_address, self._setup.pulse_address):
+        for address in (self._setup.work_address, self._setup.heartbeat_address):
             Path(address.removeprefix("ipc://")).unlink(missing_ok=True)
 
 
 def _listen(context: zmq.Context, address: str) -> zmq.Socket:
     socket = context.socket(zmq.PAIR)
-    socket.linger, socket.rcvtimeo = 0, POLL_MS
+    socket.linger = 0
+    socket.rcvtimeo = POLL_MS
     try:
         socket.bind(address)
     except zmq.ZMQError as error:

@@ -15,14 +15,18 @@ class Mailbox:
     """Pool p writes out[p, t] for every t below the token count: its slice of the token's weighted experts, summed.
 
     During a burst the sender writes the payload, then any new value to `request`, and waits until done[p, 0] equals
-    it for every pool. An expert or a token count that is out of range is answered with NaN.
+    it for every pool. The answer is NaN if an expert or the token count is out of range, or if the experts are of
+    several size classes.
     """
 
     def __init__(self, hidden: int, top_k: int, pools: int, capacity: int, descriptor: int | None = None) -> None:
         """`descriptor` attaches to another process's mailbox of the same sizes."""
         if min(hidden, top_k, pools, capacity) < 1:
             raise ValueError(f"a mailbox needs positive sizes, not {hidden=}, {top_k=}, {pools=}, {capacity=}")
-        self.hidden, self.top_k, self.pools, self.capacity = hidden, top_k, pools, capacity
+        self.hidden = hidden
+        self.top_k = top_k
+        self.pools = pools
+        self.capacity = capacity
         choices = (capacity, top_k)
         shapes = [(1,), (1,), (pools, _ALIGNMENT // 4), choices, choices, (capacity, hidden), (pools, capacity, hidden)]
         starts = np.cumsum([0, *(linux.round_up(4 * math.prod(shape), _ALIGNMENT) for shape in shapes)])

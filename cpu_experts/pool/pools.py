@@ -1,4 +1,4 @@
-"""The scheduler's handle on the pools: it sends them work, watches them, and replaces any that fail."""
+"""The scheduler's handle on the pools: it sends them work, checks on them, and replaces any that fail."""
 
 import logging
 import secrets
@@ -22,7 +22,7 @@ __all__ = ["PoolError", "PoolSpec", "Pools"]
 logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 3  # starts in a row that may fail
-_SLOWEST_BYTES_PER_S = 20e6  # of weights; a pool that has a pulse but computes more slowly than this is stuck
+_SLOWEST_BYTES_PER_S = 20e6  # of weights; a pool with a heartbeat that computes more slowly than this is stuck
 
 
 class Pools:
@@ -126,7 +126,7 @@ class Pools:
         if time.monotonic() < self._next_check:
             return False
         self._next_check = time.monotonic() + POLL_MS / 1000
-        return self._mend(PING_EVERY_S)
+        return self._replace_faulty(PING_EVERY_S)
 
     def revive(self) -> bool:
         """Wait until each pool has shown that it is alive, or has been replaced. Whether any was."""
@@ -134,7 +134,8 @@ class Pools:
         asked = time.monotonic()
         replaced = False
         while any(pool.alive_at < asked for pool in self._pools):
-            replaced |= self._mend(ping_every_s=0, patience_ms=POLL_MS)
+            if self._replace_faulty(ping_every_s=0, patience_ms=POLL_MS):
+                replaced = True
         return replaced
 
     def close(self) -> None:
@@ -172,7 +173,7 @@ class Pools:
             top_k=self._mailbox.top_k,
             capacity=self._mailbox.capacity,
             work_address=f"{address}.work",
-            pulse_address=f"{address}.pulse",
+            heartbeat_address=f"{address}.beat",
             log_level=logger.getEffectiveLevel(),
         )
         return Connection(setup, self._context, self._spawner)
@@ -189,9 +190,9 @@ class Pools:
 
     def _settle(self) -> None:
         while not all(pool.settled() for pool in self._pools):
-            self._mend(PING_EVERY_S)
+            self._replace_faulty(PING_EVERY_S)
 
-    def _mend(self, ping_every_s: float, patience_ms: int = 0) -> bool:
+    def _replace_faulty(self, ping_every_s: float, patience_ms: int = 0) -> bool:
         faults = [
             (part, fault) for part, pool in enumerate(self._pools) if (fault := pool.fault(ping_every_s, patience_ms))
         ]

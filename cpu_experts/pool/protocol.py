@@ -1,8 +1,8 @@
 """What the scheduler and a pool say to each other, as typed msgpack.
 
-There are two sockets. On `work` the pool answers each command, in order. On `pulse` another thread answers at once,
-so a long computation does not look like a hang. Every start of a pool has sockets of its own, which is why an answer
-from a pool that was replaced can never arrive.
+There are two sockets. On `work` the pool answers each command, in order. On `heartbeat` another thread answers at
+once, so a long computation does not look like a hang. Every start of a pool has sockets of its own, which is why an
+answer from a pool that was replaced can never arrive.
 """
 
 from typing import Any
@@ -35,7 +35,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     top_k: int
     capacity: int
     work_address: str
-    pulse_address: str
+    heartbeat_address: str
     log_level: int
 
 

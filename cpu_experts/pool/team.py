@@ -1,12 +1,12 @@
 """A leader and its helper threads, who join each job that it opens.
 
-Helpers sleep on a futex, except during a burst, when they spin and the leader watches the doorbell. Nobody waits for
+Helpers sleep on a futex, except during a burst, when they spin and the leader polls the doorbell. Nobody waits for
 a helper that has not joined, so one that is slow to wake or has lost its core holds nothing up.
 """
 
 import numpy as np
 
-from cpu_experts.compiling.intrinsics import await_value, fetch_add, load, sleep_while, spin, store, wake_all
+from cpu_experts.compiling.intrinsics import await_zero, fetch_add, load, sleep_while, spin, store, wake_all
 from cpu_experts.compiling.native import entry
 from cpu_experts.kernels.job import WORD_PITCH, PoolJob, aligned_zeros
 from cpu_experts.kernels.stages import plan, work
@@ -43,17 +43,18 @@ def lead(
     work(job, np.int64(0), out)
     if shared:
         fetch_add(signals, _ROUND, 1)
-        nothing = np.int64(0)
-        await_value(signals, _INSIDE, nothing, nothing, nothing)
+        await_zero(signals, _INSIDE)
     return True
 
 
 @entry
 def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> None:
     """A helper's whole life."""
-    seen, spins = np.int32(0), np.int64(0)
+    seen = np.int32(0)
+    spins = np.int64(0)
     while True:
-        current, mode = load(signals, _ROUND), load(signals, _MODE)
+        current = load(signals, _ROUND)
+        mode = load(signals, _MODE)
         if mode == DISBANDED:
             return
         if current != seen and current & 1:
@@ -62,7 +63,8 @@ def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> N
             if load(signals, _ROUND) == current:
                 work(job, thread, out)
             fetch_add(signals, _INSIDE, -1)
-            seen, spins = current, np.int64(0)
+            seen = current
+            spins = np.int64(0)
         elif mode == BURSTING:
             spins = spin(spins)
         else:
@@ -72,7 +74,8 @@ def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> N
 @entry
 def answer_doorbell(signals: np.ndarray, job: PoolJob, doorbell: tuple, payload: tuple, out: np.ndarray) -> None:
     """Lead a job for each ticket that differs from the last one answered, until the burst ends."""
-    (request, tokens, done), (x, experts, weights) = doorbell, payload
+    request, tokens, done = doorbell
+    x, experts, weights = payload
     spins = np.int64(0)
     while load(signals, _MODE) == BURSTING:
         ticket = load(request, 0)

@@ -36,7 +36,7 @@ def serve(setup: Setup) -> None:
     done = encode(Done())
     context = zmq.Context()
     context.linger = 0
-    _start(_answer_pings, context.socket(zmq.PAIR), setup.pulse_address)
+    _start(_answer_pings, context.socket(zmq.PAIR), setup.heartbeat_address)
     with context.socket(zmq.PAIR) as work:
         work.connect(setup.work_address)
         try:
@@ -58,12 +58,12 @@ def _start(function: Callable[..., None], *args: Any) -> Thread:
     return thread
 
 
-def _answer_pings(pulse: zmq.Socket, address: str) -> None:
-    with suppress(zmq.ContextTerminated), pulse:
-        pulse.connect(address)
+def _answer_pings(heartbeat: zmq.Socket, address: str) -> None:
+    with suppress(zmq.ContextTerminated), heartbeat:
+        heartbeat.connect(address)
         while True:
-            pulse.send(encode(Done()))
-            pulse.recv()
+            heartbeat.send(encode(Done()))
+            heartbeat.recv()
 
 
 def _pin(thread: int, cpu: int) -> None:
@@ -92,7 +92,7 @@ class _Worker:
         self._doorbell = mailbox.request, mailbox.tokens, mailbox.done[part]
         self._signals = team.create_signals()
         self._helpers: list[Thread] = []
-        self._doorman: Thread | None = None  # leads the team during a burst
+        self._burst_leader: Thread | None = None  # answers the doorbell
 
     def start(self) -> None:
         # Each compiled function is called once with nothing to do, so that none is compiled or loaded later.
@@ -136,18 +136,18 @@ class _Worker:
             self._out[:tokens] = np.nan
 
     def _open_burst(self) -> None:
-        if self._doorman is None:
+        if self._burst_leader is None:
             team.set_mode(self._signals, team.BURSTING)
             # It inherits this thread's core.
             arguments = self._signals, self._job, self._doorbell, self._payload, self._out
-            self._doorman = _start(team.answer_doorbell, *arguments)
+            self._burst_leader = _start(team.answer_doorbell, *arguments)
 
     def _close_burst(self) -> bool:
-        if self._doorman is None:
+        if self._burst_leader is None:
             return False
         team.set_mode(self._signals, team.RESTING)
-        self._doorman.join()
-        self._doorman = None
+        self._burst_leader.join()
+        self._burst_leader = None
         return True
 
     def _map_store(self) -> None:

@@ -11,9 +11,9 @@ from cpu_experts.dense.linear import multiply
 
 
 @inner
-def meet(thread, board, arrivals, claims):
+def meet(thread, signals, arrivals, claims):
     """No thread leaves until all have come."""
-    claims[thread] = claim(board)
+    claims[thread] = claim(signals)
     fetch_add(arrivals, 0, 1)
     nothing = np.int64(0)
     await_value(arrivals, nothing, len(claims), nothing, nothing)
@@ -21,11 +21,11 @@ def meet(thread, board, arrivals, claims):
 
 def test_every_helper_joins_whether_spinning_or_asleep():
     crew, share = Crew(3), together(meet)
-    run = njit(nogil=True)(lambda board, arrivals, claims: share(board, (board, arrivals, claims)))
+    run = njit(nogil=True)(lambda signals, arrivals, claims: share(signals, (signals, arrivals, claims)))
     for pause in (0, 0, 0.1, 0):
         time.sleep(pause)
         claims = np.full(3, -1)
-        run(crew.board, np.zeros(1, np.int32), claims)
+        run(crew.signals, np.zeros(1, np.int32), claims)
         assert sorted(claims) == [0, 1, 2]
 
 

@@ -66,9 +66,7 @@ def test_misplaced_pages_are_counted(monkeypatch):
 def test_bad_writes_are_refused_before_a_byte_changes():
     gate, up, down = expert(0)
     with closing(ExpertStore(LAYOUTS, [1, 1, 0], [None, None])) as experts:
-        with pytest.raises(
-            ValueError, match=r"down needs uint8 planes \[\(1024, 256\), \(1024, 16\)\], not uint8"
-        ):
+        with pytest.raises(ValueError, match=r"down needs uint8 planes \[\(1024, 256\), \(1024, 16\)\], not uint8"):
             experts.write(0, gate, up, up)
         with pytest.raises(ValueError, match="gate must be Q8_0, not MXFP4"):
             experts.write(1, gate, up, down)
