@@ -13,6 +13,7 @@ BY_ONES = ((0, 4, 1, 5), (2, 6, 3, 7))
 BY_TWOS = ((0, 1, 4, 5), (2, 3, 6, 7))
 
 _PREFETCH_STREAMS = 4
+_LEAST_STREAM_BYTES = 4096  # several streams within a page defeat the CPU's own prefetcher
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Matrix:
 def prefetch_share(e: Emitter, start: Value, size: int, share: Value, shares: int) -> None:
     """One of `shares` shares, each of `size` bytes, of the memory from `start` on. It is read in several streams."""
     streams = math.gcd(math.ceil(size / CACHE_LINE), _PREFETCH_STREAMS)
+    while streams > 1 and shares * size // streams < _LEAST_STREAM_BYTES:
+        streams //= 2
     step = size // streams
     first = e.at(start, share, step)
     for stream in range(streams):
