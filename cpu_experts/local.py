@@ -23,7 +23,7 @@ class LocalExperts:
         self._memory = memory
         self._layout = layout
         self._tier = Tier(tier)
-        self._crew = crew
+        self.crew = crew
         self._reserve(1, 1)
         # Compiles now, so that no request has to wait for it.
         self.compute(np.zeros((1, layout.hidden), np.float32), np.full((1, 1), -1), np.zeros((1, 1)))
@@ -40,7 +40,7 @@ class LocalExperts:
         weights = _plain(weights, np.float32)
         parts = np.empty((len(self._jobs), *x.shape), np.float32)
         for job, out in zip(self._jobs, parts, strict=True):
-            if not _compute(self._crew.signals, job, x, slots, weights, out):
+            if not _compute(self.crew.signals, job, x, slots, weights, out):
                 raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
         return parts[0] if len(parts) == 1 else parts.sum(0)
 
@@ -50,7 +50,7 @@ class LocalExperts:
         self._jobs = []
         for part, start in enumerate(accumulate(self._layout.slice_bytes[:-1], initial=0)):
             slices = Slices(self._layout, self._memory[:, start:])
-            self._jobs.append(create_job([slices], part, self._tier, self._crew.size, tokens, top_k))
+            self._jobs.append(create_job([slices], part, self._tier, self.crew.size, tokens, top_k))
 
 
 def _plain(array: np.ndarray, dtype: type) -> np.ndarray:
