@@ -10,16 +10,22 @@ import numpy as np
 
 HUGE_PAGE = 2 << 20
 
-_GENERIC_NUMBERS = {"futex": 98, "mbind": 235, "move_pages": 239}  # arm64 and every newer port
-_X86_NUMBERS = {"futex": 202, "mbind": 237, "move_pages": 279}
+_GENERIC_NUMBERS = {"futex": 98, "mbind": 235, "get_mempolicy": 236}  # arm64 and every newer port
+_X86_NUMBERS = {"futex": 202, "mbind": 237, "get_mempolicy": 239}
 IS_X86 = platform.machine() == "x86_64"
 SYSCALLS = _X86_NUMBERS if IS_X86 else _GENERIC_NUMBERS
 
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
 _MPOL_BIND = 2
+_NODE_OF_ADDRESS = 3  # MPOL_F_NODE | MPOL_F_ADDR
 _PR_SET_PDEATHSIG = 1
-_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
-MADV_HUGEPAGE, MADV_POPULATE_WRITE, MADV_COLLAPSE = 14, 23, 25
+_ARCH_PRCTL = 158
+_ARCH_REQ_XCOMP_PERM = 0x1023
+_XFEATURE_XTILEDATA = 18
+MADV_HUGEPAGE = 14
+MADV_POPULATE_WRITE = 23
+MADV_COLLAPSE = 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -69,9 +75,13 @@ def bind_to_node(memory: np.ndarray, node: int) -> None:
 
 
 def nodes_of(addresses: np.ndarray) -> np.ndarray:
-    """The node of the page at each int64 address; negative where no page is mapped."""
+    """The node of the page at each address, which is allocated if it was not.
+
+    `move_pages` would ask for all at once, but Docker's default profile never allows it, whatever the capabilities.
+    """
     nodes = np.empty(len(addresses), np.int32)
-    _call("syscall", SYSCALLS["move_pages"], 0, len(addresses), addresses.ctypes.data, 0, nodes.ctypes.data, 0)
+    for index, address in enumerate(addresses.tolist()):
+        _call("syscall", SYSCALLS["get_mempolicy"], nodes[index:].ctypes.data, 0, 0, address, _NODE_OF_ADDRESS)
     return nodes
 
 

@@ -23,6 +23,11 @@ class Node:
     id: int | None  # None where the system does not describe its nodes
     memory: int  # bytes in all; 0 if this process may not use them
     cores: tuple[Core, ...]
+    taken: int = 0  # bytes that are in use, apart from caches that the system gives back
+
+    @property
+    def available(self) -> int:
+        return max(self.memory - self.taken, 0)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Topology:
     nodes: tuple[Node, ...]
     available_memory: int  # bytes that can be taken now, within the cgroup's limit
     cpu_limit: float | None = None  # the cgroup's quota, in cores
+    memory_limit: int | None = None  # the cgroup's, if it is what bounds `available_memory`
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,18 @@ def read_topology(root: Path = Path("/"), affinity: Iterable[int] | None = None)
     nodes = []
     for folder in (root / "sys/devices/system/node").glob("node[0-9]*"):
         number = int(folder.name.removeprefix("node"))
-        size = 1024 * int(_fields(folder / "meminfo").get("MemTotal", 0)) if number in usable or not usable else 0
-        nodes.append(Node(number, size, _cores(root, allowed.intersection(parse_cpu_list(_text(folder / "cpulist"))))))
+        sizes = _fields(folder / "meminfo") if number in usable or not usable else {}
+        cores = _cores(root, allowed.intersection(parse_cpu_list(_text(folder / "cpulist"))))
+        nodes.append(Node(number, 1024 * int(sizes.get("MemTotal", 0)), cores, _taken(sizes)))
     if not any(node.cores for node in nodes):
         nodes = [Node(None, 1024 * int(memory["MemTotal"]), _cores(root, allowed))]
+    available = 1024 * int(memory["MemAvailable"])
+    headroom, limit = min(_cgroup_memory(root), default=(available, None))
     return Topology(
         tuple(sorted(nodes, key=lambda node: node.id or 0)),
-        min([1024 * int(memory["MemAvailable"]), *_cgroup_headrooms(root)]),
+        min(available, headroom),
         min(_cgroup_quotas(root), default=None),
+        limit if headroom < available else None,
     )
 
 
@@ -125,6 +135,12 @@ def _fields(path: Path) -> dict[str, str]:
     return {words[-2]: words[-1] for words in lines if len(words) > 1}
 
 
+def _taken(meminfo: dict[str, str]) -> int:
+    """A node's file has no MemAvailable."""
+    caches = sum(int(meminfo.get(name, 0)) for name in ("Active(file)", "Inactive(file)", "SReclaimable"))
+    return 1024 * max(int(meminfo.get("MemUsed", 0)) - caches, 0)
+
+
 def _cores(root: Path, cpus: set[int]) -> tuple[Core, ...]:
     slow = parse_cpu_list(_text(root / "sys/devices/cpu_atom/cpus"))
     cores: dict[tuple[int, ...], list[int]] = {}
@@ -143,14 +159,15 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
 
 
-def _cgroup_headrooms(root: Path) -> Iterator[int]:
+def _cgroup_memory(root: Path) -> Iterator[tuple[int, int]]:
+    """What is left under each limit, and that limit."""
     for group in _cgroups(root, "memory"):
         limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
         if limit.isdecimal():
             used = int(_text(group / "memory.current") or _text(group / "memory.usage_in_bytes") or 0)
             stat = _fields(group / "memory.stat")
             cached = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
-            yield max(int(limit) - max(used - cached, 0), 0)
+            yield max(int(limit) - max(used - cached, 0), 0), int(limit)
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:

@@ -5,8 +5,6 @@ import json
 import torch
 from safetensors.torch import save_file
 
-FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-
 # No two sizes that a loader could confuse are equal, and several are not powers of two.
 V4 = {
     "architectures": ["DeepseekV4ForCausalLM"],
@@ -120,10 +118,13 @@ class Draws:
         codes = self.integers(-128, 128, rows, columns // 2).to(torch.int8)
         return {f"{name}.weight": codes, f"{name}.scale": scales.view(torch.float8_e8m0fnu)}
 
-    def exact_in_fp4(self, *shape):
+    def exact_in_q8_0(self, *shape):
+        """Whole numbers times a power of two, with 127 in each block."""
         blocks = (*shape[:-1], shape[-1] // 32)
-        scales = torch.exp2(self.exponents(shape[-1], 3, *blocks) - 127.0)
-        return (FP4[self.integers(0, 16, *blocks, 32)] * scales[..., None]).flatten(-2).bfloat16()
+        scales = torch.exp2(self.exponents(shape[-1], 64, *blocks) - 127.0)
+        codes = self.integers(-127, 128, *blocks, 32).scatter(-1, self.integers(0, 32, *blocks, 1), 127)
+        signs = 2 * self.integers(0, 2, *blocks, 1) - 1
+        return (codes * signs * scales[..., None]).flatten(-2).bfloat16()
 
     def hyper_connection(self, name, gates, scales, hidden):
         return {
@@ -183,8 +184,11 @@ def draft_parts(draw, config, is_first, is_last):
     return tensors
 
 
-def write_v4(folder, seed=0, **changes):
-    """Each ratio beyond the layers' makes a draft block: DSpark's if its keys are set, and otherwise MTP's."""
+def write_v4(folder, seed=0, unquantised=(), **changes):
+    """Each ratio beyond the layers' makes a draft block: DSpark's if its keys are set, and otherwise MTP's.
+
+    `unquantised` names routed experts' matrices to store as BF16, such as ("layers.1", "w2").
+    """
     config, draw = V4 | changes, Draws(seed)
     vocabulary, hidden = config["vocab_size"], config["hidden_size"]
     shards = [
@@ -202,6 +206,12 @@ def write_v4(folder, seed=0, **changes):
     for block in range(blocks):
         tensors = v4_layer(draw, config, 0, hashed=False) | draft_parts(draw, config, block == 0, block == blocks - 1)
         shards.append({f"mtp.{block}.{name}": tensor for name, tensor in tensors.items()})
+    for layer, matrix in unquantised:
+        (shard,) = (each for each in shards if f"{layer}.attn_norm.weight" in each)
+        for expert in range(config["n_routed_experts"]):
+            name = f"{layer}.ffn.experts.{expert}.{matrix}"
+            rows, blocks = shard.pop(f"{name}.scale").shape
+            shard[f"{name}.weight"] = draw.dense(rows, 32 * blocks)
     return write_checkpoint(folder, config, shards)
 
 
@@ -218,8 +228,8 @@ def write_granite(folder, seed=0, **changes):
             "input_layernorm": draw.norm(hidden),
             "post_attention_layernorm": draw.norm(hidden),
             "block_sparse_moe.router.layer": draw.dense(experts, hidden),
-            "block_sparse_moe.input_linear": draw.exact_in_fp4(experts, 2 * inter, hidden),
-            "block_sparse_moe.output_linear": draw.exact_in_fp4(experts, hidden, inter),
+            "block_sparse_moe.input_linear": draw.exact_in_q8_0(experts, 2 * inter, hidden),
+            "block_sparse_moe.output_linear": draw.exact_in_q8_0(experts, hidden, inter),
         }
         tensors |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
     return write_checkpoint(folder, config, [{f"{name}.weight": tensor for name, tensor in tensors.items()}])
@@ -254,14 +264,15 @@ def random_ids(length, seed=0, vocabulary=300):
     return Draws(seed).integers(2, vocabulary, length).tolist()
 
 
-def transformers_logits(folder, ids):
+def transformers_model(folder):
     from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
     options = {}
     if "quantization_config" in json.loads((folder / "config.json").read_text()):
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)  # where there is a GPU too
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, **options
-    ).float()  # some versions expand to BF16
-    with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    return model.float().requires_grad_(False)  # some versions expand to BF16
+
+
+def transformers_logits(folder, ids):
+    return transformers_model(folder)(torch.tensor([ids])).logits[0]

@@ -19,7 +19,10 @@ def assume_machine(config: Config) -> Assumed:
     """`--gpu-memory` and `--ram` are taken at their word, whatever is installed or in use."""
     wants_gpu = config.gpu_memory is not None and config.device != "cpu"
     device = choose_device("cpu" if wants_gpu else config.device)
-    machine, bandwidth, assumptions = read_machine(config, device), _USUAL_GPU_BANDWIDTH, []
+    machine = read_machine(config, device)
+    bandwidth = _USUAL_GPU_BANDWIDTH
+    assumptions = []
+    cpu_known = True
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         bandwidth = 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8
@@ -31,13 +34,16 @@ def assume_machine(config: Config) -> Assumed:
         assumptions.append(f"{config.ram:g} GB of RAM free")
         # The kernel keeps a few percent of what is installed out of the nodes' totals.
         if ram <= 1.05 * sum(node.memory for node in machine.topology.nodes):
-            machine = replace(machine, topology=replace(machine.topology, available_memory=ram))
+            idle = tuple(replace(node, taken=0) for node in machine.topology.nodes)
+            topology = replace(machine.topology, nodes=idle, available_memory=ram, memory_limit=None)
+            machine = replace(machine, topology=topology)
         else:
             machine = Machine(_made_up(config, ram), tuple(Tier), machine.gpu and replace(machine.gpu, node=None))
+            cpu_known = False
             nodes = machine.topology.nodes
             cores = sum(len(node.cores) for node in nodes)
-            assumptions.append(f"{cores} cores on {len(nodes)} NUMA node{'s' * (len(nodes) > 1)}")
-    return Assumed(machine, bandwidth, tuple(assumptions))
+            assumptions.append(f"{cores} cores on {len(nodes)} NUMA node{'s' if len(nodes) > 1 else ''}")
+    return Assumed(machine, bandwidth, tuple(assumptions), cpu_known)
 
 
 def _made_up(config: Config, ram: int) -> Topology:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from cpu_experts.crew import Crew
 from cpu_experts.local import LocalExperts
 from gpu_attention.experts.doorbell import collect_answers_twin, post_misses_twin
 from gpu_attention.kernels import Kernels
@@ -22,7 +23,7 @@ from ktlite.engine.survey import Earlier
 from ktlite.experts.calibration import measure_rates
 from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
-from ktlite.experts.placement import Placement
+from ktlite.experts.placement import Placement, Quota
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
 from ktlite.experts.without_gpu import with_cpu_kernels
@@ -39,9 +40,13 @@ log = logging.getLogger(__name__)
 def open_experts(
     architecture: Architecture, config: Config, plan: Plan, earlier: Earlier, device: torch.device, sockets: Path
 ) -> Iterator[tuple[HostExperts, Slots]]:
-    shape, threads = architecture.experts, len(os.sched_getaffinity(0))
-    usage, fixed = earlier.for_placement(shape.draft_layers), plan.host.gpu_only
-    placement = Placement(shape.layers, shape.per_layer, plan.device.hot_slots, config.promotion, usage, fixed)
+    shape = architecture.experts
+    threads = len(os.sched_getaffinity(0))
+    quotas = [
+        Quota(each.layers, slots, fixed)
+        for each, slots, fixed in zip(shape.classes, plan.device.class_slots, plan.host.class_gpu_only, strict=True)
+    ]
+    placement = Placement(quotas, shape.per_layer, config.promotion, earlier.for_placement(shape.draft_layers))
     host = HostExperts(
         shape,
         plan.cores.widths,
@@ -51,15 +56,16 @@ def open_experts(
         sockets,
         huge_pages=config.huge_pages,
         in_process=config.in_process,
-        gpu_only=placement.occupants[: placement.fixed].tolist(),
+        gpu_only=[expert for experts in placement.fixed_experts for expert in experts],
     )
     with closing(host):
         host.fill(architecture.read_expert, threads)
         if device.type == "cuda":
-            host.pin()
-        slots = Slots(host, placement, plan.device.staging_slots, device)
-        host.fill_gpu_only(architecture.read_expert, threads, slots.weights.memory)
-        yield host, slots
+            host.pin(plan.host.cache_ram)
+        with closing(Slots(host, placement, plan.device.staging_slots, device)) as slots:
+            for experts, own in zip(placement.fixed_experts, slots.classes, strict=True):
+                host.load_into_slots(experts, architecture.read_expert, threads, own.weights.memory)
+            yield host, slots
 
 
 def load_runner(
@@ -77,7 +83,8 @@ def load_runner(
     log.info("Speculative decoding: %s", speculate)
     watch = Watch(_choose_kernels(host, slots, on_gpu), config.debug_numerics)
     kernels = watch.kernels
-    layout, lanes = architecture.state_layout(numerics), config.max_num_seqs + 1
+    layout = architecture.state_layout(numerics)
+    lanes = config.max_num_seqs + 1  # with the one for padding
     state = State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
     with progress("Loading dense weights", plan.parts["dense weights"]) as advance:
         model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
@@ -119,15 +126,19 @@ def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
         return Kernels.triton().replacing(post_misses=post_misses_twin, collect_answers=collect_answers_twin)
     if on_gpu:
         return Kernels.triton()
-    local = LocalExperts(slots.weights.memory.numpy(), host.store.layout, host.tier, host.pools.threads)
-    return with_cpu_kernels(Kernels.twins(), local)
+    crew = Crew(host.pools.threads)
+    local = {
+        tuple(layout.formats): LocalExperts(own.weights.memory.numpy(), layout, host.tier, crew)
+        for layout, own in zip(host.store.layouts, slots.classes, strict=True)
+    }
+    return with_cpu_kernels(Kernels.twins(), crew, local)
 
 
 def _rates(host: HostExperts, slots: Slots) -> Rates:
-    if not slots.staging:
+    if not slots.staging_count:
         return Rates(1, 1, 1)  # every expert is resident, so nothing is ever split
-    rates = measure_rates(host, slots.weights.memory[slots.staging.start :])
-    size = host.shape.expert_bytes / 1e9
+    rates = measure_rates(host, slots.classes[host.commonest_class].staging_memory)
+    size = host.shape.mean_bytes / 1e9
     log.info(
         "Measured: the pools read %.0f GB/s and PCIe %.0f GB/s, each %.2f times slower when both run",
         *(size / rates.pool_read, size / rates.upload, rates.contention),

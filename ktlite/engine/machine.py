@@ -20,11 +20,20 @@ from ktlite.plan.machine import CUDA_RUNTIME, GB, Gpu, Machine
 
 log = logging.getLogger(__name__)
 
+_NVIDIA = "0x10de"  # its PCI vendor id
+_DISPLAY_CONTROLLER = "0x03"  # the PCI class of graphics and compute cards
+_WSL_DRIVER = "usr/lib/wsl/lib/libcuda.so.1"  # WSL2 shows no NVIDIA device
+
 
 def choose_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
+        if has_nvidia_card():
+            raise ConfigError(
+                f"This machine has an NVIDIA card that torch cannot use. {_why_unusable()} "
+                "To run without it, use --device cpu."
+            )
         reason = "no CUDA device was found" if torch.version.cuda else "this build of torch has no CUDA"
         if name != "auto":
             raise ConfigError(f"--device {name} is impossible: {reason}. Use --device cpu.")
@@ -39,10 +48,23 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def has_nvidia_card(root: Path = Path("/")) -> bool:
+    """Whether or not it has a driver. One that the user has hidden from CUDA does not count."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if (root / _WSL_DRIVER).exists():
+        return True
+    return any(
+        vendor.read_text().startswith(_NVIDIA) and vendor.with_name("class").read_text().startswith(_DISPLAY_CONTROLLER)
+        for vendor in root.glob("sys/bus/pci/devices/*/vendor")
+    )
+
+
 def read_machine(config: Config, device: torch.device) -> Machine:
     """What is free now, within `--ram` and `--gpu-memory`."""
     topology = read_topology()
-    topology = replace(topology, available_memory=_capped(topology.available_memory, config.ram))
+    if (allowed := _capped(topology.available_memory, config.ram)) < topology.available_memory:
+        topology = replace(topology, available_memory=allowed, memory_limit=None)
     return Machine(topology, supported_tiers(), _read_gpu(device, config) if device.type == "cuda" else None)
 
 
@@ -55,6 +77,15 @@ def confined_to(cpus: Sequence[int]) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+def _why_unusable() -> str:
+    if not torch.version.cuda:
+        return "This build of torch has no CUDA: install one that has."
+    return (
+        f"Check with nvidia-smi that its driver supports CUDA {torch.version.cuda} (CUDA 13 needs 580 or later), that "
+        "a container was given the card (`docker run --gpus all`), and that CUDA_VISIBLE_DEVICES names it."
+    )
 
 
 def _capped(size: int, gigabytes: float | None) -> int:

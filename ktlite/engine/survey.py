@@ -19,7 +19,7 @@ from ktlite.plan import Plan
 from ktlite.plan.device import DeviceSizes
 from ktlite.plan.machine import Machine
 from ktlite.profile.files import earlier_usage
-from ktlite.profile.format import Pool, Profile, Setup, Shape, Usage, encode
+from ktlite.profile.format import Pool, Profile, Setup, Shape, SizeClass, Usage, encode
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +37,13 @@ class Earlier:
     @classmethod
     def read(cls, config: Config, architecture: Architecture) -> "Earlier":
         experts = architecture.experts
-        layers = experts.layers - experts.draft_layers
         shape = Shape(
             family=architecture.name,
-            layers=layers,
+            layers=experts.main_layers,
             table_layers=experts.table_layers,
             experts=experts.per_layer,
             top_k=experts.top_k,
-            expert_bytes=experts.expert_bytes,
+            expert_bytes=experts.mean_bytes,
         )
         path = Path(config.profile).expanduser().resolve() if config.profile else None
         usage = earlier_usage(path, shape)
@@ -60,16 +59,30 @@ def survey(
     earlier: Earlier, config: Config, machine: Machine, plan: Plan, sizes: DeviceSizes, runner: Runner
 ) -> Survey:
     """Uses the pools, so call it before the first request."""
-    experts, device = runner.experts, plan.device
-    host, rates = experts.host, experts.rates if machine.gpu and experts.slots.staging else None
+    experts = runner.experts
+    host = experts.host
+    device = plan.device
+    rates = experts.rates if machine.gpu and experts.slots.staging_count else None
     values = _worth_predicting(device.gpu_experts, device.most_gpu_experts, host.shape.per_layer)
-    slots = {value: sizes.slots(value)[0] for value in values}
+    fewest = sizes.fewest_experts(plan.host.class_gpu_only)
+    hot = {value: sizes.slots(value).hot for value in values if value >= fewest}
+    size_classes = [
+        SizeClass(
+            formats=str(each.formats),
+            layers=list(each.layers),
+            expert_bytes=each.expert_bytes,
+            slots={value: counts[index] for value, counts in hot.items()},
+            gpu_only=plan.host.class_gpu_only[index],
+        )
+        for index, each in enumerate(host.shape.classes)
+    ]
     setup = Setup(
         model=config.served_model_name or config.model,
         gpu=machine.gpu.name if machine.gpu else None,
         gpu_experts=device.gpu_experts,
         most_gpu_experts=device.most_gpu_experts,
-        slots={value: count for value, count in slots.items() if count >= plan.host.gpu_only},
+        slots={value: sum(counts) for value, counts in hot.items()},
+        size_classes=size_classes,
         gpu_only=plan.host.gpu_only,
         dynamic=config.placement == "dynamic",
         promotion=config.promotion,
@@ -79,7 +92,7 @@ def survey(
         pool_seconds=rates.pool_read if rates else _pool_seconds(host),
         upload_seconds=rates.upload if rates else None,
         contention=rates.contention if rates else 1.0,
-        fetches=experts.fetches[0].tolist() if rates else [0],
+        fetches=experts.fetch_shares(rates)[0].tolist() if rates else [0],
     )
     profile = Profile(shape=earlier.shape, setup=setup, usage=earlier.usage)
     return Survey(encode(profile), str(earlier.path) if earlier.path else None)
@@ -91,20 +104,24 @@ def _worth_predicting(now: int, most: int, per_layer: int) -> set[int]:
 
 
 def _pool(host: HostExperts, plan: Plan, part: int) -> Pool:
-    spec, store = plan.cores.pools[part], host.store
-    limit = read_bandwidth([store.region(part)], [spec]) or None
-    return Pool(node=spec.node, threads=len(spec.cpus), slice_bytes=store.layout.slice_bytes[part], limit=limit)
+    spec = plan.cores.pools[part]
+    slice_bytes = host.shape.mean_bytes * plan.cores.widths[part] // host.shape.inter
+    limit = read_bandwidth([host.store.region(part)], [spec]) or None
+    return Pool(node=spec.node, threads=len(spec.cpus), slice_bytes=slice_bytes, limit=limit)
 
 
 def _pool_seconds(host: HostExperts) -> float | None:
-    """For each expert of a token that misses them all."""
-    mailbox, top_k, laps = host.mailbox, host.shape.top_k, []
-    if host.store.count < top_k:
+    """For each expert, of mean size, of a token that misses them all."""
+    shape = host.shape
+    places = host.store.places[host.commonest_class]
+    if len(places) < shape.top_k:
         return None
-    mailbox.x[0], mailbox.weights[0] = 1, 1
-    for places in np.arange(_ROUNDS * top_k).reshape(_ROUNDS, top_k) % host.store.count:
-        mailbox.experts[0], started = places, time.perf_counter()
+    host.mailbox.x[0] = host.mailbox.weights[0] = 1
+    laps = []
+    for chosen in np.resize(places, (_ROUNDS, shape.top_k)):
+        host.mailbox.experts[0] = chosen
+        started = time.perf_counter()
         host.pools.submit(1)
         host.pools.wait()
         laps.append(time.perf_counter() - started)
-    return median(laps) / top_k
+    return median(laps) / shape.top_k * shape.mean_bytes / shape.classes[host.commonest_class].expert_bytes

@@ -13,12 +13,15 @@ from ktlite.experts.host import HostExperts
 from ktlite.experts.split import Rates
 
 _ROUNDS = 5
-_SHORT_TOKENS, _LONG_TOKENS, _MANY_TOKENS = 2, 16, 48
+_SHORT_TOKENS = 2
+_LONG_TOKENS = 16
+_MANY_TOKENS = 48
 
 
 def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
-    """Each round takes other experts, since the last ones are still in the CPU's cache."""
-    experts = itertools.cycle(np.flatnonzero(host.homes >= 0).tolist())
+    """For an expert of mean size. `staging` is slots for the host's commonest size class, which is what is timed."""
+    # Each round takes other experts, since the last ones are still in the CPU's cache.
+    experts = itertools.cycle(host.experts_of(host.commonest_class))
     top_k = host.shape.top_k
     distinct = _LONG_TOKENS * top_k
     host.mailbox.x[:_MANY_TOKENS] = np.random.default_rng(0).standard_normal((_MANY_TOKENS, host.shape.hidden))
@@ -40,9 +43,8 @@ def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
     trip = long - distinct * read
     busy = median(pool_seconds(_MANY_TOKENS, top_k) for _ in range(3))
     pair = max(busy - trip, busy / 2) / (_MANY_TOKENS * top_k)
-    upload = median(_elapsed(_start_uploads(host, experts, staging, len(staging))) for _ in range(_ROUNDS)) / len(
-        staging
-    )
+    laps = [_elapsed(_start_uploads(host, experts, staging, len(staging))) for _ in range(_ROUNDS)]
+    upload = median(laps) / len(staging)
 
     slowdowns = []
     for _ in range(_ROUNDS):
@@ -51,7 +53,8 @@ def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
         marks = _start_uploads(host, experts, staging, count)
         pool = pool_seconds(_LONG_TOKENS, distinct) / long
         slowdowns.append((pool + _elapsed(marks) / count / upload) / 2)
-    return Rates(upload, read, pair, float(np.clip(median(slowdowns), 1, 2)), device_read=_device_read(staging))
+    rates = Rates(upload, read, pair, float(np.clip(median(slowdowns), 1, 2)), device_read=_device_read(staging))
+    return rates.scaled(host.shape.mean_bytes / staging.shape[1])
 
 
 def _device_read(staging: Tensor) -> float:

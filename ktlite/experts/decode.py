@@ -19,9 +19,14 @@ _STATE_WORDS = 4
 
 class DecodeExperts:
     def __init__(self, host: HostExperts, slots: Slots, kernels: Kernels, shares: np.ndarray, doorbell: bool) -> None:
-        """`shares` says how many experts to fetch over PCIe, for each number of tokens and of misses."""
-        self._host, self._slots, self._kernels, self.doorbell = host, slots, kernels, doorbell
-        shape, mailbox, device = host.shape, host.mailbox, slots.table.device
+        """`shares` says how many experts to fetch over PCIe, for each size class and number of tokens and of misses."""
+        self._host = host
+        self._slots = slots
+        self._kernels = kernels
+        self.doorbell = doorbell
+        shape = host.shape
+        mailbox = host.mailbox
+        device = slots.table.device
         self._in_burst = False
 
         # Everything that the host wants to know of a step, in one piece: the doorbell's state, and the routing.
@@ -43,34 +48,41 @@ class DecodeExperts:
             answers=torch.from_numpy(mailbox.out),
             deadline_ms=_DEADLINE_MS,
         )
-        self._orders = torch.zeros(1 + len(slots.staging), dtype=torch.int32, device=device)
-        self._fetches = [Fetches(row, self._orders, slots.staging.start) for row in torch.tensor(shares, device=device)]
+        self._orders = torch.zeros(1 + slots.staging_count, dtype=torch.int32, device=device)
+        self._fetches = [
+            [Fetches(row, self._orders, own.staging.start) for row in rows]
+            for own, rows in zip(slots.classes, torch.tensor(shares, device=device), strict=True)
+        ]
         self._fetching = bool(shares.any())
         self._homes = torch.tensor(host.homes, device=device).view(shape.layers, -1)
-        self._regions = torch.tensor(host.regions, device=device)
+        self._regions = [torch.tensor(each, device=device) for each in host.regions]
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
         tokens = len(x)
         routing = Routing(self._experts[layer, :tokens], self._places[layer, :tokens], self._weights[:tokens])
         self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
-        self._x, self._routing, self._submitted = x, routing, False
+        self._x = x
+        self._routing = routing
+        self._size_class = self._host.shape.class_of_layer[layer]
+        self._submitted = False
         if self._slots.holds_all:
             return
-        places = self._kernels.post_misses(x, routing, self._homes[layer], self._fetches[tokens - 1], self._bell)
+        fetches = self._fetches[self._size_class][tokens - 1]
+        places = self._kernels.post_misses(x, routing, self._homes[layer], fetches, self._bell)
         self._routing = routing._replace(places=places)
         if not self.doorbell and self._bell.state[POSTED].item():
             self._host.pools.submit(tokens)
             self._submitted = True
 
     def finish(self, out: Tensor) -> None:
-        kernels, slots = self._kernels, self._slots
+        kernels = self._kernels
+        own = self._slots.classes[self._size_class]
         if self._fetching:
-            staging = slots.weights.memory[slots.staging.start :]
-            kernels.fetch_experts(self._host.memory, self._regions, self._orders, staging)
-        kernels.mix_experts(self._x, self._routing.places, self._routing.weights, slots.weights, out)
+            kernels.fetch_experts(self._host.memory, self._regions[self._size_class], self._orders, own.staging_memory)
+        kernels.mix_experts(self._x, self._routing.places, self._routing.weights, own.weights, out)
         if self._submitted:
             self._host.pools.wait()
-        if not slots.holds_all:
+        if not self._slots.holds_all:
             kernels.collect_answers(self._bell, out)
 
     def begin_burst(self) -> None:

@@ -10,21 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpu_experts.layout import ExpertLayout
+from cpu_experts.formats import Quantized
 from cpu_experts.pool.mailbox import Mailbox
 from cpu_experts.pool.pools import Pools
 from cpu_experts.store import ExpertStore
 from cpu_experts.tiers import Tier
 from cpu_experts.topology import PoolSpec
 from ktlite.checkpoint.progress import progress
-from ktlite.family.contract import ExpertShape
+from ktlite.experts import pinning
+from ktlite.family.experts import ExpertShape
 
 log = logging.getLogger(__name__)
 
-ExpertReader = Callable[[int, int], list[tuple[np.ndarray, np.ndarray]]]
+ExpertReader = Callable[[int, int], list[Quantized]]  # of a layer, and an expert's number in it
 
-_PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 _MOST_LOADERS = 32  # each holds an expert while it loads, and more would not make a disk faster
+_SMALL_PINNED_BYTES = 256 << 20  # the buffers through which steps' inputs and results pass
 
 
 class HostExperts:
@@ -43,68 +44,109 @@ class HostExperts:
     ) -> None:
         """The pools start now, and compile or load their kernels while the store is filled.
 
-        The `gpu_only` experts get no place in the store. They belong in the device's first slots, in this order.
+        The `gpu_only` experts get no place in the store.
         """
-        self.shape, self.tier, self._gpu_only = shape, tier, list(gpu_only)
-        self.pinned = self.mailbox_pinned = False  # a kernel may touch only what is pinned; `pinned` means both
-        self._stored = np.setdiff1d(np.arange(shape.count), self._gpu_only).tolist()
+        self.shape = shape
+        self.tier = tier
+        self.mailbox_pinned = False
+        self.store_pinned = False  # all of it, so that no upload blocks its caller
+        self.fetchable = False  # whether a kernel can read the store
+        self._class_of = np.repeat(shape.class_of_layer, shape.per_layer)
+        has_place = ~np.isin(np.arange(shape.count), gpu_only)
+        stored = [np.flatnonzero(has_place & (self._class_of == index)) for index in range(len(shape.classes))]
+        self._stored = np.concatenate(stored)  # the expert in each place
+        self.homes = np.full(shape.count, -1, np.int32)  # each expert's place, or -1
+        self.homes[self._stored] = np.arange(len(self._stored))
+
         with ExitStack() as resources:
-            layout = ExpertLayout(shape.hidden, widths, shape.limit)
-            self.store = ExpertStore(layout, len(self._stored), [spec.node for spec in specs], huge_pages)
+            nodes = [spec.node for spec in specs]
+            self.store = ExpertStore(shape.layouts(widths), [len(each) for each in stored], nodes, huge_pages)
             resources.callback(self.store.close)
             self.mailbox = Mailbox(shape.hidden, shape.top_k, len(specs), mailbox_tokens)
             resources.callback(self.mailbox.close)
             self.pools = Pools(self.store, self.mailbox, specs, tier, folder, in_process)
             resources.callback(self.pools.close)
             self._resources = resources.pop_all()
-        self.homes = np.full(shape.count, -1, np.int32)  # each expert's place in the store, or -1
-        self.homes[self._stored] = np.arange(len(self._stored))
         self.memory = torch.from_numpy(self.store.memory)
-        self.regions = list(zip(self.store.region_starts, layout.slice_bytes, strict=True))
+        # For each class and slice, (origin, size): the slice of place p lies at origin + p × size in `memory`.
+        self.regions = [
+            [
+                (self.store.start(index, part) - places.start * size, size)
+                for part, size in enumerate(layout.slice_bytes)
+            ]
+            for index, (layout, places) in enumerate(zip(self.store.layouts, self.store.places, strict=True))
+        ]
+
+    @property
+    def commonest_class(self) -> int:
+        """The size class with the most experts in the store. The machine's rates are measured on it."""
+        return int(np.argmax([len(places) for places in self.store.places]))
+
+    def experts_of(self, size_class: int) -> list[int]:
+        """Those that are in the store."""
+        return self._stored[self.store.places[size_class]].tolist()
 
     def fill(self, read_expert: ExpertReader, threads: int) -> None:
-        with progress("Loading experts", len(self._stored) * self.shape.expert_bytes) as advance:
-            self._load(self.store, self._stored, read_expert, threads, advance)
+        total = self.shape.bytes_of([len(places) for places in self.store.places])
+        with progress("Loading experts", total) as advance:
+            self._load(self.store, self._stored.tolist(), read_expert, threads, advance)
         if (share := self.store.misplaced_share()) > 0.01:
             log.warning(
                 "%.0f%% of the experts are not on their pool's NUMA node, and are read more slowly", 100 * share
             )
 
-    def fill_gpu_only(self, read_expert: ExpertReader, threads: int, slots: Tensor) -> None:
-        """A few at a time, through a small store that cuts them into slices."""
-        if not self._gpu_only:
+    def load_into_slots(self, experts: list[int], read_expert: ExpertReader, threads: int, slots: Tensor) -> None:
+        """Experts of one class that have no place here. A small store cuts them into slices on their way."""
+        if not experts:
             return
-        layout, batch = self.store.layout, min(threads, _MOST_LOADERS)
+        layout = self.store.layouts[self._class_of[experts[0]]]
+        at_once = min(threads, _MOST_LOADERS)
         with (
-            closing(ExpertStore(layout, batch, [None] * len(layout.widths), huge_pages=False)) as passage,
-            progress("Loading GPU-only experts", len(self._gpu_only) * layout.expert_bytes) as advance,
+            closing(ExpertStore([layout], [at_once], [None] * len(layout.widths), huge_pages=False)) as passage,
+            progress("Loading GPU-only experts", len(experts) * layout.expert_bytes) as advance,
         ):
-            for first in range(0, len(self._gpu_only), batch):
-                experts = self._gpu_only[first : first + batch]
-                self._load(passage, experts, read_expert, threads, advance)
-                for place in range(len(experts)):
+            for first in range(0, len(experts), at_once):
+                batch = experts[first : first + at_once]
+                self._load(passage, batch, read_expert, threads, advance)
+                for place in range(len(batch)):
                     for part, target in enumerate(slots[first + place].split(layout.slice_bytes)):
                         target.copy_(torch.from_numpy(passage.slice(place, part)))
 
-    def pin(self) -> None:
-        """Let the GPU reach the mailbox and the store directly, as far as the system allows."""
-        if refusal := self._register(self.mailbox.memory):
-            cost = "Decode will run without CUDA graphs, several times more slowly, and uploads will be slow too"
-        else:
-            self.mailbox_pinned = True
-            refusal = self._register(self.store.memory)
-            cost = "Decode will leave all misses to the pools, and long prompts' uploads will be several times slower"
-        self.pinned = not refusal
-        if refusal:
-            log.warning("Cannot pin the experts in memory (%s). %s. Raise `ulimit -l`, or free RAM.", refusal, cost)
+    def pin(self, cache_ram: int = 0) -> None:
+        """Let the GPU reach the mailbox and the store directly. The prefix cache will pin `cache_ram` more bytes."""
+        mailbox = self._resources.enter_context(closing(pinning.PinnedMemory(self.mailbox.memory)))
+        self.mailbox_pinned = mailbox.readable_by_kernels
+        if not self.mailbox_pinned:
+            log.warning(
+                "Cannot pin any memory (%s). Decode will run without CUDA graphs, several times more slowly, and "
+                "uploads will be slow too. Free some RAM.",
+                mailbox.refusal,
+            )
+            return
+        store = pinning.PinnedMemory(self.store.memory, headroom=cache_ram + _SMALL_PINNED_BYTES)
+        self._resources.callback(store.close)
+        self.store_pinned = not store.refusal
+        self.fetchable = store.readable_by_kernels
+        if store.refusal:
+            log.warning(
+                "Only %.0f%% of the experts could be pinned in memory (%s). Decode will leave all misses to the pools, "
+                "and the other experts' uploads will be several times slower. Free some RAM; WSL2 pins only about "
+                "half of what it is given.",
+                *(100 * store.size / self.store.memory.nbytes, store.refusal),
+            )
 
     def upload(self, expert: int, slot: Tensor) -> None:
-        """Queue the copy on the current stream."""
-        home, first = int(self.homes[expert]), 0
-        for start, size in self.regions:
-            source = start + home * size
-            slot[first : first + size].copy_(self.memory[source : source + size], non_blocking=True)
-            first += size
+        """Queue the copy on the current stream. What is not pinned is copied before this returns."""
+        home = int(self.homes[expert])
+        written = 0
+        for origin, size in self.regions[self._class_of[expert]]:
+            start = origin + home * size
+            end = start + size
+            while start < end:
+                count = min(end - start, pinning.PIECE_BYTES - start % pinning.PIECE_BYTES)
+                slot[written : written + count].copy_(self.memory[start : start + count], non_blocking=True)
+                start += count
+                written += count
 
     def close(self) -> None:
         self._resources.close()
@@ -117,29 +159,13 @@ class HostExperts:
         threads: int,
         advance: Callable[[int], None],
     ) -> None:
-        def load(place: int) -> None:
+        def load(place: int) -> int:
             store.write(place, *read_expert(*divmod(experts[place], self.shape.per_layer)))
+            return self.shape.classes[self._class_of[experts[place]]].expert_bytes
 
         workers = ThreadPoolExecutor(min(threads, _MOST_LOADERS), "loader")
         try:
-            for _ in workers.map(load, range(len(experts))):
-                advance(self.shape.expert_bytes)
+            for size in workers.map(load, range(len(experts))):
+                advance(size)
         finally:
             workers.shutdown(cancel_futures=True)
-
-    def _register(self, memory: np.ndarray) -> str | None:
-        """Returns CUDA's reason if it refuses."""
-        runtime, device = torch.cuda.cudart(), torch.cuda.current_device()
-
-        def register() -> int:
-            torch.cuda.set_device(device)
-            return runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE_AND_MAPPED)
-
-        # CUDA keeps a refusal as its thread's last error, for which torch would blame the next kernel.
-        with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(register).result()
-        if int(error):
-            return runtime.cudaGetErrorString(error)
-        self._resources.callback(runtime.cudaHostUnregister, memory.ctypes.data)
-        self._resources.callback(torch.cuda.synchronize, device)
-        return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ktlite.experts.decode import DecodeExperts
 from ktlite.experts.host import HostExperts
 from ktlite.experts.prefill import PrefillExperts, UploadRing
 from ktlite.experts.slots import Slots
-from ktlite.experts.split import Rates, fetch_shares, plan_layer
+from ktlite.experts.split import LayerPlan, Rates, fetch_shares, plan_layer
 from ktlite.family.transfer import Uploader
 
 # In prefill the host waits for the pools, but not for uploads: behind those it can queue the next layer's kernels.
@@ -32,25 +31,32 @@ class HybridExperts:
         doorbell: bool,
         dynamic: bool,
     ) -> None:
-        """`pcie_share` overrides the split that the rates call for."""
-        self.host, self.slots, self.rates = host, slots, rates
-        self._kernels, self._uploader, self._dynamic = kernels, uploader, dynamic
+        """`rates` are those of an expert of mean size. `pcie_share` overrides the split that they call for."""
+        self.host = host
+        self.slots = slots
+        self.rates = rates
+        self._kernels = kernels
+        self._uploader = uploader
+        self._pcie_share = pcie_share
+        self._dynamic = dynamic
         self.uses = self.hits = 0
         self.last_missed = np.zeros((0, 0, 0), bool)  # [layers, tokens, k], of the last decode step that was read
         self.on_step: Callable[[np.ndarray, np.ndarray], None] | None = None  # told the experts, and which missed
         self.on_drafting: Callable[[np.ndarray], None] | None = None  # told the experts, numbered through all layers
+
         shape = host.shape
-        self._main_layers = shape.layers - shape.draft_layers
+        self._main_layers = shape.main_layers
         self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
-        reachable = host.pinned or not slots.table.is_cuda  # a kernel can fetch only from pinned memory
-        self.fetches = fetch_shares(rates, pcie_share, FEW_TOKENS, shape.top_k, len(slots.staging) * reachable)
-        self.decode = DecodeExperts(host, slots, kernels, self.fetches, doorbell)
+        self._class_rates = [rates.scaled(each.expert_bytes / shape.mean_bytes) for each in shape.classes]
+        shares = np.stack([self.fetch_shares(each) for each in self._class_rates])
+        self.decode = DecodeExperts(host, slots, kernels, shares, doorbell)
         self._ring = UploadRing(host, slots)
-        # With nowhere to upload to, the mailbox has room for a whole chunk.
-        pool_pairs = host.mailbox.capacity * (1 if slots.staging else shape.top_k)
-        self._planner = partial(
-            plan_layer, rates=replace(rates, lead=_LAUNCH_S), forced_share=pcie_share, pool_capacity=pool_pairs
-        )
+
+    def fetch_shares(self, rates: Rates) -> np.ndarray:
+        """How many of a decode step's misses cross PCIe, for experts that move at these rates."""
+        can_fetch = self.host.fetchable or not self.slots.table.is_cuda
+        most = self.slots.staging_count if can_fetch else 0
+        return fetch_shares(rates, self._pcie_share, FEW_TOKENS, self.host.shape.top_k, most)
 
     def for_prefill(self, ages: np.ndarray) -> PrefillExperts:
         """`ages` counts, for each token, the tokens between it and its prompt's end."""
@@ -58,12 +64,13 @@ class HybridExperts:
         def warm(layer: int, experts: np.ndarray) -> None:
             self.slots.placement.warm(self._first_of_layer[layer] + experts, ages)
 
-        return PrefillExperts(self.host, self.slots, self._ring, self._kernels, self._uploader, self._planner, warm)
+        return PrefillExperts(self.host, self.slots, self._ring, self._kernels, self._uploader, self._plan_layer, warm)
 
     def observe(self, experts: np.ndarray, places: np.ndarray) -> None:
         """Learn from the routing, [layers, tokens, k], of a finished decode step."""
         layers = slice(self._main_layers)
-        used, missed = (self._first_of_layer + experts)[layers], places[layers] < 0
+        used = (self._first_of_layer + experts)[layers]
+        missed = places[layers] < 0
         self.last_missed = missed
         self.uses += used.size
         self.hits += used.size - int(np.count_nonzero(missed))
@@ -82,3 +89,10 @@ class HybridExperts:
         """This can take the host a millisecond, so the device should have a step queued."""
         if self._dynamic:
             self.slots.promote()
+
+    def _plan_layer(self, layer: int, counts: np.ndarray, is_resident: np.ndarray) -> LayerPlan:
+        shape = self.host.shape
+        rates = replace(self._class_rates[shape.class_of_layer[layer]], lead=_LAUNCH_S)
+        # With nowhere to upload to, the mailbox has room for a whole chunk.
+        pool_pairs = self.host.mailbox.capacity * (1 if self.slots.staging_count else shape.top_k)
+        return plan_layer(counts, is_resident, rates, self._pcie_share, pool_pairs)

@@ -1,9 +1,7 @@
 """Which experts deserve the device's slots. Plain numbers, no tensors."""
 
 import math
-from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +9,17 @@ import numpy as np
 from ktlite.config import Promotion
 
 
+class Quota(NamedTuple):
+    """The slots that the layers of one size class share."""
+
+    layers: Sequence[int]
+    slots: int
+    fixed: int = 0  # the first of the slots, which never change hands because their experts have no other home
+
+
 class Swap(NamedTuple):
-    slot: int
+    size_class: int
+    slot: int  # numbered within the class
     victim: int
     newcomer: int
 
@@ -25,27 +32,31 @@ class Placement:
     """
 
     def __init__(
-        self,
-        layers: int,
-        per_layer: int,
-        slots: int,
-        settings: Promotion,
-        usage: np.ndarray | None = None,
-        fixed: int = 0,
+        self, quotas: Sequence[Quota], per_layer: int, settings: Promotion, usage: np.ndarray | None = None
     ) -> None:
-        """`usage` is each expert's uses per token in earlier work. Without it the layers start with equal shares.
-
-        The first `fixed` slots never change hands, because their experts have no other home.
-        """
-        self._settings, self.fixed = settings, fixed
+        """`usage` is each expert's uses per token in earlier work. Without it the layers start with equal shares."""
+        self.quotas = quotas
+        self._settings = settings
         self._decay = 0.5 ** (1 / settings.half_life)
-        self.scores = np.zeros(layers * per_layer, np.float32)
+        class_of_layer = np.empty(sum(len(quota.layers) for quota in quotas), np.int32)
+        for size_class, quota in enumerate(quotas):
+            class_of_layer[list(quota.layers)] = size_class
+        self._class_of = np.repeat(class_of_layer, per_layer)
+        self.scores = np.zeros(len(self._class_of), np.float32)
         if usage is not None:
             self.scores[:] = usage.reshape(-1) * settings.half_life / math.log(2)
+
         best_first = np.lexsort((np.arange(len(self.scores)) % per_layer, -self.scores))
-        self.occupants = best_first[:slots].copy()
+        self.occupants: list[np.ndarray] = []  # of each class's slots
         self.slot_of = np.full(len(self.scores), -1, np.int32)
-        self.slot_of[self.occupants] = np.arange(slots)
+        for size_class, quota in enumerate(quotas):
+            self.occupants.append(best_first[self._class_of[best_first] == size_class][: quota.slots])
+            self.slot_of[self.occupants[-1]] = np.arange(quota.slots)
+
+    @property
+    def fixed_experts(self) -> list[list[int]]:
+        """Of each class, in the order of their slots."""
+        return [held[: quota.fixed].tolist() for held, quota in zip(self.occupants, self.quotas, strict=True)]
 
     def observe(self, used: np.ndarray) -> None:
         """One decode step's experts, with repeats."""
@@ -61,90 +72,44 @@ class Placement:
         recent = ages < 4 * self._settings.half_life
         np.add.at(self.scores, used[recent], (self._decay ** ages[recent, None]).astype(np.float32))
 
-    def swap(self, busy: Collection[int] = ()) -> list[Swap]:
-        """Trade the worst residents for the best outsiders. Slots still being filled count against the limit."""
-        outside, movable = len(self.scores) - len(self.occupants), len(self.occupants) - self.fixed
-        limit = min(self._settings.uploads_per_step - len(busy), movable - len(busy), outside)
+    def swap(self, arriving: Collection[int] = ()) -> list[Swap]:
+        """Trade the worst residents for the best outsiders of their class.
+
+        The experts that are still `arriving` in their slots stay, and count against the limit on uploads.
+        """
+        limit = self._settings.uploads_per_step - len(arriving)
+        offers = [swap for size_class in range(len(self.quotas)) for swap in self._offers(size_class, limit, arriving)]
+        swaps = sorted(offers, key=lambda swap: self.scores[swap.victim] - self.scores[swap.newcomer])[:limit]
+        for size_class, slot, victim, newcomer in swaps:
+            self.slot_of[victim] = -1
+            self.slot_of[newcomer] = slot
+            self.occupants[size_class][slot] = newcomer
+        return swaps
+
+    def _offers(self, size_class: int, limit: int, arriving: Collection[int]) -> list[Swap]:
+        """The best swaps within one class, up to `limit`."""
+        occupants = self.occupants[size_class]
+        fixed = self.quotas[size_class].fixed
+        busy = [self.slot_of[expert] for expert in arriving if self._class_of[expert] == size_class]
+        limit = min(limit, len(occupants) - fixed - len(busy))
         if limit <= 0:
             return []
-        held = self.scores[self.occupants]
-        held[: self.fixed] = held[list(busy)] = np.inf
-        bar = held.min() + self._settings.margin
-        candidates = np.flatnonzero((self.scores > bar) & (self.slot_of < 0))
-        newcomers = candidates[np.argsort(-self.scores[candidates], kind="stable")[:limit]]
+        held = self.scores[occupants]
+        held[:fixed] = held[busy] = np.inf
+        margin = self._settings.margin
+        outsiders = np.flatnonzero((self.scores > held.min() + margin) & (self.slot_of < 0))
+        outsiders = outsiders[self._class_of[outsiders] == size_class]
+        if not len(outsiders):
+            return []
+        newcomers = outsiders[np.argsort(-self.scores[outsiders], kind="stable")[:limit]]
         weakest = np.argpartition(held, limit - 1)[:limit]
-        swaps = [
-            Swap(int(slot), int(self.occupants[slot]), int(newcomer))
+        return [
+            Swap(size_class, int(slot), int(occupants[slot]), int(newcomer))
             for slot, newcomer in zip(weakest[np.argsort(held[weakest])], newcomers, strict=False)
-            if self.scores[newcomer] > held[slot] + self._settings.margin
+            if self.scores[newcomer] > held[slot] + margin
         ]
-        for slot, victim, newcomer in swaps:
-            self.slot_of[victim], self.slot_of[newcomer], self.occupants[slot] = -1, slot, newcomer
-        return swaps
 
 
 def with_draft_layers(usage: np.ndarray, layers: int) -> np.ndarray:
     """A profile does not count a draft head's layers, so they start with as many slots as the average layer."""
     return np.vstack([usage, *[np.sort(usage).mean(0)] * layers])
-
-
-@dataclass(frozen=True)
-class Replay:
-    hits: np.ndarray  # [steps, layers]: the share of each layer's choices that were resident
-    choices: np.ndarray  # [steps]: how many each layer made
-    uploads: np.ndarray  # [steps]: how many were decided while each step ran
-
-    @property
-    def hit_rate(self) -> float:
-        return float(np.average(self.hits.mean(1), weights=self.choices))
-
-    @property
-    def uploads_per_step(self) -> float:
-        return float(self.uploads.mean())
-
-
-def replay(
-    trace: np.ndarray | Sequence[np.ndarray],
-    slots: int,
-    settings: Promotion,
-    usage: np.ndarray,
-    *,
-    drafting: Sequence[np.ndarray] = (),
-    dynamic: bool = True,
-    fixed: int = 0,
-    copies_per_step: float = math.inf,
-) -> Replay:
-    """What the engine would make of a `trace` of steps [layers, choices], starting from `usage` [layers, experts].
-
-    A draft head's layers come last in `usage`, and `drafting` has its experts before each step, numbered through all
-    layers. The engine sees step n's routing while step n + 1 runs. A victim is gone from n + 2, and its slot serves the
-    newcomer from n + 3, or from n + 2 if a draft pass comes before that and gives the copy time. Copies beyond
-    `copies_per_step` wait for their turn, with their slots empty.
-    """
-    layers, per_layer = usage.shape
-    placement = Placement(layers, per_layer, slots, settings, usage, fixed)
-    resident = placement.slot_of >= 0
-    first_of_layer = per_layer * np.arange(len(trace[0]))[:, None]
-    hits, uploads = np.zeros((len(trace), len(first_of_layer))), np.zeros(len(trace), np.int32)
-    copying = deque[Swap]()
-    room = 0.0  # for copies in this step
-
-    def finish_copies() -> None:
-        nonlocal room
-        while copying and room >= 1:
-            resident[copying.popleft().newcomer], room = True, room - 1
-
-    for step, experts in enumerate(trace):
-        room = copies_per_step + (room if room < 1 else 0)  # a copy under way goes on, but idle time is lost
-        if drafting and len(drafting[step]):
-            placement.count(drafting[step])
-            finish_copies()
-        decided = placement.swap([swap.slot for swap in copying]) if dynamic and step else []
-        used = first_of_layer + experts
-        hits[step] = resident[used].mean(1)
-        finish_copies()
-        resident[[swap.victim for swap in decided]] = False
-        copying.extend(decided)
-        placement.observe(used.reshape(-1))
-        uploads[step] = len(decided)
-    return Replay(hits, np.array([experts.shape[1] for experts in trace]), uploads)

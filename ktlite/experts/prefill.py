@@ -11,40 +11,43 @@ from gpu_attention.experts.products import pair_blocks
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
 from ktlite.experts.host import HostExperts
-from ktlite.experts.slots import Slots
+from ktlite.experts.slots import ClassSlots, Slots
 from ktlite.experts.split import LayerPlan
 from ktlite.family.batch import Batch
 from ktlite.family.transfer import Download, Uploader
 
-Planner = Callable[[np.ndarray, np.ndarray], LayerPlan]  # of each expert's count, and whether it is resident
+Planner = Callable[[int, np.ndarray, np.ndarray], LayerPlan]  # of a layer, its experts' counts, and which are resident
 Observer = Callable[[int, np.ndarray], None]  # of a layer and its experts [T, k]
 
 
 class UploadRing:
-    """The staging slots in two halves: a group of experts is copied into one while the other is computed from."""
+    """The staging slots in two halves: a group of experts is copied into one while the other is computed from.
+
+    The halves lie elsewhere for each size class. That is safe, since a layer releases a half before it first uses it.
+    """
 
     def __init__(self, host: HostExperts, slots: Slots) -> None:
-        self._host, self._slots = host, slots
+        self._host = host
         self._streams = torch.get_device_module(slots.table.device)
         self._copying = self._streams.Stream()
-        self.group_size = max(len(slots.staging) // 2, 1)
+        self.group_size = max(slots.staging_count // 2, 1)
         self._free = [self._streams.Event() for _ in range(2)]
         self._filled = [self._streams.Event() for _ in range(2)]
 
-    def slots(self, count: int) -> np.ndarray:
+    def slots(self, own: ClassSlots, count: int) -> np.ndarray:
         """Where the first `count` uploads of a layer go."""
-        return self._slots.staging.start + np.arange(count) % (2 * self.group_size)
+        return own.staging.start + np.arange(count) % (2 * self.group_size)
 
     def release(self, group: int) -> None:
         """The group's half may be overwritten once the work queued so far is done."""
         self._free[group % 2].record()
 
-    def upload(self, group: int, experts: np.ndarray) -> None:
-        first = self._slots.staging.start + group % 2 * self.group_size
+    def upload(self, own: ClassSlots, group: int, experts: np.ndarray) -> None:
+        first = own.staging.start + group % 2 * self.group_size
         with self._streams.stream(self._copying):
             self._free[group % 2].wait()
             for slot, expert in enumerate(experts.tolist(), first):
-                self._host.upload(expert, self._slots.weights.memory[slot])
+                self._host.upload(expert, own.weights.memory[slot])
             self._filled[group % 2].record()
 
     def await_upload(self, group: int) -> None:
@@ -52,9 +55,10 @@ class UploadRing:
 
 
 @dataclass(frozen=True)
-class _Work:
+class _LayerWork:
     """One layer's, between `start` and `finish`."""
 
+    slots: ClassSlots
     x: Tensor
     weights: Tensor
     experts: np.ndarray  # [T, k]
@@ -76,11 +80,18 @@ class PrefillExperts:
         planner: Planner,
         observer: Observer,
     ) -> None:
-        self._host, self._slots, self._ring, self._kernels, self._uploader = host, slots, ring, kernels, uploader
-        self._planner, self._observer = planner, observer
+        self._host = host
+        self._slots = slots
+        self._ring = ring
+        self._kernels = kernels
+        self._uploader = uploader
+        self._planner = planner
+        self._observer = observer
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
-        shape, ring = self._host.shape, self._ring
+        shape = self._host.shape
+        ring = self._ring
+        own = self._slots.of_layer(layer)
         choices = torch.empty(3, len(x), shape.top_k, dtype=torch.int32, device=x.device)
         routing = Routing(choices[0], choices[1], choices[2].view(torch.float32))
         self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
@@ -90,17 +101,17 @@ class PrefillExperts:
         slot_of = np.full(shape.per_layer, -1, np.int32)
         slot_of[experts[places >= 0]] = places[places >= 0]
         counts = np.bincount(experts.reshape(-1), minlength=shape.per_layer)
-        plan = self._planner(counts, slot_of >= 0)
-        slot_of[plan.uploaded] = ring.slots(len(plan.uploaded))
+        plan = self._planner(layer, counts, slot_of >= 0)
+        slot_of[plan.uploaded] = ring.slots(own, len(plan.uploaded))
 
         uploads = layer * shape.per_layer + plan.uploaded
         groups = [uploads[first : first + ring.group_size] for first in range(0, len(uploads), ring.group_size)]
         for group, members in enumerate(groups[:2]):
             ring.release(group)
-            ring.upload(group, members)
+            ring.upload(own, group, members)
         cold = np.where(slot_of[experts] < 0, self._host.homes[layer * shape.per_layer + experts], -1)
         pooled_tokens = self._submit(x, cold, weights.view(np.float32)) if len(plan.pooled) else None
-        self._work = _Work(x, routing.weights.clone(), experts, counts, slot_of, plan, groups, pooled_tokens)
+        self._work = _LayerWork(own, x, routing.weights.clone(), experts, counts, slot_of, plan, groups, pooled_tokens)
         self._observer(layer, experts)
 
     def finish(self, out: Tensor) -> None:
@@ -115,15 +126,19 @@ class PrefillExperts:
 
     def _submit(self, x: Tensor, cold: np.ndarray, weights: np.ndarray) -> Tensor:
         """Send the pools those tokens that have a cold expert."""
-        mailbox, tokens = self._host.mailbox, np.flatnonzero((cold >= 0).any(1))
+        mailbox = self._host.mailbox
+        tokens = np.flatnonzero((cold >= 0).any(1))
         on_device = self._uploader.integers(tokens)
-        mailbox.experts[: len(tokens)], mailbox.weights[: len(tokens)] = cold[tokens], weights[tokens]
+        mailbox.experts[: len(tokens)] = cold[tokens]
+        mailbox.weights[: len(tokens)] = weights[tokens]
         torch.from_numpy(mailbox.x[: len(tokens)]).copy_(x.index_select(0, on_device).float())
         self._host.pools.submit(len(tokens))
         return on_device
 
-    def _compute_on_device(self, work: _Work, out: Tensor) -> None:
-        ring, uploader, resident = self._ring, self._uploader, work.plan.resident
+    def _compute_on_device(self, work: _LayerWork, out: Tensor) -> None:
+        ring = self._ring
+        uploader = self._uploader
+        resident = work.plan.resident
         order = np.concatenate([resident, work.plan.uploaded])
         rank = np.full(len(work.counts), len(order), np.int16)
         rank[order] = np.arange(len(order))
@@ -140,8 +155,8 @@ class PrefillExperts:
             if group >= 0:
                 ring.await_upload(group)
             if len(chosen):
-                self._kernels.grouped_experts(work.x, chosen, blocks, work.weights, self._slots.weights, outputs)
+                self._kernels.grouped_experts(work.x, chosen, blocks, work.weights, work.slots.weights, outputs)
             if 0 <= group < len(work.groups) - 2:
                 ring.release(group)
-                ring.upload(group + 2, work.groups[group + 2])
+                ring.upload(work.slots, group + 2, work.groups[group + 2])
         self._kernels.sum_pairs(outputs, uploader.integers(pair_ranks < len(order)), out)

@@ -1,6 +1,6 @@
 """Sharing a layer's missed experts between the pools and PCIe. Pure functions of counts and measured rates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,12 @@ class Rates:
     contention: float = 1.0  # how many times slower both get while they share the host's memory
     lead: float = 0.0  # how much sooner than the uploads the pools should end
     device_read: float = 0.0  # the GPU, on an expert in its own memory
+
+    def scaled(self, size: float) -> "Rates":
+        """For an expert of `size` times the bytes. Its arithmetic stays the same."""
+        return replace(
+            self, upload=size * self.upload, pool_read=size * self.pool_read, device_read=size * self.device_read
+        )
 
     def together(self, upload: np.ndarray, pool: np.ndarray) -> np.ndarray:
         """When both are done, from the times that each would take alone."""

@@ -5,7 +5,9 @@ or more. So these functions use as few as they can.
 """
 
 import logging
+from collections.abc import Mapping
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,8 +32,11 @@ _MOST_TOKENS = 128  # beyond these, expanding a matrix for torch's product pays
 _BITS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}
 
 
-def with_cpu_kernels(kernels: Kernels, local: LocalExperts) -> Kernels:
-    dense = _Dense(local.crew)
+LocalByFormats = Mapping[tuple[Any, ...], LocalExperts]  # what computes from the slots of each size class
+
+
+def with_cpu_kernels(kernels: Kernels, crew: Crew, local: LocalByFormats) -> Kernels:
+    dense = _Dense(crew)
     return kernels.replacing(
         linear=dense.linear,
         gated_linear=dense.gated_linear,
@@ -49,7 +54,8 @@ class _Dense:
         self._warn_once = cache(log.warning)
 
     def linear(self, x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
-        inputs, values = _floats(x), matrix.values
+        inputs = _floats(x)
+        values = matrix.values
         if len(inputs) > _MOST_TOKENS:
             return linear_twin(x, matrix, dtype, groups)
         if values.dtype not in _BITS or values.shape[1] % STEP:
@@ -82,7 +88,8 @@ def _add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """The norm stays float32 whatever `dtype` is: every kernel that reads it would only widen it again."""
     inputs = residual.numpy(), _floats(update), float(multiplier), weight.numpy(), float(eps)
-    total, normed = np.empty_like(inputs[0]), np.empty_like(inputs[0])
+    total = np.empty_like(inputs[0])
+    normed = np.empty_like(inputs[0])
     tokenwise.add_rms_norm(*inputs, total, normed)
     return torch.from_numpy(total), torch.from_numpy(normed)
 
@@ -96,19 +103,20 @@ def _route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: 
 
 
 def _mix_experts(
-    local: LocalExperts, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+    local: LocalByFormats, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> None:
     if len(slots.memory):
         sums = out.numpy()
-        sums += local.compute(_floats(x), places.numpy(), weights.numpy())
+        sums += local[slots.formats].compute(_floats(x), places.numpy(), weights.numpy())
 
 
 def _grouped_experts(
-    local: LocalExperts, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+    local: LocalByFormats, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> None:
     places = np.repeat(blocks.numpy()[:, :1], blocks.numpy()[:, 2], 0)
-    inputs, shares = x[pairs // weights.shape[1]], weights.view(-1, 1)[pairs]
-    out[pairs] = _tensor(local.compute(_floats(inputs), places, shares.numpy()), out.dtype)
+    inputs = x[pairs // weights.shape[1]]
+    shares = weights.view(-1, 1)[pairs]
+    out[pairs] = _tensor(local[slots.formats].compute(_floats(inputs), places, shares.numpy()), out.dtype)
 
 
 def _floats(tensor: Tensor) -> np.ndarray:

@@ -1,16 +1,16 @@
 """What the engine asks of a model family. Its `model` module has `describe(checkpoint, speculate)`."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from cpu_experts.formats import Quantized
 from gpu_attention.kernels import Kernels
 from ktlite.errors import ConfigError
 from ktlite.family.batch import Batch
+from ktlite.family.experts import ExpertShape
 from ktlite.family.state import State, StateLayout
 from ktlite.family.weights import WeightReader
 
@@ -23,27 +23,6 @@ class Numerics(NamedTuple):
 
 
 PRECISIONS = {"fast": Numerics(torch.bfloat16, True), "reference": Numerics(torch.float32, False)}
-
-
-@dataclass(frozen=True)
-class ExpertShape:
-    layers: int
-    per_layer: int
-    top_k: int
-    hidden: int
-    inter: int
-    limit: float  # SwiGLU's clamp, or infinity
-    table_layers: int = 0  # the first of the layers, which route by a table on the token id
-    draft_layers: int = 0  # the last of the layers, which belong to a draft head
-
-    @property
-    def count(self) -> int:
-        return self.layers * self.per_layer
-
-    @property
-    def expert_bytes(self) -> int:
-        """Three matrices of 4-bit codes, with a byte of scale for each 32."""
-        return 3 * self.hidden * self.inter * 17 // 32
 
 
 class Footprint(NamedTuple):
@@ -100,13 +79,13 @@ class Architecture(Protocol):
     max_positions: int
     experts: ExpertShape
     draft_head: str | None  # the kind that will be loaded
-    notices: tuple[str, ...]  # what the user should know about how it is run
+    conversion: str  # a sentence about the weights that are not used as stored; empty if all are
 
     def state_layout(self, numerics: Numerics) -> StateLayout: ...
 
     def footprint(self, numerics: Numerics) -> Footprint: ...
 
-    def read_expert(self, layer: int, expert: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """MXFP4 codes and scales of the gate, up and down matrices. Many threads call this at once."""
+    def read_expert(self, layer: int, expert: int) -> list[Quantized]:
+        """The gate, up and down matrices, in the formats that `experts` gives the layer. Called by many threads."""
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model: ...

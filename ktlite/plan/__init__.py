@@ -8,7 +8,8 @@ from cpu_experts.tiers import Tier
 from gpu_attention.tokens import FEW_TOKENS
 from ktlite.config import Config
 from ktlite.errors import ConfigError
-from ktlite.family.contract import Architecture, ExpertShape, Numerics
+from ktlite.family.contract import Architecture, Numerics
+from ktlite.family.experts import ExpertShape
 from ktlite.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
 from ktlite.plan.host import HostPlan, HostSizes
@@ -32,34 +33,46 @@ class Plan:
 
 def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: Machine) -> Plan:
     """Settings that are given are met, or refused with a value that would work."""
-    tier, cores = choose_tier(config, machine), choose_cores(config, machine, model.experts)
+    tier = choose_tier(config, machine)
+    cores = choose_cores(config, machine, model.experts)
     host_sizes = HostSizes(model.experts, config, machine, cores, _MAILBOX_TOKENS)
     device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None)
     if machine.gpu:
         try:
-            device = plan_device(device_sizes, config, machine.gpu.memory, least_hot=host_sizes.without_room())
+            device = plan_device(device_sizes, config, machine.gpu.memory, host_sizes.without_room())
         except ConfigError as error:
-            raise ConfigError(f"{error} {host_sizes.cache_remedy()}".rstrip()) from None
-        host, mailbox_tokens = host_sizes.plan(), _MAILBOX_TOKENS
+            raise ConfigError(_sentences(host_sizes.why_short(), str(error), host_sizes.cache_remedy())) from None
+        host = host_sizes.plan()
+        mailbox_tokens = _MAILBOX_TOKENS
     else:
         if config.gpu_experts == "auto":
             config = replace(config, gpu_experts=_hot_without_gpu(model.experts, machine, cores))
-        hot = device_sizes.slots(int(config.gpu_experts))[0]
-        device = plan_device(device_sizes, config, host_sizes.left_for_cpu_device(hot), least_hot=0)
-        host, mailbox_tokens = host_sizes.plan(cpu_device=device.total), max(device.chunk, FEW_TOKENS)
+        budget = host_sizes.left_for_cpu_device(model.experts.bytes_of(device_sizes.slots(int(config.gpu_experts)).hot))
+        try:
+            device = plan_device(device_sizes, config, budget, gpu_only=[0] * len(model.experts.classes))
+        except ConfigError as error:
+            raise ConfigError(_sentences(host_sizes.cgroup_note(), str(error))) from None
+        host = host_sizes.plan(cpu_device=device.total)
+        mailbox_tokens = max(device.chunk, FEW_TOKENS)
 
-    notices = [*model.notices, *cores.notices]
+    notices = [model.conversion] if model.conversion else []
+    notices += cores.notices
     if machine.tiers == (Tier.PORTABLE,):
         notices.append("This CPU has no AVX2, so the pools use the portable kernels, which are several times slower.")
     if host.gpu_only:
-        notices.append(
+        short = (
             f"RAM is short, so {host.gpu_only} experts have no copy in it. They keep their slots for good, "
             f"which leaves {device.hot_slots - host.gpu_only} slots to follow the routing."
         )
+        notices.append(_sentences(short, host_sizes.why_short()))
     return Plan(device, host, cores, tier, mailbox_tokens, tuple(notices))
+
+
+def _sentences(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def _hot_without_gpu(shape: ExpertShape, machine: Machine, cores: Cores) -> int:
     """All or none. The scheduler's threads are as fast as a single pool's, and spare each layer a round trip."""
-    small = shape.count * shape.expert_bytes <= _SPARE_RAM_SHARE * machine.topology.available_memory
+    small = shape.total_bytes <= _SPARE_RAM_SHARE * machine.topology.available_memory
     return shape.per_layer if small and len(cores.pools) == 1 else 0

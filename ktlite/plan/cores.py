@@ -1,19 +1,20 @@
 """The pools that a config means on a machine: their nodes, cores, kernels and slices."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from cpu_experts.layout import BLOCK, split_width
+from cpu_experts.layout import split_width
 from cpu_experts.tiers import Tier
 from cpu_experts.topology import Node, PoolSpec, Topology, parse_cpu_list, plan_cpus
 from ktlite.config import Config, Pool
 from ktlite.errors import ConfigError
-from ktlite.family.contract import ExpertShape
+from ktlite.family.experts import ExpertShape
 from ktlite.plan.machine import Machine
 
-NODE_FILL = 0.95  # the most of a node's memory that experts may take
+NODE_FILL = 0.95  # the most of a node's free memory that experts may take
 
 _GPU_TILE = 128
 _RESERVED_CORES = 2  # the scheduler spins while it waits for the GPU, and the server streams
@@ -43,16 +44,17 @@ def choose_tier(config: Config, machine: Machine) -> Tier:
 
 def choose_cores(config: Config, machine: Machine, shape: ExpertShape) -> Cores:
     """Without a GPU the scheduler and the pools mostly take turns, so they share all cores."""
-    topology, near = machine.topology, machine.gpu.node if machine.gpu else None
+    topology = machine.topology
+    near = machine.gpu.node if machine.gpu else None
     try:
         pools = plan_cpus(topology, config.cpu_threads, _RESERVED_CORES if machine.gpu else 0, near).pools
         if config.pools:
             pools = _configured(config.pools, topology, usual={cpu for pool in pools for cpu in pool.cpus})
             shares = _configured_shares(config.pools, pools)
         else:
-            pools = pools[: shape.inter // BLOCK]
+            pools = pools[: shape.inter // shape.slice_unit]
             shares = _automatic_shares(pools, topology, shape)
-        widths = _widths(shape.inter, shares, coarse=machine.gpu is not None)
+        widths = _widths(shape, shares, has_gpu=machine.gpu is not None)
     except ValueError as error:
         raise ConfigError(f"Cannot lay out the expert pools: {error}.") from error
     return Cores(pools, widths, _spare(pools, topology, near), tuple(_notices(config, pools, topology)))
@@ -64,19 +66,20 @@ def format_cpu_list(cpus: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _widths(inter: int, shares: Sequence[float], coarse: bool) -> tuple[int, ...]:
+def _widths(shape: ExpertShape, shares: Sequence[float], has_gpu: bool) -> tuple[int, ...]:
     """The GPU's products are much faster on slices of whole tiles, which is worth a little imbalance among pools."""
-    blocks = _GPU_TILE // BLOCK
-    if coarse and inter % _GPU_TILE == 0 and inter >= 2 * _GPU_TILE * len(shares):
-        return tuple(blocks * width for width in split_width(inter // blocks, shares))
-    return split_width(inter, shares)
+    tile = math.lcm(_GPU_TILE, shape.slice_unit)
+    if has_gpu and shape.inter % tile == 0 and shape.inter >= 2 * tile * len(shares):
+        return split_width(shape.inter, shares, tile)
+    return split_width(shape.inter, shares, shape.slice_unit)
 
 
 def _automatic_shares(pools: Sequence[PoolSpec], topology: Topology, shape: ExpertShape) -> list[float]:
-    """By threads, unless a node is then too small for its slices."""
-    memory = {node.id: node.memory for node in topology.nodes}
-    threads, sizes = [float(len(pool.cpus)) for pool in pools], [float(memory.get(pool.node, 1)) for pool in pools]
-    per_thread = shape.count * shape.expert_bytes / sum(threads)
+    """By threads, unless a node then has too little free memory for its slices."""
+    available = {node.id: node.available for node in topology.nodes}
+    threads = [float(len(pool.cpus)) for pool in pools]
+    sizes = [float(max(available.get(pool.node, 0), 1)) for pool in pools]
+    per_thread = shape.total_bytes / sum(threads)
     fits = all(count * per_thread <= NODE_FILL * size for count, size in zip(threads, sizes, strict=True))
     return threads if fits or len(pools) == 1 else sizes
 
@@ -110,7 +113,8 @@ def _configured(asked: Sequence[Pool], topology: Topology, usual: set[int]) -> t
 
 
 def _named_cpus(text: str, topology: Topology) -> tuple[int, ...]:
-    named, allowed = parse_cpu_list(text), {cpu for node in topology.nodes for cpu in _cpus_of(node)}
+    named = parse_cpu_list(text)
+    allowed = {cpu for node in topology.nodes for cpu in _cpus_of(node)}
     if missing := set(named) - allowed:
         raise ValueError(f"this process may use the cores {format_cpu_list(allowed)}, not {format_cpu_list(missing)}")
     return named

@@ -1,7 +1,8 @@
 """The device's memory: the context, the prefill chunk and the hot experts share what the dense weights leave."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpu_attention.tokens import PAGE_TOKENS, pages_for
 from ktlite.config import Config
@@ -13,11 +14,15 @@ TILE_TOKENS = 2048
 SHORT_TOKENS = 2048  # a prompt with no more than this left to compute runs beside a long one, not behind it
 
 _STAGING_SLOTS = 16
-_LONGEST_CHUNK, _SHORTEST_CHUNK = 32768, 512
-_USUAL_CONTEXT, _SHORTEST_CONTEXT = 131072, 4096
+_SHORTEST_CHUNK = 512
+_LONGEST_CHUNK = 32768
+_SHORTEST_CONTEXT = 4096
+_USUAL_CONTEXT = 131072
+_MAPPED_BYTES_A_BYTE = 512  # the GPU's page tables take 2 MiB for each GiB of pinned host memory
 _GPU_RESERVE = 600 << 20  # the graphs' and the indexer's scratch, logits, and the allocator's waste
 # Shares of the free memory that the automatic choices may take from the hot experts.
-_CONTEXT_SHARE, _CHUNK_SHARE = 0.05, 0.15
+_CONTEXT_SHARE = 0.05
+_CHUNK_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class MemoryPlan:
     budget: int
     gpu_experts: int
     most_gpu_experts: int  # that fit beside this context, with the shortest chunk that the config allows
-    hot_slots: int
+    class_slots: tuple[int, ...]  # the hot slots of each size class
     staging_slots: int
     max_model_len: int
     pages: int  # with the one for padding
@@ -34,8 +39,17 @@ class MemoryPlan:
     parts: dict[str, int]  # bytes
 
     @property
+    def hot_slots(self) -> int:
+        return sum(self.class_slots)
+
+    @property
     def total(self) -> int:
         return sum(self.parts.values())
+
+
+class SlotCounts(NamedTuple):
+    hot: tuple[int, ...]  # of each size class
+    staging: int
 
 
 @dataclass(frozen=True)
@@ -49,8 +63,11 @@ class DeviceSizes:
     """The bytes that each choice takes."""
 
     def __init__(self, model: Architecture, numerics: Numerics, config: Config, on_gpu: bool) -> None:
-        self.shape, self.max_positions, self.on_gpu = model.experts, model.max_positions, on_gpu
-        layout, self._footprint = model.state_layout(numerics), model.footprint(numerics)
+        self.shape = model.experts
+        self.max_positions = model.max_positions
+        self.on_gpu = on_gpu
+        self._footprint = model.footprint(numerics)
+        layout = model.state_layout(numerics)
         self.page_bytes = layout.page_bytes
         self.snapshots = 16 + 2 * config.max_num_seqs if layout.snapshot_bytes and config.prefix_cache else 0
         self._windows = (config.max_num_seqs + 1) * layout.lane_bytes + self.snapshots * layout.snapshot_bytes
@@ -60,23 +77,35 @@ class DeviceSizes:
     def parts(self, choice: Choice, extra_pages: int = 0) -> dict[str, int]:
         return {
             "dense weights": self._footprint.weights,
-            "hot experts": sum(self.slots(choice.experts)) * self.shape.expert_bytes,
+            "hot experts": self.shape.slot_bytes(*self.slots(choice.experts)),
             "cache": (1 + pages_for(choice.context) + extra_pages) * self.page_bytes,
             "windows and snapshots": self._windows,
             "prefill": self._scratch(_usable_chunk(choice)),
-            "CUDA itself": CUDA_RUNTIME * self.on_gpu,
-            "reserve": _GPU_RESERVE * self.on_gpu,
+            "page tables": self.shape.total_bytes // _MAPPED_BYTES_A_BYTE if self.on_gpu else 0,
+            "CUDA itself": CUDA_RUNTIME if self.on_gpu else 0,
+            "reserve": _GPU_RESERVE if self.on_gpu else 0,
         }
 
     def total(self, choice: Choice) -> int:
         return sum(self.parts(choice).values())
 
-    def slots(self, per_layer: int) -> tuple[int, int]:
-        """Hot and staging. The staging slots count among those asked for, unless they would be a large part."""
-        slots = per_layer * self.shape.layers
-        if slots == self.shape.count or not self._uploads:
-            return slots, 0
-        return (slots - _STAGING_SLOTS if slots >= 8 * _STAGING_SLOTS else slots), _STAGING_SLOTS
+    def slots(self, per_layer: int) -> SlotCounts:
+        """Each size class gets that many for each of its layers."""
+        hot = [per_layer * len(each.layers) for each in self.shape.classes]
+        if per_layer == self.shape.per_layer or not self._uploads:
+            return SlotCounts(tuple(hot), 0)
+        # The staging slots count among those asked for, unless they would be a large part.
+        if max(hot) >= 8 * _STAGING_SLOTS:
+            hot[hot.index(max(hot))] -= _STAGING_SLOTS
+        return SlotCounts(tuple(hot), _STAGING_SLOTS)
+
+    def fewest_experts(self, gpu_only: Sequence[int]) -> int:
+        """The slots for each layer from which on so many experts of each class have one."""
+
+        def too_few(count: int) -> bool:
+            return any(hot < needed for hot, needed in zip(self.slots(count).hot, gpu_only, strict=True))
+
+        return 1 + max(filter(too_few, range(self.shape.per_layer)), default=-1)
 
     def most_experts(self, choice: Choice, limit: float) -> int | None:
         return self._last_fit(range(self.shape.per_layer + 1), lambda count: replace(choice, experts=count), limit)
@@ -98,12 +127,12 @@ class DeviceSizes:
         return lasting + chunk * self._pairs_of_token + min(chunk, TILE_TOKENS) * self._footprint.per_tile_token
 
 
-def plan_device(sizes: DeviceSizes, config: Config, budget: int, least_hot: int) -> MemoryPlan:
-    """`least_hot` experts have no room in RAM, and need a slot."""
-    needed = next(count for count in range(sizes.shape.per_layer + 1) if sizes.slots(count)[0] >= least_hot)
+def plan_device(sizes: DeviceSizes, config: Config, budget: int, gpu_only: Sequence[int]) -> MemoryPlan:
+    """So many experts of each class, `gpu_only`, have no room in RAM, and need a slot."""
+    needed = sizes.fewest_experts(gpu_only)
     least = _least_choice(sizes, config, needed)
     if least.experts < needed or sizes.total(least) > budget:
-        raise ConfigError(_refusal(sizes, least, budget, needed, least_hot))
+        raise ConfigError(_refusal(sizes, least, budget, needed, sizes.shape.bytes_of(gpu_only)))
     choice = _grow(sizes, config, least, budget)
     # Without a GPU the rest of the machine needs the RAM too.
     left = (budget - sizes.total(choice)) // (1 if sizes.on_gpu else 4)
@@ -146,7 +175,8 @@ def _grow(sizes: DeviceSizes, config: Config, choice: Choice, budget: int) -> Ch
     most_wanted = sizes.shape.per_layer if experts_grow else choice.experts
 
     def limit(share_of_free: float, share_of_unwanted: float) -> float:
-        taken, with_experts = sizes.total(choice), sizes.total(replace(choice, experts=most_wanted))
+        taken = sizes.total(choice)
+        with_experts = sizes.total(replace(choice, experts=most_wanted))
         unwanted = budget - max(with_experts, taken)
         return taken + max(share_of_free * (budget - taken), share_of_unwanted * unwanted)
 
@@ -158,14 +188,14 @@ def _grow(sizes: DeviceSizes, config: Config, choice: Choice, budget: int) -> Ch
     return replace(choice, experts=sizes.most_experts(choice, budget) or 0) if experts_grow else choice
 
 
-def _refusal(sizes: DeviceSizes, asked: Choice, budget: int, needed: int, least_hot: int) -> str:
-    ram_lacks = least_hot * sizes.shape.expert_bytes / GB
+def _refusal(sizes: DeviceSizes, asked: Choice, budget: int, needed: int, gpu_only_bytes: int) -> str:
+    ram_lacks = gpu_only_bytes / GB
     if asked.experts < needed:
         problem = f"{ram_lacks:.1f} GB of experts have no room in RAM, and --gpu-experts {asked.experts} is too few."
     else:
         kind = "GPU memory" if sizes.on_gpu else "RAM beside the cold experts"
         problem = f"These settings need {sizes.total(asked) / GB:.1f} GB of {kind}, and {budget / GB:.1f} GB is free."
-        if least_hot:
+        if gpu_only_bytes:
             problem += f" That includes {ram_lacks:.1f} GB of experts that have no room in RAM."
     return f"{problem} {_remedy(sizes, asked, budget, needed)}"
 

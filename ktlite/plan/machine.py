@@ -28,3 +28,4 @@ class Assumed:
     machine: Machine
     gpu_bandwidth: float  # bytes per second, nominal
     assumptions: tuple[str, ...]
+    cpu_known: bool = True  # false for a machine that is made up

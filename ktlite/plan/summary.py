@@ -6,6 +6,7 @@ from typing import Any
 
 from ktlite.config import Config
 from ktlite.family.contract import PRECISIONS, Architecture
+from ktlite.family.experts import ExpertShape
 from ktlite.plan import GB, Plan, make_plan
 from ktlite.plan.cores import format_cpu_list
 from ktlite.plan.estimate import estimate_decode
@@ -18,9 +19,11 @@ SUMMARY_VERSION = 1
 
 def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str, Any]:
     """Sizes are in bytes."""
-    machine, shape = assumed.machine, model.experts
+    machine = assumed.machine
+    shape = model.experts
     plan = make_plan(model, PRECISIONS[config.precision], config, machine)
-    device, host = plan.device, plan.host
+    device = plan.device
+    host = plan.host
     pools = [
         {
             "node": pool.node,
@@ -33,13 +36,14 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
     ]
     return {
         "version": SUMMARY_VERSION,
-        "model": {"name": model.name, "layers": shape.layers, "experts": shape.per_layer, "width": shape.inter},
+        "model": _model(model),
+        "size_classes": _size_classes(shape, plan),
         "assumptions": assumed.assumptions,
         "gpu": machine.gpu.name if machine.gpu else None,
         "device": {"budget": device.budget, "total": device.total, "parts": device.parts},
         "ram": {"budget": host.budget, "total": host.total, "parts": host.parts},
         "pools": pools,
-        "cpu_tier": plan.tier,
+        "cpu_tier": plan.tier if assumed.cpu_known or config.precision == "reference" else config.cpu_tier,
         "spare_cores": format_cpu_list(plan.cores.spare),
         "gpu_experts": device.gpu_experts,
         "most_gpu_experts": device.most_gpu_experts,
@@ -53,11 +57,11 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
 
 
 def log_plan(architecture: Architecture, config: Config, machine: Machine, plan: Plan) -> None:
-    shape, device = architecture.experts, plan.device
-    log.info(
-        "%s: %d layers of %d experts, in %s precision",
-        *(architecture.name, shape.layers, shape.per_layer, config.precision),
-    )
+    shape = architecture.experts
+    device = plan.device
+    log.info("%s, in %s precision", _title(_model(architecture)), config.precision)
+    for each in _size_classes(shape, plan):
+        log.info("%s", _size_class(each))
     for notice in plan.notices:
         log.warning(notice)
     for place, parts in (
@@ -65,10 +69,7 @@ def log_plan(architecture: Architecture, config: Config, machine: Machine, plan:
         ("In RAM", plan.host.parts),
     ):
         log.info("%s: %s", place, ", ".join(f"{part} {size / GB:.2f} GB" for part, size in parts.items() if size))
-    log.info(
-        "%d of %d experts are hot; the context is %d tokens, prefilled %d at a time",
-        *(device.hot_slots, shape.count, device.max_model_len, device.chunk),
-    )
+    log.info("The context is %d tokens, prefilled %d at a time", device.max_model_len, device.chunk)
     for number, (pool, width) in enumerate(zip(plan.cores.pools, plan.cores.widths, strict=True)):
         log.info(
             "Pool %d on NUMA node %s: %d threads with %s kernels, and %d of every expert's %d channels (%.2f GB)",
@@ -78,8 +79,7 @@ def log_plan(architecture: Architecture, config: Config, machine: Machine, plan:
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    model = summary["model"]
-    heading = [f"{model['name']}: {model['layers']} layers of {model['experts']} experts"]
+    heading = [_title(summary["model"]), *(f"  {_size_class(each)}" for each in summary["size_classes"])]
     if summary["assumptions"]:
         heading.append(f"Assumed: {', '.join(summary['assumptions'])}")
     sections = [
@@ -94,13 +94,48 @@ def as_text(summary: dict[str, Any]) -> str:
     return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
 
 
+def _model(model: Architecture) -> dict[str, Any]:
+    shape = model.experts
+    return {
+        "name": model.name,
+        "layers": shape.main_layers,
+        "draft_layers": shape.draft_layers,
+        "experts": shape.per_layer,
+        "width": shape.inter,
+    }
+
+
+def _size_classes(shape: ExpertShape, plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {
+            "formats": str(each.formats),
+            "layers": each.layers,
+            "experts": each.count,
+            "expert_bytes": each.expert_bytes,
+            "hot_experts": hot,
+        }
+        for each, hot in zip(shape.classes, plan.device.class_slots, strict=True)
+    ]
+
+
+def _title(model: dict[str, Any]) -> str:
+    title = f"{model['name']}: {model['layers']} layers of {model['experts']} experts"
+    return f"{title}, and {model['draft_layers']} in its draft head" if model["draft_layers"] else title
+
+
+def _size_class(each: dict[str, Any]) -> str:
+    size = each["expert_bytes"] / (1 << 20)
+    return f"{each['formats']}: {each['experts']} experts of {size:.3g} MB, of which {each['hot_experts']} are hot"
+
+
 def _memory(title: str, memory: dict[str, Any]) -> Iterator[str]:
     yield f"{title}: {memory['total'] / GB:.2f} of {memory['budget'] / GB:.2f} GB"
     yield from (f"  {part:<22}{size / GB:8.2f} GB" for part, size in memory["parts"].items() if size)
 
 
 def _pools(summary: dict[str, Any]) -> Iterator[str]:
-    yield f"Pools, with {summary['cpu_tier']} kernels:"
+    tier = summary["cpu_tier"]
+    yield "Pools, with the best kernels that the CPU has:" if tier == "auto" else f"Pools, with {tier} kernels:"
     for pool in summary["pools"]:
         node = "any node" if pool["node"] is None else f"node {pool['node']}"
         yield (
@@ -112,7 +147,8 @@ def _pools(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _settings(summary: dict[str, Any]) -> Iterator[str]:
-    hot = summary["hot_experts"] / (summary["model"]["layers"] * summary["model"]["experts"])
+    model = summary["model"]
+    hot = summary["hot_experts"] / ((model["layers"] + model["draft_layers"]) * model["experts"])
     yield "Settings:"
     yield (
         f"  --gpu-experts {summary['gpu_experts']} ({hot:.0%} are hot; "
@@ -123,7 +159,8 @@ def _settings(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _estimate(estimate: dict[str, float]) -> Iterator[str]:
-    speed, pools = estimate["tokens_per_second"], estimate["pool_bandwidth"] / 1e9
+    speed = estimate["tokens_per_second"]
+    pools = estimate["pool_bandwidth"] / 1e9
     gpu = f"a GPU of {estimate['gpu_bandwidth'] / 1e9:.0f} GB/s, " if estimate["gpu_bandwidth"] else ""
     yield f"Decode estimate, not a measurement: about {float(f'{speed:.2g}'):g} tokens/s for one stream, without drafts"
     yield f"  It assumes {gpu}cores that read {pools:.0f} GB/s, and {estimate['hit_rate']:.0%} hits."

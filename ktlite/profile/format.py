@@ -30,18 +30,28 @@ class Shape(Struct, frozen=True, kw_only=True):
     table_layers: Count  # the first layers, which route by token id
     experts: Size  # in each layer
     top_k: Size
-    expert_bytes: Size
+    expert_bytes: Size  # the mean
 
     def __str__(self) -> str:
-        size = f"{self.expert_bytes / 1e6:.3g} MB each"
+        size = f"{self.expert_bytes / 2**20:.3g} MB each"
         return f"{self.family} with {self.layers} layers of {self.experts} experts ({size}, {self.top_k} to a token)"
 
 
 class Pool(Struct, frozen=True, kw_only=True):
     node: Count | None
     threads: Size
-    slice_bytes: Size  # of each expert
+    slice_bytes: Size  # of an expert of mean size
     limit: Rate | None  # bytes a second that its cores can read, computing nothing
+
+
+class SizeClass(Struct, frozen=True, kw_only=True):
+    """The layers whose experts have the same formats, a draft head's too, and their part of `Setup`'s counts."""
+
+    formats: str
+    layers: list[Count]
+    expert_bytes: Size
+    slots: dict[int, Count]
+    gpu_only: Count
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -53,13 +63,14 @@ class Setup(Struct, frozen=True, kw_only=True):
     most_gpu_experts: Count  # that fit
     slots: dict[int, Count]  # hot slots in all, for this value of --gpu-experts and for those worth predicting
     gpu_only: Count
+    size_classes: list[SizeClass] = []  # a stored profile may lack them
     dynamic: bool
     promotion: Promotion
     speculate: str
     tier: str
     pools: list[Pool]
-    pool_seconds: Rate | None  # for one expert, by all pools together
-    upload_seconds: Rate | None  # for one expert over PCIe
+    pool_seconds: Rate | None  # for one expert of mean size, by all pools together
+    upload_seconds: Rate | None  # for one over PCIe
     contention: Rate  # how many times slower both get when both run
     fetches: Annotated[list[Count], Meta(min_length=1)]  # experts that cross PCIe, by one token's misses in a layer
 
@@ -74,7 +85,7 @@ class Usage(Struct, kw_only=True):
     def per_token(self, shape: Shape) -> np.ndarray:
         """[layers, experts]. A table spreads its tokens about evenly."""
         usage = np.array(self.counts) / max(self.tokens, 1)
-        usage[: shape.table_layers] = shape.top_k / shape.experts * (self.tokens > 0)
+        usage[: shape.table_layers] = shape.top_k / shape.experts if self.tokens else 0
         return usage
 
 
@@ -126,12 +137,14 @@ class Profile(Struct, kw_only=True):
     run: Run = field(default_factory=Run)
 
     def __post_init__(self) -> None:
-        shape, usage, run = self.shape, self.usage, self.run
+        shape = self.shape
+        usage = self.usage
+        run = self.run
         if not (
             len(usage.counts) == len(usage.resident) == shape.layers
             and all(len(row) == shape.experts for row in usage.counts)
             and all(expert < shape.experts for row in usage.resident for expert in row)
-            and len(run.layer_hits) == shape.layers * (run.routed > 0)
+            and len(run.layer_hits) == (shape.layers if run.routed else 0)
             and max(run.layer_hits, default=0) <= run.routed * shape.top_k
         ):
             raise ValueError("its counts do not fit its model")

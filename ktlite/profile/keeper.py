@@ -45,10 +45,12 @@ class Keeper:
         return encode(self._ledger.profile)
 
     def _replay_if_due(self) -> None:
-        started, steps = time.monotonic(), self._ledger.profile.run.steps
+        started = time.monotonic()
+        steps = self._ledger.profile.run.steps
         if steps > self._replayed_steps and started > self._next_replay:
             self._ledger.predict()
-            self._replayed_steps, self._next_replay = steps, started + (time.monotonic() - started) / _REPLAY_SHARE
+            self._replayed_steps = steps
+            self._next_replay = started + (time.monotonic() - started) / _REPLAY_SHARE
 
     def _save(self) -> None:
         """A run that has decoded nothing leaves the last one's file alone."""
@@ -59,7 +61,8 @@ class Keeper:
         self._replay_if_due()
         try:
             write_profile(self._path, profile)
-            self._saved_steps, self._complaint = profile.run.steps, ""
+            self._saved_steps = profile.run.steps
+            self._complaint = ""
         except ProfileError as error:
             if str(error) != self._complaint:
                 log.warning("The profile is not being saved. %s", error)

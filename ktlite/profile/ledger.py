@@ -13,7 +13,8 @@ from ktlite.profile.what_if import Window, what_if
 LEAST_TOKENS = 128  # the counts grow by at least this many tokens at a time, so that they single none out
 
 _REPLAYED_STEPS = 1024
-_SHORTEST_STRETCH, _MOST_STRETCHES = 32, 128
+_SHORTEST_STRETCH = 32
+_MOST_STRETCHES = 128
 
 
 class Ledger:
@@ -24,7 +25,8 @@ class Ledger:
         self._first_of_layer = np.arange(shape.layers)[:, None] * shape.experts
         self._uncounted = np.zeros((shape.layers, shape.experts), np.int64)
         self._uncounted_tokens = 0
-        self._stretch, self._stretch_tokens = Stretch(), _SHORTEST_STRETCH
+        self._stretch = Stretch()
+        self._stretch_tokens = _SHORTEST_STRETCH
         self._windows: deque[Window] = deque()
         self._draft_layers = 0
         # What a replay starts from: the usage that placed the experts, and then that of the steps it no longer covers.
@@ -32,11 +34,14 @@ class Ledger:
         self._counts_before = profile.usage.per_token(shape) * profile.usage.tokens
 
     def add(self, steps: Steps) -> None:
-        shape, run, status = self.profile.shape, self.profile.run, steps.status
+        shape = self.profile.shape
+        run = self.profile.run
+        status = steps.status
         experts = np.frombuffer(steps.experts, np.int16).reshape(-1, shape.layers, shape.top_k).clip(0)
         missed = np.frombuffer(steps.missed, bool).reshape(experts.shape)
         resident = np.frombuffer(steps.resident, bool).reshape(-1, shape.experts)
-        hits, distinct = (~missed).sum((0, 2)), self._distinct_misses(experts, missed, steps.widths)
+        hits = (~missed).sum((0, 2))
+        distinct = self._distinct_misses(experts, missed, steps.widths)
 
         promotions = status.promotions - run.promotions
         self._extend_timeline(Stretch(len(experts), int(hits.sum()), promotions))
@@ -44,9 +49,13 @@ class Ledger:
         run.routed += len(experts)
         run.layer_hits = _added(run.layer_hits, hits.tolist())
         run.misses = _added(run.misses, np.bincount(distinct).tolist())
-        run.tokens, run.decode_seconds, run.waiting_seconds = steps.tokens, steps.decode_seconds, steps.waiting_seconds
-        run.promotions, run.saved_seconds = status.promotions, status.saved_seconds
-        run.drafted, run.accepted = status.drafted_tokens, status.accepted_tokens
+        run.tokens = steps.tokens
+        run.decode_seconds = steps.decode_seconds
+        run.waiting_seconds = steps.waiting_seconds
+        run.promotions = status.promotions
+        run.saved_seconds = status.saved_seconds
+        run.drafted = status.drafted_tokens
+        run.accepted = status.accepted_tokens
 
         self._draft_layers = len(resident) - shape.layers
         self._count(experts, resident[: shape.layers])
@@ -78,7 +87,8 @@ class Ledger:
         if self._uncounted_tokens < LEAST_TOKENS:
             return
         # With the model's table, even a sum over such a layer could be solved for the tokens in it.
-        usage, tables = self.profile.usage, self.profile.shape.table_layers
+        usage = self.profile.usage
+        tables = self.profile.shape.table_layers
         self._uncounted[:tables] = 0
         usage.tokens += self._uncounted_tokens
         usage.counts = (self._uncounted + usage.counts).tolist()

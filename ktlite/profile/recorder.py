@@ -35,7 +35,8 @@ class Recorder:
 
     def lap(self, kind: Literal["decode", "waiting"] | None, tokens: int) -> None:
         """Book the time since the last lap, unless `kind` is None because no reply was under way."""
-        started, self._lap_start = self._lap_start, time.perf_counter()
+        started = self._lap_start
+        self._lap_start = time.perf_counter()
         if kind:
             self._seconds[kind] += self._lap_start - started
         if kind == "decode":

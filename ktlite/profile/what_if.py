@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ktlite.experts.placement import Replay, replay
+from ktlite.experts.placement import Quota
+from ktlite.experts.replay import Replay, replay
 from ktlite.profile.format import Replayed, Setup, WhatIf
 
 _USUAL_ERROR = 0.03  # of a replay's hit rate
@@ -33,15 +34,14 @@ def what_if(window: Window, setup: Setup, usage: np.ndarray) -> WhatIf:
 
     @cache
     def run(gpu_experts: int, dynamic: bool, copies_per_step: float) -> Replay:
-        slots = setup.slots[gpu_experts]
+        quotas = [Quota(each.layers, each.slots[gpu_experts], each.gpu_only) for each in setup.size_classes]
         return replay(
             trace,
-            slots,
+            quotas,
             setup.promotion,
             usage,
             drafting=window.drafting,
             dynamic=dynamic,
-            fixed=min(setup.gpu_only, slots),
             copies_per_step=copies_per_step,
         )
 
@@ -67,7 +67,8 @@ def _link_capacity(replay_with: Callable[[float], Replay], hit_rate: float, prom
     unlimited = replay_with(math.inf)
     if unlimited.hit_rate < hit_rate + _USUAL_ERROR or promotions >= unlimited.uploads.sum():
         return math.inf
-    low, high = max(promotions, 1) / len(unlimited.uploads) / 2, float(unlimited.uploads.max())
+    low = max(promotions, 1) / len(unlimited.uploads) / 2
+    high = float(unlimited.uploads.max())
     for _ in range(_BISECTIONS):
         middle = math.sqrt(low * high)
         low, high = (middle, high) if replay_with(middle).hit_rate < hit_rate else (low, middle)

@@ -36,6 +36,13 @@ def test_reads_nodes_smt_efficiency_cores_and_masks(tmp_path):
     assert read_topology(fake(tmp_path, files), affinity=[0, 2, 3, 5]) == Topology(nodes, 32 * GIB)
 
 
+def test_a_nodes_file_cache_counts_as_free(tmp_path):
+    sizes = {"MemTotal": 16, "MemFree": 1, "MemUsed": 15, "Active(file)": 2, "Inactive(file)": 3, "Shmem": 6}
+    meminfo = "".join(f"Node 0 {name}: {size << 20} kB\n" for name, size in sizes.items())
+    files = {"sys/devices/system/node/node0/meminfo": meminfo, "sys/devices/system/node/node0/cpulist": "0"}
+    assert read_topology(fake(tmp_path, files), affinity=[0]).nodes[0].available == 6 * GIB
+
+
 def test_a_system_that_hides_its_topology(tmp_path):
     topology = read_topology(fake(tmp_path, {}), affinity=range(4))
     assert plan_cpus(topology, None, 1) == CpuPlan((PoolSpec(None, (1, 2, 3)),), (0,))
@@ -63,7 +70,7 @@ CGROUP_V1_IN_A_CONTAINER = {
 @pytest.mark.parametrize("files", [CGROUP_V2, CGROUP_V1_IN_A_CONTAINER])
 def test_cgroup_limits(tmp_path, files):
     topology = read_topology(fake(tmp_path, files), affinity=range(16))
-    assert (topology.available_memory, topology.cpu_limit) == (6 * GIB, 4.5)
+    assert (topology.available_memory, topology.memory_limit, topology.cpu_limit) == (6 * GIB, 8 * GIB, 4.5)
     assert sizes(plan_cpus(topology, None, 1)) == {None: 3}
 
 

@@ -1,12 +1,15 @@
 """DeepSeek-V4 as the engine sees it."""
 
-import numpy as np
-
+from cpu_experts.formats import MXFP4, Q8_0, Quantized
+from cpu_experts.layout import ExpertFormats
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint import Checkpoint
-from ktlite.family.contract import Architecture, ExpertShape, Footprint, Model, Numerics, choose_draft_head
+from ktlite.checkpoint.checkpoint import FLOATS
+from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
+from ktlite.family.expert_weights import FLOATS_AS_Q8_0, read_as_q8_0, read_mxfp4
+from ktlite.family.experts import ExpertShape
 from ktlite.family.state import State, StateLayout
-from ktlite.family.weights import WeightReader, not_finite
+from ktlite.family.weights import WeightReader
 from ktlite.models.deepseek_v4.config import Config, DraftKind
 from ktlite.models.deepseek_v4.layer import Parts
 from ktlite.models.deepseek_v4.layout import state_layout
@@ -16,19 +19,27 @@ from ktlite.models.deepseek_v4.tensors import DRAFT_PREFIX, EXPERT_MATRICES, dra
 
 class DeepSeekV4:
     name = "DeepSeek-V4"
-    notices: tuple[str, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
         self._checkpoint = checkpoint
         self._config = config = checkpoint.settings(Config)
         self._draft = draft = choose_draft_head(_stored_head(checkpoint, config), speculate)
         self.draft_head: str | None = draft
-        expected = expected_tensors(config) | (draft_tensors(config, draft) if draft else {})
+        unquantised = {name for name, stored in checkpoint.tensors.items() if stored.dtype in FLOATS}
+        expected = expected_tensors(config, unquantised)
+        if draft:
+            expected |= draft_tensors(config, draft, unquantised)
         checkpoint.verify(expected, skipped=(DRAFT_PREFIX,))
         self._dense_bytes = sum(checkpoint.tensors[name].size for name in expected if ".experts." not in name)
-        self.vocab_size, self.max_positions = config.vocab_size, config.max_position_embeddings
+        self.vocab_size = config.vocab_size
+        self.max_positions = config.max_position_embeddings
+        formats = tuple(
+            ExpertFormats(*(Q8_0 if f"{name}.weight" in unquantised else MXFP4 for name in self._matrices(layer, 0)))
+            for layer in range(config.draft_layers.stop if draft else config.num_hidden_layers)
+        )
+        self.conversion = FLOATS_AS_Q8_0 if any(Q8_0 in each for each in formats) else ""
         self.experts = ExpertShape(
-            layers=config.draft_layers.stop if draft else config.num_hidden_layers,
+            formats=formats,
             per_layer=config.n_routed_experts,
             top_k=config.num_experts_per_tok,
             hidden=config.hidden_size,
@@ -42,28 +53,30 @@ class DeepSeekV4:
         return state_layout(self._config, numerics, self._draft)
 
     def footprint(self, numerics: Numerics) -> Footprint:
-        config, size = self._config, numerics.activations.itemsize
+        config = self._config
+        size = numerics.activations.itemsize
+        states = 7 if self._draft == "dspark" else 5  # four streams, the experts' input, and two for DSpark
         heads = config.num_attention_heads * config.head_dim
         return Footprint(
             weights=self._dense_bytes,
-            # The streams, the experts' input and the draft head's, and the experts' float32 output.
-            per_chunk_token=config.hidden_size * ((5 + 2 * (self._draft == "dspark")) * size + 4),
+            per_chunk_token=config.hidden_size * (states * size + 4),  # with the experts' float32 output
             # Queries and their results, and two generations of streams.
             per_tile_token=(2 * heads + config.index_n_heads * config.index_head_dim + 12 * config.hidden_size) * size,
         )
 
-    def read_expert(self, layer: int, expert: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        matrices = []
-        for matrix in EXPERT_MATRICES:
-            name = f"{self._config.name_of(layer)}.ffn.experts.{expert}.{matrix}"
-            scales = self._checkpoint.read(f"{name}.scale")
-            if scales.max() == 0xFF:
-                raise not_finite(self._checkpoint, f"{name}.scale")
-            matrices.append((self._checkpoint.read(f"{name}.weight"), scales))
-        return matrices
+    def read_expert(self, layer: int, expert: int) -> list[Quantized]:
+        return [
+            read_mxfp4(self._checkpoint, f"{name}.weight", f"{name}.scale")
+            if weight_format is MXFP4
+            else read_as_q8_0(self._checkpoint, f"{name}.weight")
+            for name, weight_format in zip(self._matrices(layer, expert), self.experts.formats[layer], strict=True)
+        ]
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
         return Network(Parts(self._config, weights, kernels, state), numerics.activations, self._draft)
+
+    def _matrices(self, layer: int, expert: int) -> list[str]:
+        return [f"{self._config.name_of(layer)}.ffn.experts.{expert}.{matrix}" for matrix in EXPERT_MATRICES]
 
 
 def _stored_head(checkpoint: Checkpoint, config: Config) -> DraftKind | None:

@@ -1,5 +1,9 @@
-"""Every tensor of an official DeepSeek-V4 checkpoint."""
+"""Every tensor of a DeepSeek-V4 checkpoint in the official layout."""
 
+from collections.abc import Container
+
+from cpu_experts.formats import MXFP4
+from cpu_experts.layout import matrix_shapes
 from ktlite.checkpoint.checkpoint import Expected
 from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config, DraftKind, compressor_channels
 
@@ -9,16 +13,19 @@ EXPERT_MATRICES = ("w1", "w3", "w2")  # gate, up, down
 Tensors = dict[str, Expected]
 
 
-def expected_tensors(config: Config) -> Tensors:
+def expected_tensors(config: Config, unquantised: Container[str] = ()) -> Tensors:
+    """`unquantised` names the tensors that are floats. A layer's first expert decides the formats of the others."""
     table = (config.vocab_size, config.hidden_size)
     tensors = _floats({"embed.weight": table, "head.weight": table}) | _collapse(config.hidden_size)
     for layer in range(config.num_hidden_layers):
-        tensors |= _under(config.name_of(layer), _layer(config, layer))
+        tensors |= _under(config.name_of(layer), _layer(config, layer, unquantised))
     return tensors
 
 
-def draft_tensors(config: Config, kind: DraftKind) -> Tensors:
-    hidden, rank, layers = config.hidden_size, config.dspark_markov_rank, config.draft_layers
+def draft_tensors(config: Config, kind: DraftKind, unquantised: Container[str] = ()) -> Tensors:
+    hidden = config.hidden_size
+    rank = config.dspark_markov_rank
+    layers = config.draft_layers
     last = _collapse(hidden)
     if kind == "mtp":
         first = _fp8("e_proj", hidden, hidden) | _fp8("h_proj", hidden, hidden)
@@ -30,7 +37,7 @@ def draft_tensors(config: Config, kind: DraftKind) -> Tensors:
         last |= _floats({"confidence_head.proj.weight": (1, hidden + rank)})
     tensors = _under(config.name_of(layers[0]), first) | _under(config.name_of(layers[-1]), last)
     for layer in layers:
-        tensors |= _under(config.name_of(layer), _layer(config, layer))
+        tensors |= _under(config.name_of(layer), _layer(config, layer, unquantised))
     return tensors
 
 
@@ -40,9 +47,10 @@ def _collapse(hidden: int) -> Tensors:
     )
 
 
-def _layer(config: Config, layer: int) -> Tensors:
+def _layer(config: Config, layer: int, unquantised: Container[str]) -> Tensors:
     hidden = config.hidden_size
-    tensors = _under("attn", _attention(config, config.compress_ratios[layer])) | _under("ffn", _experts(config, layer))
+    tensors = _under("attn", _attention(config, config.compress_ratios[layer]))
+    tensors |= _under("ffn", _experts(config, layer, unquantised))
     for part in ("attn", "ffn"):
         shapes = {"fn": (24, 4 * hidden), "base": (24,), "scale": (3,)}
         tensors |= _floats({f"hc_{part}_{name}": shape for name, shape in shapes.items()})
@@ -51,8 +59,11 @@ def _layer(config: Config, layer: int) -> Tensors:
 
 
 def _attention(config: Config, ratio: int) -> Tensors:
-    hidden, rank, width = config.hidden_size, config.q_lora_rank, config.head_dim
-    heads, groups = config.num_attention_heads, config.o_groups
+    hidden = config.hidden_size
+    rank = config.q_lora_rank
+    width = config.head_dim
+    heads = config.num_attention_heads
+    groups = config.o_groups
     tensors = (
         _floats({"q_norm.weight": (rank,), "kv_norm.weight": (width,), "attn_sink": (heads,)})
         | _fp8("wq_a", rank, hidden)
@@ -78,18 +89,24 @@ def _compressor(hidden: int, ratio: int, width: int) -> Tensors:
     )
 
 
-def _experts(config: Config, layer: int) -> Tensors:
-    hidden, inter, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+def _experts(config: Config, layer: int, unquantised: Container[str]) -> Tensors:
+    hidden = config.hidden_size
+    inter = config.moe_intermediate_size
+    count = config.n_routed_experts
     tensors = _floats({"gate.weight": (count, hidden)})
     if layer < min(config.num_hash_layers, config.num_hidden_layers):
         tensors["gate.tid2eid"] = Expected((config.vocab_size, config.num_experts_per_tok), ("I64", "I32"))
     else:
         tensors["gate.bias"] = Expected((count,))
-    for name, (rows, columns) in zip(EXPERT_MATRICES, [(inter, hidden)] * 2 + [(hidden, inter)], strict=True):
-        tensors |= _fp8(f"shared_experts.{name}", rows, columns)
-        codes, scales = Expected((rows, columns // 2), ("I8", "U8")), Expected((rows, columns // 32), ("F8_E8M0",))
+    for name, shape in zip(EXPERT_MATRICES, matrix_shapes(hidden, inter), strict=True):
+        tensors |= _fp8(f"shared_experts.{name}", *shape)
+        if f"{config.name_of(layer)}.ffn.experts.0.{name}.weight" in unquantised:
+            parts = {"weight": Expected(shape)}
+        else:
+            codes, scales = MXFP4.plane_shapes(*shape)
+            parts = {"weight": Expected(codes, ("I8", "U8")), "scale": Expected(scales, ("F8_E8M0",))}
         for expert in range(count):
-            tensors |= {f"experts.{expert}.{name}.weight": codes, f"experts.{expert}.{name}.scale": scales}
+            tensors |= _under(f"experts.{expert}.{name}", parts)
     return tensors
 
 

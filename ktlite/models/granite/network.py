@@ -32,26 +32,30 @@ class Network:
     def __init__(
         self, config: Config, weights: WeightReader, kernels: Kernels, state: State, dtype: torch.dtype
     ) -> None:
-        self._config, self._kernels = config, kernels
+        self._config = config
+        self._kernels = kernels
         self._embedding = weights.matrix("model.embed_tokens")
         self._layers = [Layer(layer, weights, state) for layer in range(config.num_hidden_layers)]
         self._head_norm = weights.floats("model.norm.weight") / config.logits_scaling
         self._head = self._embedding if config.tie_word_embeddings else weights.matrix("lm_head")
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         self._frequencies = (1 / config.rope_base**exponents).to(self._head_norm.device)
-        self._router = Router("softmax", total=0.5)  # for the mean of each expert's two roundings
+        self._router = Router("softmax")
         self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=dtype)
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
-        kernels, multiplier = self._kernels, self._config.residual_multiplier
+        kernels = self._kernels
+        multiplier = self._config.residual_multiplier
         # The embedding is the first update to an empty residual.
-        update, scale = embedding(batch.ids, self._embedding.values).float(), self._config.embedding_multiplier
+        update = embedding(batch.ids, self._embedding.values).float()
+        scale = self._config.embedding_multiplier
         residual = torch.zeros_like(update)
         for index, layer in enumerate(self._layers):
             residual, x = self._add_and_norm(residual, update, scale, layer.attention_norm)
             residual, x = self._add_and_norm(residual, self._attend(layer, x, batch), multiplier, layer.experts_norm)
             batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._router, batch)
-            update, scale = torch.zeros_like(residual), multiplier
+            update = torch.zeros_like(residual)
+            scale = multiplier
             batch.experts.finish(update)
             yield
         return self._add_and_norm(residual, update, scale, self._head_norm)[1]
@@ -60,7 +64,8 @@ class Network:
         return self._kernels.linear(hidden, self._head, torch.float32)
 
     def _attend(self, layer: Layer, x: Tensor, batch: Batch) -> Tensor:
-        config, kernels = self._config, self._kernels
+        config = self._config
+        kernels = self._kernels
         heads = kernels.linear(x, layer.heads).unflatten(1, (-1, config.head_dim))
         attended = [
             kernels.paged_attention(part, layer.pages, config.attention_multiplier, self._frequencies, tile.tokens)

@@ -23,7 +23,8 @@ def advise(report: Report) -> list[str]:
 
 
 def _slots(report: Report, decoding: Decoding) -> Iterator[str]:
-    setup, speed = report.setup, decoding.tokens_per_second
+    setup = report.setup
+    speed = decoding.tokens_per_second
     if not setup.gpu:
         yield (
             "This run had no GPU, so the CPU computed the hot experts too, and no change of speed is predicted. "
@@ -33,9 +34,8 @@ def _slots(report: Report, decoding: Decoding) -> Iterator[str]:
     options = [each for each in decoding.predictions if each.dynamic == setup.dynamic]
     faster = [each for each in options if each.tokens_per_second > _WORTH_A_RESTART * speed]
     if best := next((each for each in reversed(faster) if each.fits), None):
-        cost = " It may leave less room for prefill, which slows long prompts." * (
-            best.gpu_experts == setup.most_gpu_experts
-        )
+        fills_card = best.gpu_experts == setup.most_gpu_experts
+        cost = " It may leave less room for prefill, which slows long prompts." if fills_card else ""
         yield (
             f"Try --gpu-experts {best.gpu_experts}. It fits this card, and should give {best.hit_rate:.0%} hits and "
             f"about {best.tokens_per_second:.0f} tokens/s, against {speed:.0f} now.{cost}"

@@ -26,8 +26,10 @@ def analyse(profile: Profile) -> Report:
 
 
 def _decoding(profile: Profile) -> Decoding:
-    run, shape = profile.run, profile.shape
-    layer_hit_rates, time = [hits / run.routed / shape.top_k for hits in run.layer_hits], _token_time(profile)
+    run = profile.run
+    shape = profile.shape
+    layer_hit_rates = [hits / run.routed / shape.top_k for hits in run.layer_hits]
+    time = _token_time(profile)
     stretches = [stretch for stretch in run.timeline if stretch.routed]
     return Decoding(
         tokens=run.tokens,
@@ -66,11 +68,13 @@ def _token_time(profile: Profile) -> TokenTime:
 
 def _predictions(profile: Profile, what_if: WhatIf, time: TokenTime) -> list[Prediction]:
     """A replay knows nothing of prompts, so its error at the present value is taken off the values near it."""
-    run, setup = profile.run, profile.setup
+    run = profile.run
+    setup = profile.setup
     now = next((r for r in what_if.replays if (r.gpu_experts, r.dynamic) == (setup.gpu_experts, setup.dynamic)), None)
     if now is None:
         return []
-    error, spread = now.hit_rate - what_if.hit_rate, now.hit_rate * (1 - now.hit_rate)
+    error = now.hit_rate - what_if.hit_rate
+    spread = now.hit_rate * (1 - now.hit_rate)
     # From the replay's seconds to those of a token of the run, which may have had drafts.
     scale = run.routed / run.tokens / what_if.routed
     seconds_now = cost_of(now.misses, setup).seconds * scale
@@ -109,7 +113,8 @@ def _speculation(run: Run) -> Speculation | None:
 
 
 def _pools(profile: Profile) -> list[PoolUse]:
-    run, setup = profile.run, profile.setup
+    run = profile.run
+    setup = profile.setup
     experts_a_second = cost_of(run.misses, setup).pooled / run.decode_seconds if run.decode_seconds else 0
     return [
         PoolUse(

@@ -23,6 +23,7 @@ def cost_of(misses: list[int], setup: Setup) -> Cost:
     missed = np.arange(len(misses))
     fetched = np.minimum(np.take(setup.fetches, missed, mode="clip"), missed)
     rates = Rates(setup.upload_seconds or 0, setup.pool_seconds or 0, 0, setup.contention)
-    upload, pool = fetched * rates.upload, (missed - fetched) * rates.pool_read
+    upload = fetched * rates.upload
+    pool = (missed - fetched) * rates.pool_read
     weights = misses * rates.together(upload, pool) / np.maximum(upload + pool, 1e-30)
     return Cost(float(weights @ pool), float(weights @ upload), int((missed - fetched) @ misses))

@@ -14,9 +14,14 @@ def as_json_text(report: Report) -> str:
 
 
 def as_text(report: Report) -> str:
-    setup, decoding = report.setup, report.decoding
+    setup = report.setup
+    decoding = report.decoding
     lines = [
         f"{setup.model}: {report.shape}",
+        *(
+            f"  {each.formats} in {len(each.layers)} layers: {size(each.expert_bytes)} an expert"
+            for each in setup.size_classes
+        ),
         f"On {setup.gpu or 'the CPU alone'}, with --gpu-experts {setup.gpu_experts} and "
         f"{'dynamic' if setup.dynamic else 'static'} placement",
         *(_decoding(report, decoding) if decoding else ()),
@@ -37,7 +42,8 @@ def as_text(report: Report) -> str:
 
 
 def _decoding(report: Report, decoding: Decoding) -> Iterator[str]:
-    rates, time = decoding.layer_hit_rates, decoding.token_time
+    rates = decoding.layer_hit_rates
+    time = decoding.token_time
     yield ""
     yield f"Decoded {decoding.tokens:,} tokens at {number(decoding.tokens_per_second)} tokens/s"
     yield (
@@ -67,5 +73,5 @@ def _predictions(report: Report, decoding: Decoding) -> Iterator[str]:
             memory = size(each.more_bytes, signed=True) if each.more_bytes else "now"
             yield (
                 f"  {each.gpu_experts:>13}{percent(each.hit_rate):>10}{number(each.tokens_per_second):>10}{memory:>11}"
-                + "  does not fit" * (not each.fits)
+                + ("" if each.fits else "  does not fit")
             )

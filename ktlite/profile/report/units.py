@@ -20,6 +20,6 @@ def bandwidth(bytes_a_second: float | None) -> str:
 
 def size(count: int, signed: bool = False) -> str:
     """In powers of two, as cards are sold."""
-    sign = "−" if count < 0 else "+" * (signed and count > 0)
+    sign = "−" if count < 0 else "+" if signed and count > 0 else ""
     unit, name = (1 << 30, "GB") if abs(count) >= 1 << 30 else (1 << 20, "MB")
     return f"{sign}{number(abs(count) / unit)} {name}"

@@ -4,14 +4,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from cpu_experts.layout import BLOCK
 from cpu_experts.pool.mailbox import Mailbox
 from ktlite.config import Config
 from ktlite.engine.machine import confined_to
@@ -19,12 +18,14 @@ from ktlite.errors import KtliteError
 from ktlite.experts.calibration import measure_rates
 from ktlite.experts.host import HostExperts
 from ktlite.experts.split import Rates
-from ktlite.family.contract import ExpertShape
+from ktlite.family.experts import ExpertShape
 from ktlite.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.plan.machine import GB, Machine
+from ktlite.tools.synthetic.experts import random_expert
 
 _SAMPLE_BYTES = 2 * GB  # for each node: well beyond the largest caches
-_MAILBOX_TOKENS, _STAGING_SLOTS = 64, 8
+_MAILBOX_TOKENS = 64
+_STAGING_SLOTS = 8
 _DEADLINE_S = 10
 
 
@@ -36,23 +37,32 @@ class Timing:
 
 class Trials:
     def __init__(self, shape: ExpertShape, machine: Machine, least_experts: int = 0) -> None:
-        self._machine, self._model_shape = machine, shape
-        wanted = max(_SAMPLE_BYTES * len(machine.topology.nodes), least_experts * shape.expert_bytes)
+        """The experts are of the model's commonest size class."""
+        self._machine = machine
+        self._model_shape = shape
+        timed = max(shape.classes, key=lambda each: each.count)
+        wanted = max(_SAMPLE_BYTES * len(machine.topology.nodes), least_experts * timed.expert_bytes)
         size = min(wanted, machine.topology.available_memory // 2)
-        count = max(min(size // shape.expert_bytes, shape.count), shape.top_k)
-        self._shape = replace(shape, layers=1, per_layer=count)
-        self._matrices = random_expert(shape.hidden, shape.inter, np.random.default_rng(0))
+        count = max(min(size // timed.expert_bytes, shape.count), shape.top_k)
+        self._shape = ExpertShape((timed.formats,), count, shape.top_k, shape.hidden, shape.inter, shape.limit)
+        self.expert_bytes = timed.expert_bytes
+        self._matrices = random_expert(timed.formats, shape.hidden, shape.inter, np.random.default_rng(0))
 
     def cores(self, config: Config) -> Cores:
         return choose_cores(config, self._machine, self._model_shape)
 
     def time_pools(self, config: Config, seconds: float) -> Timing:
         """One token that misses half of its experts, sent as the engine would send it."""
-        misses, doorbell = max(self._shape.top_k // 2, 1), self._machine.gpu is not None
-        order, laps = np.random.default_rng(0).permutation(self._shape.count), list[list[float]]()
+        misses = max(self._shape.top_k // 2, 1)
+        doorbell = self._machine.gpu is not None
+        order = np.random.default_rng(0).permutation(self._shape.count)
+        laps: list[list[float]] = []
         with self.open_pools(config) as host:
-            mailbox, end = host.mailbox, time.monotonic() + seconds
-            mailbox.tokens[0], mailbox.experts[0], mailbox.weights[0] = 1, -1, 1
+            mailbox = host.mailbox
+            end = time.monotonic() + seconds
+            mailbox.tokens[0] = 1
+            mailbox.experts[0] = -1
+            mailbox.weights[0] = 1
             mailbox.x[0] = np.random.default_rng(0).standard_normal(self._shape.hidden)
             if doorbell:
                 host.pools.open_burst()
@@ -64,17 +74,18 @@ class Trials:
                 laps.append(time_doorbell(mailbox) if doorbell else time_zeromq(host, 1))
             host.pools.close_burst()
         lap = float(np.median(np.max(laps, 1)))
-        return Timing(misses * self._shape.expert_bytes / lap, tuple(np.median(laps, 0).tolist()))
+        return Timing(misses * self.expert_bytes / lap, tuple(np.median(laps, 0).tolist()))
 
     def time_link(self, config: Config) -> Rates:
         with self.open_pools(config) as host:
             host.pin()
-            staging = torch.empty(_STAGING_SLOTS, self._shape.expert_bytes, dtype=torch.uint8, device="cuda")
+            staging = torch.empty(_STAGING_SLOTS, self.expert_bytes, dtype=torch.uint8, device="cuda")
             return measure_rates(host, staging)
 
     @contextmanager
     def open_pools(self, config: Config, tokens: int = _MAILBOX_TOKENS) -> Iterator[HostExperts]:
-        cores, tier = self.cores(config), choose_tier(config, self._machine)
+        cores = self.cores(config)
+        tier = choose_tier(config, self._machine)
         with ExitStack() as resources:
             sockets = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="ktlite-")))
             options: dict[str, Any] = {"huge_pages": config.huge_pages, "in_process": config.in_process}
@@ -86,16 +97,11 @@ class Trials:
             yield host
 
 
-def random_expert(hidden: int, inter: int, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-    return [
-        (rng.integers(0, 256, (rows, n // 2), np.uint8), rng.integers(118, 122, (rows, n // BLOCK), np.uint8))
-        for rows, n in ((inter, hidden), (inter, hidden), (hidden, inter))
-    ]
-
-
 def time_doorbell(mailbox: Mailbox) -> list[float]:
     waiting = {pool: line.data for pool, line in enumerate(mailbox.done)}  # quicker to read than an array
-    seconds, ticket, started = [0.0] * len(waiting), int(mailbox.request[0]) + 1, time.perf_counter()
+    seconds = [0.0] * len(waiting)
+    ticket = int(mailbox.request[0]) + 1
+    started = time.perf_counter()
     mailbox.request[0] = ticket
     while waiting:
         waited = time.perf_counter() - started

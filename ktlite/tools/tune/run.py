@@ -25,14 +25,14 @@ def tune(config: Config, seconds: float, tell: Callable[[str], None]) -> str:
     comments = [
         f"Written by `ktlite tune` for {model.name}, on {machine.gpu.name if machine.gpu else 'the CPU device'}.",
         "How fast the pools compute one token's missed experts:",
-        *(f"  {_figure(trial)}{'  (chosen)' * (trial is findings.best)}" for trial in findings.trials),
+        *(f"  {_figure(trial)}{'  (chosen)' if trial is findings.best else ''}" for trial in findings.trials),
     ]
     if findings.skipped:
         comments.append(f"No time was left for: {'; '.join(findings.skipped)}.")
     if machine.gpu:
-        rates, size = trials.time_link(findings.best.config), model.experts.expert_bytes / 1e9
+        rates = trials.time_link(findings.best.config)
         comments += [
-            f"PCIe: {size / rates.upload:.1f} GB/s. When it and the pools both run, "
+            f"PCIe: {trials.expert_bytes / 1e9 / rates.upload:.1f} GB/s. When it and the pools both run, "
             f"each is {rates.contention:.2f} times slower.",
             "The server measures that again at each start, and shares the misses by it.",
         ]

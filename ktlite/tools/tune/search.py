@@ -34,7 +34,9 @@ class Findings:
 
 def search(config: Config, machine: Machine, trials: Trials, seconds: float, tell: Callable[[Trial], None]) -> Findings:
     """Begins with the pools that `config` means."""
-    deadline, done, skipped = time.monotonic() + seconds, list[Trial](), []
+    deadline = time.monotonic() + seconds
+    done: list[Trial] = []
+    skipped = []
 
     def attempt(name: str, spelt_out: Config) -> Trial:
         done.append(Trial(name, spelt_out, trials.time_pools(spelt_out, seconds * _TIMED_SHARE)))
@@ -69,7 +71,7 @@ def _spelt_out(config: Config, cores: Cores) -> Config:
 
 
 def _threads(count: int) -> str:
-    return f"{count} thread{'s' * (count > 1)}"
+    return f"{count} thread{'s' if count > 1 else ''}"
 
 
 def _thread_counts(best: Trial, cores: Cores, machine: Machine) -> Candidates:

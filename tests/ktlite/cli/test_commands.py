@@ -9,6 +9,7 @@ from ktlite.cli import ktlite
 from ktlite.config import load_config
 from ktlite.errors import CheckpointError, ConfigError, KtliteError
 from ktlite.tools import doctor
+from tests.checkpoints import write_v4
 from tests.ktlite.checkpoint.hollow import write_from_config
 from tests.ktlite.engine.harness import DEVICES, running
 
@@ -31,6 +32,14 @@ def test_plan_for_a_machine_that_one_does_not_own(tmp_path):
     assert "Assumed: a GPU with 24 GB" in text and "node 3: 9.56 GB" in text and "not a measurement" in text
 
 
+def test_plan_knows_no_other_machines_cpu_and_keeps_a_draft_head_apart(tmp_path):
+    folder = write_v4(tmp_path, compress_ratios=[0, 4, 128, 0], num_nextn_predict_layers=1)
+    text = run("plan", folder, "--gpu-memory", 24, "--ram", "8TB")
+    assert "3 layers of 12 experts, and 1 in its draft head" in text
+    assert "the best kernels that the CPU has" in text
+    assert "with avx2 kernels" in run("plan", folder, "--gpu-memory", 24, "--ram", "8TB", "--cpu-tier", "avx2")
+
+
 def test_serve_takes_the_memory_that_plan_shows(v4_folder):
     settings = {"device": "cpu", "precision": "reference", "ram": 2, "gpu_experts": 3, "max_model_len": 640}
     flags = [word for key, value in settings.items() for word in (f"--{key.replace('_', '-')}", value)]
@@ -38,8 +47,8 @@ def test_serve_takes_the_memory_that_plan_shows(v4_folder):
     with running(v4_folder, **settings) as harness:
         runner, parts = harness.engine.runner, summary["device"]["parts"]
         assert runner.state.pages.nbytes == parts["cache"]
-        assert runner.experts.slots.weights.memory.nbytes == parts["hot experts"]
-        assert runner.experts.host.store.count * runner.experts.host.shape.expert_bytes == summary["pools"][0]["bytes"]
+        assert runner.experts.slots.memory.nbytes == parts["hot experts"]
+        assert runner.experts.host.store.count * runner.experts.host.shape.mean_bytes == summary["pools"][0]["bytes"]
 
 
 @pytest.mark.default_model

@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from cpu_experts.layout import ExpertLayout
-from cpu_experts.local import LocalExperts
-from cpu_experts.tiers import Tier
+from cpu_experts.crew import Crew
 from gpu_attention.dense.linear import Matrix
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
@@ -22,10 +19,7 @@ FP8, TWINS = torch.float8_e4m3fn, Kernels.twins()
 
 @pytest.fixture(scope="module")
 def kernels():
-    layout = ExpertLayout(32, (32,), 1.0)
-    return with_cpu_kernels(
-        TWINS, LocalExperts(np.zeros((0, layout.expert_bytes), np.uint8), layout, Tier.PORTABLE, threads=3)
-    )
+    return with_cpu_kernels(TWINS, Crew(3), {})
 
 
 @pytest.fixture(autouse=True)

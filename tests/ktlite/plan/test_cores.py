@@ -5,11 +5,11 @@ import pytest
 from cpu_experts.tiers import Tier
 from ktlite.config import load_config
 from ktlite.errors import ConfigError
-from ktlite.family.contract import ExpertShape
 from ktlite.plan.cores import choose_cores, choose_tier, format_cpu_list
+from tests.ktlite.experts.shapes import mxfp4_shape
 from tests.ktlite.plan.machines import machine
 
-FLASH = ExpertShape(43, 256, 6, 4096, 2048, 10.0)
+FLASH = mxfp4_shape(43, 256, 6, 4096, 2048, 10.0)
 
 
 def layout(hardware, **settings):

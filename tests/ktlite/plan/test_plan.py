@@ -1,9 +1,13 @@
 import re
+from copy import copy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from cpu_experts.formats import MXFP4, Q8_0
+from cpu_experts.layout import ExpertFormats
 from ktlite.config import load_config
 from ktlite.engine.headers import describe_without_weights
 from ktlite.errors import ConfigError
@@ -61,6 +65,42 @@ def test_a_full_node_counts_as_short_ram(model):
     pools = [{"node": 0, "share": 1}, {"node": 1, "share": 1}]
     plan = plan_of(model("flash"), machine(96, node_ram=[64, 256]), pools=pools)
     assert 60 * GB < plan.host.parts["experts"] / 2 < 64 * GB
+
+
+def test_a_busy_node_gets_no_more_than_it_has_free(model):
+    idle = machine(96, 256, nodes=2)
+    first, second = idle.topology.nodes
+    busy = replace(idle, topology=replace(idle.topology, nodes=(replace(first, taken=88 * GB), second)))
+    plan = plan_of(model("flash"), busy)
+    assert plan.host.parts["experts"] * plan.cores.widths[0] / 2048 < 40 * GB
+    even = [{"node": 0, "share": 1}, {"node": 1, "share": 1}]
+    with pytest.raises(ConfigError, match=r"node 0 has only 40\.0 GB free"):
+        plan_of(model("flash"), replace(busy, gpu=machine(24).gpu), pools=even)
+
+
+@pytest.mark.parametrize(("gpu", "ram"), [(24, 64), (None, 64), (24, 2)])
+def test_a_refusal_names_the_cgroups_limit(model, gpu, ram):
+    hardware = machine(gpu, 512)
+    limited = replace(hardware.topology, available_memory=ram * GB, memory_limit=(ram + 1) * GB)
+    with pytest.raises(ConfigError, match=rf"cgroup.* {ram + 1}\.0 GB"):
+        plan_of(model("flash"), replace(hardware, topology=limited))
+
+
+def test_the_stores_page_tables_are_counted(model):
+    assert plan_of(model("pro"), machine(96, 1024)).device.parts["page tables"] == pytest.approx(1.5 * GB, rel=0.01)
+
+
+def test_size_classes_share_the_card_and_the_shortage_by_their_layers(model):
+    mixed = copy(model("flash"))
+    wide = ExpertFormats(MXFP4, MXFP4, Q8_0)
+    mixed.experts = replace(mixed.experts, formats=mixed.experts.formats[:33] + (wide,) * 10)
+    plan = plan_of(mixed, machine(96, 128))
+    each = plan.device.gpu_experts
+    assert plan.device.class_slots == (33 * each - 16, 10 * each)
+    assert plan.device.parts["hot experts"] == (33 * each - 16) * EXPERT + (10 * each + 17) * EXPERT * 4 // 3
+    narrow_out, wide_out = plan.host.class_gpu_only
+    assert narrow_out / 33 == pytest.approx(wide_out / 10, abs=0.2)
+    assert plan.host.parts["experts"] == (33 * 256 - narrow_out) * EXPERT + (2560 - wide_out) * EXPERT * 4 // 3
 
 
 @pytest.mark.parametrize(("asked", "hot", "staging"), [(0, 0, 16), (43, 500, 16), (128, 1520, 16), (256, 3072, 0)])

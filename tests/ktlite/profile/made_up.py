@@ -6,18 +6,20 @@ from msgspec.structs import replace
 from ktlite.config import Promotion
 from ktlite.messages import Status
 from ktlite.profile.files import earlier_usage
-from ktlite.profile.format import Pool, Profile, Setup, Shape
+from ktlite.profile.format import Pool, Profile, Setup, Shape, SizeClass
 from ktlite.profile.ledger import Ledger
 from ktlite.profile.recorder import Recorder
 
 SHAPE = Shape(family="Made-up", layers=3, table_layers=1, experts=16, top_k=2, expert_bytes=10**7)
+SLOTS = {value: 3 * value for value in (0, 4, 8, 16)}
 SETUP = Setup(
     model="org/model",
     gpu="A card",
     gpu_experts=4,
     most_gpu_experts=8,
-    slots={value: 3 * value for value in (0, 4, 8, 16)},
+    slots=SLOTS,
     gpu_only=0,
+    size_classes=[SizeClass(formats="MXFP4", layers=[0, 1, 2], expert_bytes=10**7, slots=SLOTS, gpu_only=0)],
     dynamic=True,
     promotion=Promotion(),
     speculate="lookup",

@@ -22,8 +22,15 @@ from ktlite.tools.bench.kernels.cases import Cases, Work
 Call = Callable[[], object]
 Sized = tuple[Call, int]  # with the bytes that it cannot avoid moving; a page that sequences share counts once
 
-CONTEXT_LIMIT, GRANITE_CONTEXT_LIMIT = 2**20, 2**17
-HIDDEN, HEADS, WIDTH, KEY_WIDTH, ROTARY, WINDOW, CHOSEN = 4096, 64, 512, 128, 64, 128, 512
+CONTEXT_LIMIT = 2**20
+GRANITE_CONTEXT_LIMIT = 2**17
+HIDDEN = 4096
+HEADS = 64
+WIDTH = 512
+KEY_WIDTH = 128
+ROTARY = 64
+WINDOW = 128
+CHOSEN = 512
 EPS = 1e-6
 
 
@@ -46,8 +53,12 @@ class Layer:
     """Random inputs for `count` tokens that end a context: each in a sequence of its own, unless they are many."""
 
     def __init__(self, count: int, context: int, dtype: torch.dtype = torch.bfloat16, device: str = "cuda") -> None:
-        self.count, self.context, self.dtype, self.device = count, context, dtype, device
-        self.packed, self.lanes = dtype != torch.float32, count if count <= FEW_TOKENS else 1
+        self.count = count
+        self.context = context
+        self.dtype = dtype
+        self.device = device
+        self.packed = dtype != torch.float32
+        self.lanes = count if count <= FEW_TOKENS else 1
         self.frequencies = 10000 ** -torch.linspace(0, 1, ROTARY // 2, device=device)
         self.tokens = self._tokens(CONTEXT_LIMIT)
 
@@ -78,24 +89,28 @@ class Layer:
         weights = HyperConnection(
             self._floats(24, 4 * HIDDEN) / 128, self._floats(24), self._floats(3), self._floats(HIDDEN), EPS, EPS, 20
         )
-        streams, update = Streams(self._activations(4, HIDDEN), self._floats(self.count, 20)), self._activations(HIDDEN)
+        streams = Streams(self._activations(4, HIDDEN), self._floats(self.count, 20))
+        update = self._activations(HIDDEN)
         size = weights.projection.nbytes + 2 * (streams.values.nbytes + update.nbytes)
         return partial(hyper_connect, streams, update, weights), size
 
     def _window_rows(self) -> Sized:
-        x, rows = self._activations(WIDTH), self._vectors(self.count)
+        x = self._activations(WIDTH)
+        rows = self._vectors(self.count)
         call = partial(window_rows, x, self._floats(WIDTH), EPS, self.frequencies, self.tokens, rows.dtype)
         return call, x.nbytes + rows.nbytes
 
     def _remember(self, make_rows: Callable[..., Tensor], length: int) -> Sized:
-        ring, rows = make_rows(self.lanes, length), make_rows(self.count)
+        ring = make_rows(self.lanes, length)
+        rows = make_rows(self.count)
         return partial(remember, ring, rows, self.tokens), 2 * min(ring.nbytes, rows.nbytes)
 
     def _compress(self, ratio: int, makes_keys: bool) -> Sized:
         width = KEY_WIDTH if makes_keys else WIDTH
         channels, length = (2 * width, 20) if ratio == 4 else (width, 140)
         weights = Compressor(self._floats(ratio, channels), self._floats(width), EPS, makes_keys)
-        fresh, ring = self._floats(self.count, 2 * channels), self._floats(self.lanes, length, 2 * channels)
+        fresh = self._floats(self.count, 2 * channels)
+        ring = self._floats(self.lanes, length, 2 * channels)
         dtype, row = key_row(width, self.packed) if makes_keys else vector_row(width, ROTARY, self.packed)
         pages = torch.empty(self._pages(), PAGE_TOKENS // ratio, row, dtype=dtype, device=self.device)
         entries = self.lanes * (self.context // ratio - (self.context - self.count // self.lanes) // ratio)
@@ -105,30 +120,36 @@ class Layer:
 
     def _select(self) -> Sized:
         keys = store_keys(self._floats(self._pages(), 32, KEY_WIDTH), key_row(KEY_WIDTH, self.packed)[0])
-        queries, weights = self._activations(HEADS, KEY_WIDTH), self._floats(self.count, HEADS)
+        queries = self._activations(HEADS, KEY_WIDTH)
+        weights = self._floats(self.count, HEADS)
         call = partial(select_entries, queries, weights, keys, self.frequencies, self.tokens, CHOSEN)
         return call, queries.nbytes + keys.nbytes
 
     def _attend(self, ratio: int) -> Sized:
         entries = self._vectors(self._pages(), PAGE_TOKENS // ratio) if ratio else None
-        selected, read = None, self.context // ratio if ratio else 0
+        selected = None
+        read = self.context // ratio if ratio else 0
         if ratio == 4:
-            visible, read = (self.context - self.count // self.lanes + 1) // 4, min(read, self.count * CHOSEN)
+            visible = (self.context - self.count // self.lanes + 1) // 4
+            read = min(read, self.count * CHOSEN)
             selected = torch.full((self.count, CHOSEN), -1, dtype=torch.int32, device=self.device)
             selected[:, :visible] = self._floats(self.count, visible).argsort()[:, :CHOSEN].sort().values
-        fresh, queries = self._vectors(self.count), self._activations(HEADS, WIDTH)
+        fresh = self._vectors(self.count)
+        queries = self._activations(HEADS, WIDTH)
         memory = Memory(WINDOW, fresh, self._vectors(self.lanes, 140), entries, selected)
         call = partial(sparse_attention, queries, memory, self._floats(HEADS), EPS, self.frequencies, self.tokens)
         return call, 2 * queries.nbytes + (self.count + self.lanes * WINDOW + read) * fresh[0].nbytes
 
     def _add_norm(self) -> Sized:
-        residual, update = self._floats(self.count, 1024), self._activations(1024)
+        residual = self._floats(self.count, 1024)
+        update = self._activations(1024)
         call = partial(add_rms_norm, residual, update, 0.22, self._floats(1024), EPS, self.dtype)
         return call, 2 * (residual.nbytes + update.nbytes)
 
     def _paged_attention(self) -> Sized:
         pages = self._floats(self._pages(), PAGE_TOKENS, 1024).to(self.dtype)
-        heads, tokens = self._activations(32, 64), self._tokens(GRANITE_CONTEXT_LIMIT)
+        heads = self._activations(32, 64)
+        tokens = self._tokens(GRANITE_CONTEXT_LIMIT)
         return partial(paged_attention, heads, pages, 1 / 64, self.frequencies, tokens), pages.nbytes + heads.nbytes
 
     def _tokens(self, limit: int) -> Tokens:

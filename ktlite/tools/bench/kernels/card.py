@@ -38,13 +38,13 @@ def upload() -> Work:
 
 def fetch() -> Work:
     store, slots = _store_and_slots()
-    regions = torch.tensor([[0, FLASH.expert_bytes]])
+    regions = torch.tensor([[0, FLASH.mean_bytes]])
     orders = torch.tensor([_FETCHED, *range(_FETCHED)], dtype=torch.int32)
     return Work([partial(fetch_experts, store, regions, orders, slots)], store.nbytes)
 
 
 def _store_and_slots() -> tuple[torch.Tensor, torch.Tensor]:
-    slots = torch.empty(_FETCHED, FLASH.expert_bytes, dtype=torch.uint8)
+    slots = torch.empty(_FETCHED, FLASH.mean_bytes, dtype=torch.uint8)
     return torch.ones(slots.numel(), dtype=torch.uint8, device="cpu", pin_memory=slots.is_cuda), slots
 
 
@@ -52,7 +52,8 @@ def _measure(device: torch.device, case: Callable[[], Work]) -> tuple[float, Wor
     """The seconds of one call. They run back to back in a CUDA graph, as in decode, and begin with L2 cold."""
     try:
         with device:
-            work, filler = case(), torch.zeros(COLD_BYTES // 4)
+            work = case()
+            filler = torch.zeros(COLD_BYTES // 4)
         work.calls[0]()  # compiles
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()

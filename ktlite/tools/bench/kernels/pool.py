@@ -8,7 +8,7 @@ import numpy as np
 from cpu_experts.bandwidth import read_bandwidth
 from ktlite.config import Config
 from ktlite.experts.host import HostExperts
-from ktlite.family.contract import ExpertShape
+from ktlite.family.experts import ExpertShape
 from ktlite.plan.machine import Machine
 from ktlite.tools.bench.kernels.cases import row
 from ktlite.tools.synthetic.trials import Trials, time_doorbell, time_zeromq
@@ -20,24 +20,32 @@ _SECONDS = 0.3  # for each case
 def time_pools(config: Config, machine: Machine, shape: ExpertShape, counts: Sequence[int]) -> Iterator[str]:
     trials = Trials(shape, machine, shape.per_layer)  # a prefill spreads over a whole layer
     with trials.open_pools(config, max(counts)) as host:
-        specs, mailbox = trials.cores(config).pools, host.mailbox
-        mailbox.x[:], mailbox.weights[:] = np.random.default_rng(0).standard_normal(mailbox.x.shape), 1
+        specs = trials.cores(config).pools
+        mailbox = host.mailbox
+        mailbox.x[:] = np.random.default_rng(0).standard_normal(mailbox.x.shape)
+        mailbox.weights[:] = 1
         limit = read_bandwidth([host.store.region(part) for part in range(len(specs))], specs)
         threads = " + ".join(str(len(spec.cpus)) for spec in specs)
-        yield f"CPU pools ({host.tier}, threads: {threads}). The limit is a plain read: {limit / 1e9:.1f} GB/s"
+        title = f"CPU pools ({shape.formats[0]}, {host.tier}, threads: {threads})"
+        yield f"{title}. The limit is a plain read: {limit / 1e9:.1f} GB/s"
         for tokens, each in [(1, 1), *((count, shape.top_k) for count in sorted(set(counts)))]:
             seconds, touched = _time_batches(host, tokens, each)
-            yield row(f"pool, {tokens} tokens, {touched:.0f} experts", seconds, touched * shape.expert_bytes, limit)
+            yield row(f"pool, {tokens} tokens, {touched:.0f} experts", seconds, touched * trials.expert_bytes, limit)
 
 
 def _time_batches(host: HostExperts, tokens: int, each: int) -> tuple[float, float]:
     """The median seconds of a batch, and the mean number of experts that it reads."""
-    mailbox, rng, count = host.mailbox, np.random.default_rng(0), host.store.count
-    mailbox.tokens[0], mailbox.experts[:] = tokens, -1
+    mailbox = host.mailbox
+    count = host.store.count
+    rng = np.random.default_rng(0)
+    mailbox.tokens[0] = tokens
+    mailbox.experts[:] = -1
     if doorbell := tokens <= _DECODE_TOKENS:
         host.pools.open_burst()
     seconds: list[float] = []
-    order, touched, end = rng.permutation(count), [], time.monotonic() + _SECONDS
+    touched = []
+    order = rng.permutation(count)
+    end = time.monotonic() + _SECONDS
     while len(seconds) < 3 or time.monotonic() < end:
         if tokens <= _DECODE_TOKENS:  # in turn, since a random choice would often find its expert still in the L3 cache
             experts = order.take(np.arange(tokens * each) + len(seconds) * tokens * each, mode="wrap")

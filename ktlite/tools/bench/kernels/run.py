@@ -1,7 +1,10 @@
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
+from cpu_experts.formats import FORMATS
+from cpu_experts.layout import ExpertFormats
 from ktlite.config import Config
 from ktlite.engine.machine import choose_device, read_machine
 from ktlite.errors import KtliteError
@@ -12,15 +15,20 @@ from ktlite.tools.bench.kernels.pool import time_pools
 from ktlite.tools.bench.kernels.products import product_cases
 
 
-def time_kernels(config: Config, counts: Sequence[int], contexts: Sequence[int], only: str) -> Iterator[str]:
-    """Gives the report a line at a time. `only` is a part of the wanted cases' names."""
+def time_kernels(
+    config: Config, counts: Sequence[int], contexts: Sequence[int], only: str, weight_format: str
+) -> Iterator[str]:
+    """The report, a line at a time. `only` is a part of the wanted cases' names. `weight_format` is the experts'."""
 
     def wanted(cases: Cases) -> Cases:
         return {name: case for name, case in cases.items() if only in name}
 
     if (longest := max(*counts, *contexts)) > CONTEXT_LIMIT:
         raise KtliteError(f"No context is longer than {CONTEXT_LIMIT} tokens, so {longest} is too many.")
-    in_memory = wanted(product_cases(counts) | attention_cases(counts, contexts))
+    if (chosen := FORMATS.get(weight_format.upper())) is None:
+        raise KtliteError(f"There is no format {weight_format!r}. Choose from {', '.join(FORMATS)}.")
+    formats = ExpertFormats(chosen, chosen, chosen)
+    in_memory = wanted(product_cases(counts, formats) | attention_cases(counts, contexts))
     over_link = wanted({"fetch_experts": card.fetch})
     if not (only in "pool" or in_memory or over_link):
         raise KtliteError(f"No case has {only!r} in its name. Try pool, linear, experts or attention.")
@@ -28,7 +36,7 @@ def time_kernels(config: Config, counts: Sequence[int], contexts: Sequence[int],
     machine = read_machine(config, device)
     yield HEADINGS
     if only in "pool":
-        yield from time_pools(config, machine, FLASH, counts)
+        yield from time_pools(config, machine, replace(FLASH, formats=(formats,) * FLASH.layers), counts)
     if machine.gpu is None:
         yield "No GPU is in use, so its kernels are not timed."
         return

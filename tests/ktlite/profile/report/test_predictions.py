@@ -50,10 +50,10 @@ def promote_one_a_step(slots):
     """As on a link that is slow, or busy with other programs."""
     waiting = vars(slots).setdefault("waiting", [])
     if waiting:
-        slot, _, newcomer = waiting.pop(0)
-        slots._host.upload(newcomer, slots.weights.memory[slot])
+        size_class, slot, _, newcomer = waiting.pop(0)
+        slots._host.upload(newcomer, slots.classes[size_class].weights.memory[slot])
         slots._slot_of[newcomer] = slot
-    for swap in slots.placement.swap([each.slot for each in waiting]):
+    for swap in slots.placement.swap([each.newcomer for each in waiting]):
         slots._slot_of[swap.victim] = -1
         slots.promotions += 1
         waiting.append(swap)

@@ -7,11 +7,11 @@ from click.testing import CliRunner
 
 from cpu_experts.pool.pools import Pools
 from ktlite.cli.bench import command
-from ktlite.family.contract import ExpertShape
 from ktlite.tools.bench.kernels import card, run
 from ktlite.tools.bench.kernels.attention import attention_cases
 from ktlite.tools.bench.kernels.cases import row
 from ktlite.tools.bench.kernels.products import product_cases
+from tests.ktlite.experts.shapes import mxfp4_shape
 
 
 def rows_of(report):
@@ -25,7 +25,7 @@ def test_a_row_gives_the_rate_beside_the_limit():
 
 
 def test_the_pools_are_timed_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(run, "FLASH", shape := ExpertShape(1, 24, top_k=2, hidden=256, inter=128, limit=10))
+    monkeypatch.setattr(run, "FLASH", shape := mxfp4_shape(1, 24, top_k=2, hidden=256, inter=128, limit=10))
     monkeypatch.setattr("ktlite.tools.bench.kernels.pool._SECONDS", 0)
     submit, submitted = Pools.submit, set()
     monkeypatch.setattr(Pools, "submit", lambda pools, tokens: (submitted.add(tokens), submit(pools, tokens)))
@@ -34,7 +34,7 @@ def test_the_pools_are_timed_without_a_gpu(monkeypatch):
     rows = rows_of(result.stdout)
     assert list(rows) == [f"pool, {n} tokens, {experts} experts" for n, experts in ((1, 1), (4, 8), (200, 24))]
     for (microseconds, rate, _), experts in zip(rows.values(), (1, 8, 24), strict=True):
-        assert rate == pytest.approx(experts * shape.expert_bytes / microseconds / 1e3, rel=0.05, abs=0.06)
+        assert rate == pytest.approx(experts * shape.mean_bytes / microseconds / 1e3, rel=0.05, abs=0.06)
     assert "plain read" in result.stdout and "No GPU is in use" in result.stdout
 
 

@@ -1,11 +1,11 @@
 from msgspec.structs import replace
 
 from ktlite.config import load_config
-from ktlite.family.contract import ExpertShape
 from ktlite.plan.cores import choose_cores
 from ktlite.tools.synthetic.trials import Timing
 from ktlite.tools.tune.run import as_toml
 from ktlite.tools.tune.search import search
+from tests.ktlite.experts.shapes import mxfp4_shape
 from tests.ktlite.plan.machines import machine
 
 TWO_NODES = machine(24, nodes=2, cores=18, gpu_node=0)
@@ -18,7 +18,7 @@ class Modelled:
         self.bandwidths, self.filling = bandwidths, filling
 
     def cores(self, config):
-        return choose_cores(config, TWO_NODES, ExpertShape(43, 256, 6, 4096, 2048, 10.0))
+        return choose_cores(config, TWO_NODES, mxfp4_shape(43, 256, 6, 4096, 2048, 10.0))
 
     def time_pools(self, config, seconds):
         cores, laps = self.cores(config), []

@@ -1,0 +1,90 @@
+"""The shape of a model's routed experts, and the size classes into which their formats sort them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from cpu_experts.layout import ExpertFormats, ExpertLayout
+
+_LEAST_SLICE = 32  # channels; the products take no fewer at a time
+
+
+@dataclass(frozen=True)
+class SizeClass:
+    """The layers whose experts have the same formats, and so can take each other's slots."""
+
+    formats: ExpertFormats
+    layers: tuple[int, ...]
+    count: int  # of experts
+    expert_bytes: int
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """Across layers an expert is numbered layer × `per_layer` + its number in the layer."""
+
+    formats: tuple[ExpertFormats, ...]  # of each layer
+    per_layer: int
+    top_k: int
+    hidden: int
+    inter: int
+    limit: float  # SwiGLU's clamp, or infinity
+    table_layers: int = 0  # the first of the layers, which route by a table on the token id
+    draft_layers: int = 0  # the last of the layers, which belong to a draft head
+
+    @property
+    def layers(self) -> int:
+        return len(self.formats)
+
+    @property
+    def main_layers(self) -> int:
+        return self.layers - self.draft_layers
+
+    @property
+    def count(self) -> int:
+        return self.layers * self.per_layer
+
+    @cached_property
+    def classes(self) -> tuple[SizeClass, ...]:
+        """In the order of their first layers."""
+        classes = []
+        for formats in dict.fromkeys(self.formats):
+            layers = tuple(layer for layer, own in enumerate(self.formats) if own == formats)
+            size = formats.expert_bytes(self.hidden, self.inter)
+            classes.append(SizeClass(formats, layers, len(layers) * self.per_layer, size))
+        return tuple(classes)
+
+    @cached_property
+    def class_of_layer(self) -> tuple[int, ...]:
+        """Indexes into `classes`."""
+        return tuple(map([each.formats for each in self.classes].index, self.formats))
+
+    @cached_property
+    def total_bytes(self) -> int:
+        return self.bytes_of([each.count for each in self.classes])
+
+    @cached_property
+    def mean_bytes(self) -> int:
+        """Of one expert. A draft head's are left out, so that this does not depend on whether it is loaded."""
+        sizes = [self.classes[index].expert_bytes for index in self.class_of_layer[: self.main_layers]]
+        return sum(sizes) // len(sizes)
+
+    @property
+    def slice_unit(self) -> int:
+        """A pool's slice is a multiple of this many channels, because no block of a down matrix can be cut."""
+        return math.lcm(_LEAST_SLICE, *(each.formats.down.block for each in self.classes))
+
+    def bytes_of(self, counts: Sequence[int]) -> int:
+        """Of so many experts of each class."""
+        return sum(count * each.expert_bytes for count, each in zip(counts, self.classes, strict=True))
+
+    def slot_bytes(self, hot: Sequence[int], staging: int) -> int:
+        """The device memory for so many hot slots of each class, and for staging slots that any class can use."""
+        if staging and len(self.classes) > 1:
+            staging += 1  # each class rounds their start up to a whole slot of its own
+        return self.bytes_of(hot) + staging * max(each.expert_bytes for each in self.classes)
+
+    def layouts(self, widths: tuple[int, ...]) -> list[ExpertLayout]:
+        """Of each class, cut into slices of these widths."""
+        return [ExpertLayout(self.hidden, widths, self.limit, each.formats) for each in self.classes]
