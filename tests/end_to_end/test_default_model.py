@@ -1,7 +1,15 @@
-"""A newcomer's first question, through the real SDK."""
+"""The default model: a newcomer's first question, through the real SDK, and what its conversion costs."""
 
 import openai
 import pytest
+import torch
+from tokenizers import Tokenizer
+
+from ktlite.checkpoint.locate import locate
+from ktlite.config import Config
+from ktlite.llm.remote import Remote
+from ktlite.tools.bench.perplexity import perplexity, score, windows
+from tests.checkpoints import transformers_model
 
 pytestmark = pytest.mark.default_model
 
@@ -27,3 +35,16 @@ def test_the_capital_of_france_streamed(ask):
     assert "Paris" in "".join(pieces)
     assert len(pieces) > 1
     assert choices[-1].finish_reason == "stop"
+
+
+def test_q8_0_experts_keep_the_perplexity(default_server):
+    """One window of each text. docs/performance.md has the figures of all windows."""
+    folder = locate(Config().model)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    model, server = transformers_model(folder), Remote(default_server)
+    ours, theirs = [], []
+    for _, (window, *_) in windows(lambda text: tokenizer.encode(text).ids):
+        ours += score(server, server.first_model(), window)
+        ids = torch.tensor(window)
+        theirs += model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None]).flatten().tolist()
+    assert perplexity(ours) == pytest.approx(perplexity(theirs), rel=0.005)
