@@ -165,14 +165,17 @@ def checkpoint(folder: Path, **choices: Any) -> None:
 @click.option("--tokens", type=_counts, default="1,8,2048", metavar="N,N", help="Sizes of batch. Over 16 is a prefill.")
 @click.option("--context", type=_counts, default="32768", metavar="N,N", help="Lengths that attention reads.")
 @click.option("--only", default="", metavar="TEXT", help="Time the cases with this in their name, such as pool.")
+@click.option("--format", "weight_format", default="MXFP4", metavar="NAME", help="The experts' format, such as Q8_0.")
 @click.option("--config", "file", type=Path, metavar="FILE", help="Lay the pools out as this TOML file says.")
 @click.option("--device", metavar="TEXT", help="cpu, cuda or cuda:N.")
 @click.option("--cpu-threads", metavar="N", help="As for `ktlite serve`.")
 @click.option("--cpu-tier", metavar="TEXT", help="As for `ktlite serve`.")
-def kernels(tokens: list[int], context: list[int], only: str, file: Path | None, **flags: str | None) -> None:
+def kernels(
+    tokens: list[int], context: list[int], only: str, weight_format: str, file: Path | None, **flags: str | None
+) -> None:
     """Give each kernel's GB/s beside this machine's limit."""
     config = load_config(file, **given_flags(flags))
     from ktlite.tools.bench.kernels.run import time_kernels
 
-    for line in time_kernels(config, tokens, context, only):
+    for line in time_kernels(config, tokens, context, only, weight_format):
         click.echo(line)

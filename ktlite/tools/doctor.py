@@ -3,7 +3,6 @@
 import mmap
 import platform
 import re
-import resource
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -16,7 +15,9 @@ import torch
 from msgspec.structs import replace
 
 from cpu_experts import linux
-from cpu_experts.layout import ExpertLayout
+from cpu_experts.crew import Crew
+from cpu_experts.formats import FORMATS, MXFP4, WeightFormat
+from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.local import LocalExperts
 from cpu_experts.store import ExpertStore
 from cpu_experts.tiers import Tier, best_tier
@@ -24,13 +25,13 @@ from cpu_experts.topology import read_topology
 from ktlite.config import Config
 from ktlite.engine.assembly import open_engine
 from ktlite.engine.engine import Engine
-from ktlite.engine.machine import choose_device
+from ktlite.engine.machine import choose_device, has_nvidia_card
 from ktlite.errors import KtliteError
 from ktlite.messages import Generate, Sampling
 from ktlite.plan.cores import format_cpu_list
 from ktlite.plan.machine import GB
 from ktlite.tools.synthetic import write_checkpoint
-from ktlite.tools.synthetic.trials import random_expert
+from ktlite.tools.synthetic.experts import as_slot, random_expert
 
 _PACKAGES = ("torch", "triton", "numba", "numpy", "pyzmq")
 _OLDEST_CARD = (8, 0)  # for bfloat16
@@ -88,7 +89,7 @@ def _driver() -> Result:
 
 
 def _card(name: str) -> Result:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available() and not has_nvidia_card()):
         return "warning", "none is used; the CPU device suits only small models"
     device = choose_device(name)
     card = torch.cuda.get_device_properties(device)
@@ -126,16 +127,15 @@ def _numa() -> Result:
 
 def _limits() -> Result:
     topology = read_topology()
-    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     quota = "no CPU quota" if topology.cpu_limit is None else f"a quota of {topology.cpu_limit:g} cores"
-    lock = "unlimited" if locked == resource.RLIM_INFINITY else f"{locked >> 10} kB"
-    return "ok", f"{topology.available_memory / GB:.1f} GB of RAM available, {quota}, ulimit -l {lock}"
+    limit = "" if topology.memory_limit is None else f" under a cgroup's limit of {topology.memory_limit / GB:.1f} GB"
+    return "ok", f"{topology.available_memory / GB:.1f} GB of RAM available{limit}, {quota}"
 
 
 def _huge_pages() -> Result:
-    layout = ExpertLayout(1024, (1024,), np.inf)
-    with closing(ExpertStore(layout, 1, [None])) as store:
-        store.write(0, *random_expert(layout.hidden, layout.inter, np.random.default_rng(0)))
+    layout = _small_layout(MXFP4)
+    with closing(ExpertStore([layout], [1], [None])) as store:
+        store.write(0, *random_expert(layout.formats, layout.hidden, layout.inter, np.random.default_rng(0)))
         if store.huge_pages:
             return "ok", "shared memory gets them"
     return "warning", "shared memory gets none, so the pools lose a little speed. Linux 6.1 and later can give them."
@@ -145,14 +145,23 @@ def _cpu_kernels() -> Result:
     """The best tier's against the portable one, which computes in float32."""
     if best_tier() == Tier.PORTABLE:
         return "ok", "only the portable ones, which the engine's check runs"
-    layout, rng = ExpertLayout(256, (160,), 10.0), np.random.default_rng(0)
-    with closing(ExpertStore(layout, 1, [None], huge_pages=False)) as store:
-        store.write(0, *random_expert(layout.hidden, layout.inter, rng))
-        slots = store.slice(0, 0)[None].copy()
+    errors = {name: _error_of_best_tier(weight_format) for name, weight_format in FORMATS.items()}
+    text = " and ".join(f"{error:.1%} in {name}" for name, error in errors.items())
+    passed = all(error < _TIER_TOLERANCE for error in errors.values())
+    return "ok" if passed else "FAILED", f"{best_tier()} differs from float32 by {text}"
+
+
+def _error_of_best_tier(weight_format: WeightFormat) -> float:
+    rng = np.random.default_rng(0)
+    layout = _small_layout(weight_format)
+    slots = as_slot(random_expert(layout.formats, layout.hidden, layout.inter, rng))[None]
     work = rng.standard_normal((7, layout.hidden)), np.zeros((7, 1)), np.ones((7, 1))
-    fast, exact = (LocalExperts(slots, layout, tier).compute(*work) for tier in (best_tier(), Tier.PORTABLE))
-    error = np.linalg.norm(fast - exact) / np.linalg.norm(exact)
-    return "ok" if error < _TIER_TOLERANCE else "FAILED", f"{best_tier()} is {error:.1%} from float32"
+    fast, exact = (LocalExperts(slots, layout, tier, Crew(1)).compute(*work) for tier in (best_tier(), Tier.PORTABLE))
+    return float(np.linalg.norm(fast - exact) / np.linalg.norm(exact))
+
+
+def _small_layout(weight_format: WeightFormat) -> ExpertLayout:
+    return ExpertLayout(256, (256,), 10.0, ExpertFormats(weight_format, weight_format, weight_format))
 
 
 def _engine(device: str) -> Result:
@@ -164,7 +173,7 @@ def _engine(device: str) -> Result:
         model = write_checkpoint(Path(folder) / "model", "tiny")
         with open_engine(config, model, Path(folder)) as engine:
             _count(engine, prompt=list(range(100, 250)), new=8)
-            pinned = engine.runner.experts.host.pinned
+            pinned = engine.runner.experts.host.fetchable
     if config.device == "cpu":
         return "ok", "a small model counts correctly on the CPU device"
     if not pinned:

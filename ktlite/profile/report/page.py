@@ -4,11 +4,9 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from functools import cache
-from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from ktlite.errors import KtliteError
 from ktlite.profile.format import decode
 from ktlite.profile.ledger import LEAST_TOKENS
 from ktlite.profile.report import charts, units
@@ -20,15 +18,6 @@ _CODE = re.compile(r"(`[^`]+`|--[a-z-]+(?: (?:\d+|dynamic|lookup))?)")
 
 def render(report: Report) -> str:
     return _template().render(report=report, shape=report.shape, setup=report.setup, decoding=report.decoding)
-
-
-def write_page(report: Report, path: Path) -> None:
-    try:
-        if path.is_file() and _is_json(path):
-            raise KtliteError(f"{path} may be a profile, so it was left as it is. Give --html another file.")
-        path.write_text(render(report), encoding="utf-8")
-    except OSError as error:
-        raise KtliteError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 class LiveReports:
@@ -43,11 +32,6 @@ class LiveReports:
     async def page(self) -> str:
         data = await self._profile()
         return await asyncio.to_thread(lambda: render(analyse(decode(data, "The server's profile"))))
-
-
-def _is_json(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(1) == b"{"
 
 
 @cache
