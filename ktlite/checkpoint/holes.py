@@ -33,6 +33,7 @@ _SHORTEST_HOLE = 1024
 _SHORTEST_AT_EDGE = 16  # the rest of such a hole lies in the next tensor, which it may make look dead
 _FEW_ROWS = 4
 _MOST_HOLES = 16  # in one matrix. More runs than that are its pattern
+_BAND_BYTES = 1 << 24  # of rows judged at once. For more, numpy would ask for huge pages while RAM is full
 
 
 def refuse_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data: np.ndarray) -> None:
@@ -70,7 +71,11 @@ def has_hole(name: str, data: np.ndarray, may_be_zero: bool) -> bool:
         return is_weight and not may_be_zero
     if data.ndim == 1 and not is_weight:
         return False
-    return _has_unexplained_run(words, data.shape[-1], is_table=bool(_TOKEN_TABLE.search(name) or _ROUTER.search(name)))
+    is_table = bool(_TOKEN_TABLE.search(name) or _ROUTER.search(name))
+    if data.ndim == 2 and data.size > _BAND_BYTES and len(data) > 1:
+        bands = np.array_split(data, data.size // _BAND_BYTES + 1)
+        return any(has_hole(name, band, may_be_zero=is_table) for band in bands)
+    return _has_unexplained_run(words, data.shape[-1], is_table)
 
 
 def _refusal(file: Path, name: str) -> CheckpointError:

@@ -13,9 +13,9 @@ from pathlib import Path
 from huggingface_hub import HfApi, HfFileMetadata, get_hf_file_metadata, hf_hub_url, snapshot_download
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
-from ktlite.checkpoint.files import INDEX, names_in
+from ktlite.checkpoint.files import CONFIG, INDEX, names_in
 from ktlite.checkpoint.hub_cache import CachedModel
-from ktlite.checkpoint.safetensors.folder import CONFIG, read_index, refuse_other_formats, weight_files
+from ktlite.checkpoint.safetensors.folder import read_index, refuse_other_formats, weight_files
 from ktlite.checkpoint.safetensors.headers import LONGEST_HEADER
 from ktlite.checkpoint.safetensors.template import NAMED_TEMPLATES
 from ktlite.errors import CheckpointError

@@ -149,6 +149,15 @@ def test_dead_channels_are_no_hole(share, axis):
     assert not has_hole(f"{EXPERT}.w1.weight", matrix, may_be_zero=True)
 
 
+def test_a_large_matrix_is_judged_by_the_same_rules():
+    matrix = np.ones((5000, 8192), np.uint8)
+    matrix[1000:4500] = 0
+    assert has_hole("wq_b.weight", matrix, may_be_zero=False) and has_hole("w1.weight", matrix, may_be_zero=True)
+    assert not has_hole("embed.weight", matrix, may_be_zero=False)
+    matrix[4500, :4096] = 0
+    assert has_hole("embed.weight", matrix, may_be_zero=False)
+
+
 @pytest.mark.parametrize(
     "options", [{"draft": "dspark", "sparse": True}, {"draft": "mtp", "experts": 6}, {"experts": 384}], ids=str
 )
