@@ -47,11 +47,13 @@ class ExpertSlots:
         sizes = (rows * sum(each.row_bytes(columns)) for each, rows, columns in self._matrices())
         return tuple(accumulate(sizes, initial=0))
 
-    def expand(self, slot: int) -> Iterator[tuple[Tensor, ...]]:
+    def expand(self, slot: int) -> Iterator[list[Tensor]]:
         """Each slice's gate, up and down in float32."""
         stored = self.memory[slot].tensor_split(self.offsets[1:-1])
-        matrices = (each.expand(part, *shape) for part, (each, *shape) in zip(stored, self._matrices(), strict=True))
-        return zip(matrices, matrices, matrices, strict=True)
+        shapes = list(self._matrices())
+        for first in range(0, len(shapes), 3):
+            parts = zip(stored[first : first + 3], shapes[first : first + 3], strict=True)
+            yield [each.expand(part, rows, columns) for part, (each, rows, columns) in parts]
 
     def _matrices(self) -> Iterator[tuple[GpuFormat, int, int]]:
         """The format, rows and columns of each, in the order of their bytes."""
@@ -198,7 +200,9 @@ def _weight_arguments(slots: ExpertSlots) -> tuple[tuple[object, ...], tuple[obj
     """How a kernel finds gate and up, and how it finds down: its arguments from `memory` to the formats."""
     gate, up, down = slots.gpu_formats
     common = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths
-    return (*common, slots.offsets[0:-1:3], gate, up), (*common, slots.offsets[2::3], down)
+    gate_starts = slots.offsets[0:-1:3]
+    down_starts = slots.offsets[2::3]
+    return (*common, gate_starts, gate, up), (*common, down_starts, down)
 
 
 def _mix_one_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
