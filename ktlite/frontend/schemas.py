@@ -85,13 +85,26 @@ def _children(schema: Schema) -> Iterator[tuple[tuple[str, ...], Schema]]:
         yield from (member for member in members if isinstance(member[1], dict))
 
 
-def _target(schema: Schema, root: Schema) -> Schema | None:
-    """Where its `$ref` points, if that is a JSON pointer into the same document."""
+def _named(root: Schema) -> dict[str, Schema]:
+    """The subschemas that a `$ref` can name, by their `$id` or `$anchor`."""
+    named = {"": root}
+    for _, schema in subschemas(root):
+        for keyword, prefix in (("$id", ""), ("$anchor", "#")):
+            if isinstance(schema.get(keyword), str):
+                named.setdefault(prefix + schema[keyword], schema)
+    return named
+
+
+def _target(schema: Schema, named: Mapping[str, Schema]) -> Schema | None:
+    """Where its `$ref` points, if it has one that leads into the same document."""
     reference = schema.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+    if not isinstance(reference, str):
         return None
-    found: Any = root
-    for step in unquote(reference).split("/")[1:]:
+    document, _, pointer = reference.partition("#")
+    if pointer and not pointer.startswith("/"):
+        return named.get(f"#{pointer}")
+    found: Any = named.get(document)
+    for step in unquote(pointer).split("/")[1:]:
         if isinstance(found, list) and step.isdecimal() and len(step) < 9 and int(step) < len(found):
             found = found[int(step)]
         elif isinstance(found, Mapping):
@@ -101,8 +114,9 @@ def _target(schema: Schema, root: Schema) -> Schema | None:
     return found if isinstance(found, dict) else None
 
 
-def _reachable(root: Schema) -> Iterator[tuple[Schema, int]]:
-    """Each subschema that the root uses, once, with the references that a depth-first search follows to get there."""
+def _reachable(root: Schema) -> Iterator[tuple[Schema, Schema | None, int]]:
+    """Each subschema that the root uses, once, with its `$ref`'s target and the references followed to get to it."""
+    named = _named(root)
     seen = set()
     pending = [(root, 0)]
     while pending:
@@ -110,24 +124,25 @@ def _reachable(root: Schema) -> Iterator[tuple[Schema, int]]:
         if id(schema) in seen:
             continue
         seen.add(id(schema))
-        yield schema, references
+        target = _target(schema, named)
+        yield schema, target, references
         used = [inner for steps, inner in _children(schema) if steps[0] not in ("$defs", "definitions")]
         pending += [(inner, references) for inner in reversed(used)]
-        if (target := _target(schema, root)) is not None:
+        if target is not None:
             pending.append((target, references + 1))
 
 
 def _longest_chain(root: Schema) -> int:
-    return max(references for _, references in _reachable(root))
+    return max(references for _, _, references in _reachable(root))
 
 
 def _most_optional(root: Schema) -> int:
     """The schemas that describe the same value count together. Raises `CycleError` if one is among its own."""
     same_value = {}
     optional = {}
-    for schema, _ in _reachable(root):
+    for schema, target, _ in _reachable(root):
         others = [inner for steps, inner in _children(schema) if steps[0] in _COMBINERS]
-        same_value[id(schema)] = [id(other) for other in (*others, _target(schema, root)) if other is not None]
+        same_value[id(schema)] = [id(other) for other in (*others, target) if other is not None]
         optional[id(schema)] = len(properties(schema).keys() - set(required_names(schema)))
     for key in TopologicalSorter(same_value).static_order():
         optional[key] += sum(optional[other] for other in same_value[key])

@@ -137,6 +137,8 @@ def chain(length, link="#/$defs/d{}"):
 
 PAST_THE_BOUNDS = {
     "chain of more than": chain(600),
+    "more than 128": chain(600, link="#d{}"),
+    "back to itself with": schema([], x={"$id": "urn:x", "anyOf": [{"$ref": "urn:x"}]}),
     "optional properties": optional(6000),
     "with its alternatives": schema([], x={"anyOf": [optional(300), optional(300)]}),
     "leads back to itself": schema([], x={"$ref": "#/$defs/x"}) | {"$defs": {"x": {"allOf": [{"$ref": "#/$defs/x"}]}}},
@@ -161,6 +163,18 @@ def test_schemas_at_the_bounds_hold_to_the_replys_end(front):
     assert front.permits(chat(tools=tools, thinking=False), calls)
 
 
+@pytest.mark.parametrize("impossible", [False, {"type": "string", "minLength": 2, "maxLength": 1}, {"enum": []}])
+def test_an_optional_property_that_nothing_fits_is_no_dead_end(front, impossible):
+    parameters = schema([], x={"$ref": "#/$defs/x"}) | {"$defs": {"x": impossible}, "additionalProperties": False}
+    for strict in (True, False):
+        try:
+            generate = front.prepare(chat(response_format=ResponseFormat(parameters, strict), thinking=False)).generate
+        except InvalidRequest as refusal:
+            assert "nsatisfiable" in str(refusal)
+        else:
+            assert front.follows(generate, "{}") and not front.follows(generate, '{"x": 1}')
+
+
 def test_all_tools_share_one_bound_and_the_strict_ones_come_first(front):
     tools = tuple(Tool(name=f"t{index}", parameters=optional(500)) for index in range(41))
     with pytest.raises(InvalidRequest, match="parts in all"):
@@ -176,8 +190,6 @@ def test_a_grammar_that_overflows_the_stack_is_refused_and_the_next_is_served(tm
     rules = "".join(f'T{index}: "a" T{index + 1}\n' for index in range(9000))
     with pytest.raises(InvalidRequest, match="too deep"):
         front.prepare(RawPrompt("a"), pattern=Pattern("grammar", grammar=f'start: T0\n{rules}T9000: "b"'))
-    with pytest.raises(InvalidRequest, match="too deep"):
-        front.prepare(RawPrompt("a", response_format=ResponseFormat(chain(2000, link="#d{}"))))
     assert front.permits(RawPrompt("a", response_format=ResponseFormat(AGE)), '{"age": 3}')
 
 
