@@ -46,7 +46,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     earlier = Earlier.read(config, architecture)
     log_plan(architecture, config, machine, plan)
     checkpoint.check_downloads()
-    identity = identify(checkpoint, numerics, conversion="")
+    identity = identify(checkpoint, numerics, architecture.conversion)
 
     with ExitStack() as resources, torch.no_grad():
         if machine.gpu and config.gpu_memory is not None:

@@ -102,3 +102,9 @@ def test_a_file_that_changes_between_the_experts_and_the_dense_weights_stops_the
 
     with patch.object(assembly, "load_runner", change_and_load), pytest.raises(CheckpointError, match="changed while"):
         cached(model)
+
+
+def test_granites_old_entries_are_a_miss_since_its_experts_are_converted_otherwise(granite_folder, tmp_path):
+    model = shutil.copytree(granite_folder, tmp_path / "model")
+    fill_as_the_first_release(model)
+    assert cached(model) == 0
