@@ -14,6 +14,7 @@ class BoundedCache(Generic[Key, Value]):
     """Forgets the least recently used entries. An entry never changes while it is held."""
 
     def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._room = max_bytes
         self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
         self._lock = Lock()
@@ -26,11 +27,12 @@ class BoundedCache(Generic[Key, Value]):
             return self._entries[key][0]
 
     def add(self, key: Key, value: Value, content_bytes: int) -> None:
+        size = content_bytes + _ENTRY_BYTES
         with self._lock:
-            if key in self._entries:
+            if key in self._entries or size > self._max_bytes:
                 return
-            self._entries[key] = (value, content_bytes + _ENTRY_BYTES)
-            self._room -= content_bytes + _ENTRY_BYTES
+            self._entries[key] = (value, size)
+            self._room -= size
             while self._room < 0:
-                _, (_, size) = self._entries.popitem(last=False)
-                self._room += size
+                _, (_, freed) = self._entries.popitem(last=False)
+                self._room += freed

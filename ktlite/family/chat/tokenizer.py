@@ -2,16 +2,19 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 
 import tokenizers
 
 from ktlite.errors import CheckpointError
+from ktlite.family.chat.windows import WINDOW, encode_in_windows
 
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), start=256))
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -29,8 +32,12 @@ class Tokenizer:
         added = self._full.get_added_tokens_decoder()
         self._spellings = {token: entry.content for token, entry in added.items()}
         self.controls = {spelling: token for token, spelling in self._spellings.items()}
-        self.size = 1 + max(self._full.get_vocab().values(), default=0)
+        vocabulary = self._full.get_vocab()
+        self.size = 1 + max(vocabulary.values(), default=0)
         self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self._ids = list(range(self.size))
+        self._before, self._after = _added_around(self._full, min(vocabulary, key=vocabulary.__getitem__, default=""))
+        self._full.post_processor = None  # it would add those to every window, and trim the offsets
 
     def control(self, spelling: str) -> int:
         if spelling not in self.controls:
@@ -39,13 +46,21 @@ class Tokenizer:
 
     def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
         """The spelling of a control token stays text, so that no message can forge a turn."""
-        # Only the batch calls release the GIL.
-        batch = self._plain.encode_batch_fast([well_formed(text) for text in texts], add_special_tokens=False)
-        return [encoding.ids for encoding in batch]
+        return [list(self.unpack(tokens)) for tokens in self.encode_packed(texts)]
+
+    def encode_packed(self, texts: Iterable[str]) -> Iterator[Sequence[int]]:
+        """As `encode_plain`, in four bytes a token."""
+        return _encode(self._plain, texts)
+
+    def unpack(self, tokens: Iterable[int]) -> Iterator[int]:
+        """Equal ids share one object, so that a list of them takes 8 bytes a token instead of 40."""
+        return map(self._ids.__getitem__, tokens)
 
     def encode_raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """For a prompt whose author writes the control tokens."""
-        return self._full.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)[0].ids
+        (packed,) = _encode(self._full, [text])
+        tokens = self.unpack(packed)
+        return [*self._before, *tokens, *self._after] if add_special_tokens else list(tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._full.decode(list(tokens), skip_special_tokens=False)
@@ -54,12 +69,12 @@ class Tokenizer:
         """What a token adds to a text. Nothing for an id that only pads the model's vocabulary."""
         if token in self._spellings:
             return self._spellings[token].encode()
-        piece = self._full.id_to_token(token)
-        if piece is None:
+        spelling = self._full.id_to_token(token)
+        if spelling is None:
             return b""
         if self._byte_level:
-            return piece.translate(_UNPRINTABLE).encode("latin-1", "replace")
-        if byte := _BYTE_FALLBACK.fullmatch(piece):
+            return spelling.translate(_UNPRINTABLE).encode("latin-1", "replace")
+        if byte := _BYTE_FALLBACK.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         # Other decoders treat the first token of a text apart, most often by dropping its space.
         return self.decode([token, token])[len(self.decode([token])) :].encode()
@@ -92,4 +107,35 @@ class Detokenizer:
 
 def well_formed(text: str) -> str:
     """Replaces lone surrogates, which JSON allows and which clients leave behind when they truncate a text."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _encode(library: tokenizers.Tokenizer, texts: Iterable[str]) -> Iterator[Sequence[int]]:
+    """The library never gets more than a window's worth at once."""
+    batch: list[str] = []
+    characters = 0
+    for text in map(well_formed, texts):
+        if characters + len(text) > WINDOW:
+            yield from _encode_batch(library, batch)
+            batch = []
+            characters = 0
+        if len(text) > WINDOW:
+            yield encode_in_windows(library, text)
+        else:
+            batch.append(text)
+            characters += len(text)
+    yield from _encode_batch(library, batch)
+
+
+def _encode_batch(library: tokenizers.Tokenizer, texts: list[str]) -> list[Sequence[int]]:
+    # Only the batch calls release the GIL.
+    return [array("i", encoding.ids) for encoding in library.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _added_around(library: tokenizers.Tokenizer, sample: str) -> tuple[list[int], list[int]]:
+    """The tokens that the library adds before and after any text, such as BOS."""
+    encoding = library.encode(sample)
+    own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])

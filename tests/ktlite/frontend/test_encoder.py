@@ -12,9 +12,9 @@ class Recording(Tokenizer):
         super().__init__(open_checkpoint(folder).tokenizer())
         self.seen = []
 
-    def encode_plain(self, texts):
+    def encode_packed(self, texts):
         self.seen += texts
-        return super().encode_plain(texts)
+        return super().encode_packed(texts)
 
 
 @pytest.mark.parametrize(("cache_bytes", "seen"), [(1 << 20, ["new"]), (0, ["The quick", "new"])])
