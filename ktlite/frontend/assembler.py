@@ -140,7 +140,9 @@ class Assembler:
             reasoning = "".join(self._reasoning)
             text = "".join(self._text)
             reply = Message(role="assistant", content=text, reasoning=reasoning, tool_calls=calls)
-            self._replays.remember(conversation.messages[-1], reply, self._tokens[:-1], self._job.starts_in_reasoning)
+            self._replays.remember(
+                conversation.messages[-1], reply, self._tokens[:-1], self._job.starts_in_reasoning, conversation.tools
+            )
         return calls
 
     def _finish(self, reason: FinishReason, stop_string: str | None = None) -> Finish:

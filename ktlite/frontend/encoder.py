@@ -1,6 +1,7 @@
 """Tokenizes a prompt segment by segment, so that an agent's next turn pays only for its new text."""
 
 import sys
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 
@@ -27,7 +28,7 @@ class PieceEncoder:
         self._cache: BoundedCache[str, Sequence[int]] = BoundedCache(cache_bytes)
 
     def encode(self, segments: Iterable[Segment]) -> list[int]:
-        tokens: list[int] = []
+        tokens = array("i")
         short_texts = 0
         merged = _merge_texts(segments)
         while batch := list(islice(merged, _BATCH)):
@@ -43,11 +44,9 @@ class PieceEncoder:
             for segment in batch:
                 if isinstance(segment, int):
                     tokens.append(segment)
-                elif isinstance(segment, str):
-                    tokens += self._tokenizer.unpack(known[segment] or ())
                 else:
-                    tokens += segment
-        return tokens
+                    tokens.extend((known[segment] or ()) if isinstance(segment, str) else segment)
+        return self._tokenizer.unpack(tokens)
 
 
 def refuse_huge(tokenizer: Tokenizer, segments: Iterable[Segment], max_model_len: int) -> None:

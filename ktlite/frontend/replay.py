@@ -13,8 +13,9 @@ from typing import Any
 
 from ktlite.family.chat.chat_format import Sampled
 from ktlite.family.chat.json_text import from_json
+from ktlite.family.chat.schema import Schema, type_of
 from ktlite.frontend.bounded_cache import BoundedCache
-from ktlite.server.backend import Message, ToolCall
+from ktlite.server.backend import Message, Tool, ToolCall
 
 REPLAY_BYTES = 128 << 20  # about ten million tokens with their text
 
@@ -23,16 +24,27 @@ REPLAY_BYTES = 128 << 20  # about ten million tokens with their text
 class _Reply:
     message: Message  # as the client was given it
     sampled: Sampled
+    schemas: dict[str, str]  # of the tools that it calls, as JSON, whose size is known
 
 
 class Replays:
     def __init__(self, max_bytes: int = REPLAY_BYTES) -> None:
         self._replies: BoundedCache[str | bytes, _Reply] = BoundedCache(max_bytes)
 
-    def remember(self, previous: Message, reply: Message, tokens: Sequence[int], began_in_reasoning: bool) -> None:
-        characters = len(reply.content) + len(reply.reasoning or "") + sum(len(c.arguments) for c in reply.tool_calls)
-        entry = _Reply(reply, Sampled(array("i", tokens), began_in_reasoning))
-        self._replies.add(_key(previous, reply), entry, 4 * len(tokens) + 2 * characters)
+    def remember(
+        self,
+        previous: Message,
+        reply: Message,
+        tokens: Sequence[int],
+        began_in_reasoning: bool,
+        tools: Sequence[Tool] = (),
+    ) -> None:
+        called = {call.name for call in reply.tool_calls}
+        schemas = {tool.name: json.dumps(tool.parameters) for tool in tools if tool.name in called}
+        texts = [reply.content, reply.reasoning or "", *(call.arguments for call in reply.tool_calls)]
+        size = 4 * len(tokens) + 2 * sum(map(len, texts)) + sum(map(len, schemas.values()))
+        entry = _Reply(reply, Sampled(array("i", tokens), began_in_reasoning), schemas)
+        self._replies.add(_key(previous, reply), entry, size)
 
     def find(self, messages: Sequence[Message]) -> dict[int, Sampled]:
         """By index, for each assistant message that still says what was sampled. An edited one is rendered afresh."""
@@ -40,7 +52,7 @@ class Replays:
         for index, message in enumerate(messages):
             if message.role == "assistant" and index > 0:
                 reply = self._replies.get(_key(messages[index - 1], message))
-                if reply and _says_the_same(message, reply.message):
+                if reply and _says_the_same(message, reply):
                     found[index] = reply.sampled
         return found
 
@@ -53,31 +65,49 @@ def _key(previous: Message, reply: Message) -> str | bytes:
     return hashlib.blake2b(json.dumps(words).encode(), digest_size=16).digest()
 
 
-def _says_the_same(returned: Message, sent: Message) -> bool:
-    return (
-        _same_value(returned.content.strip(), sent.content.strip())
-        and (not returned.reasoning or _same_value(returned.reasoning.strip(), (sent.reasoning or "").strip()))
-        and len(returned.tool_calls) == len(sent.tool_calls)
-        and all(map(_same_call, returned.tool_calls, sent.tool_calls))
-    )
-
-
-def _same_call(returned: ToolCall, sent: ToolCall) -> bool:
-    if (returned.id, returned.name) != (sent.id, sent.name):
+def _says_the_same(returned: Message, reply: _Reply) -> bool:
+    sent = reply.message
+    if not _same_prose(returned.content, sent.content) or len(returned.tool_calls) != len(sent.tool_calls):
         return False
-    return returned.arguments == sent.arguments or _same_value(from_json(returned.arguments), from_json(sent.arguments))
+    if returned.reasoning and not _same_prose(returned.reasoning, sent.reasoning or ""):
+        return False
+    pairs = zip(returned.tool_calls, sent.tool_calls, strict=True)
+    return all(_same_call(call, original, reply.schemas.get(call.name, "null")) for call, original in pairs)
 
 
-def _same_value(returned: Any, sent: Any) -> bool:
-    """Equal but for added keys, and for spaces at the ends of lines."""
-    if returned == sent:
-        return True
-    if isinstance(returned, dict) and isinstance(sent, dict):
-        return all(key in returned and _same_value(returned[key], value) for key, value in sent.items())
-    if isinstance(returned, list) and isinstance(sent, list):
-        return len(returned) == len(sent) and all(map(_same_value, returned, sent))
-    return isinstance(returned, str) and isinstance(sent, str) and _trimmed(returned) == _trimmed(sent)
+def _same_prose(returned: str, sent: str) -> bool:
+    """Equal but for white space around the text and at the ends of its lines."""
+    return returned == sent or _trimmed(returned) == _trimmed(sent)
 
 
 def _trimmed(text: str) -> list[str]:
-    return [line.rstrip() for line in text.rstrip().splitlines()]
+    return [line.rstrip() for line in text.strip().splitlines()]
+
+
+def _same_call(returned: ToolCall, sent: ToolCall, schema: str) -> bool:
+    if (returned.id, returned.name) != (sent.id, sent.name):
+        return False
+    if returned.arguments == sent.arguments:
+        return True
+    arguments = from_json(returned.arguments.strip() or "{}")
+    return _same_value(arguments, from_json(sent.arguments), Schema(json.loads(schema)))
+
+
+def _same_value(returned: Any, sent: Any, schema: Schema) -> bool:
+    """Equal but for the order of keys, and for members that hold the schema's default on one side only.
+
+    The tool ran with what was returned, so the model must see any other change, even to a string's white space.
+    """
+    if isinstance(returned, dict) and isinstance(sent, dict):
+        return all(_same_member(name, returned, sent, schema.member(name)) for name in returned.keys() | sent.keys())
+    if isinstance(returned, list) and isinstance(sent, list):
+        pairs = zip(returned, sent, strict=False)
+        return len(returned) == len(sent) and all(_same_value(item, original, schema.items) for item, original in pairs)
+    return returned == sent and type_of(returned) == type_of(sent)  # in Python, True == 1
+
+
+def _same_member(name: str, returned: dict[str, Any], sent: dict[str, Any], schema: Schema) -> bool:
+    if name in returned and name in sent:
+        return _same_value(returned[name], sent[name], schema)
+    value = returned[name] if name in returned else sent[name]
+    return any(_same_value(value, default, Schema(None)) for default in schema.defaults)

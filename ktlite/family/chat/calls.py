@@ -1,13 +1,20 @@
 """Tool calls as a model wrote them, and the rules for when a malformed one may be repaired."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ktlite.family.chat.json_text import from_json
+from ktlite.family.chat.schema import Schema
+from ktlite.family.chat.schema import properties as properties
+from ktlite.family.chat.schema import required_names as required_names
 from ktlite.server.backend import Tool
 
+SPARE_CLOSER = "spare_closer"  # after a whole call, so that it casts no doubt on the call
+
 _WRAPPER_NAMES = ("arguments", "input")
+_FENCE = re.compile(r"`{3,}|^ *~{3,}", re.MULTILINE)
 
 
 @dataclass
@@ -25,7 +32,14 @@ class Markup:
     preceding: str  # the reply's text before it
     tools: Mapping[str, Tool]
     cut_off: bool  # by the token limit
-    in_reasoning: bool  # which the model never ended
+    in_reasoning: bool  # with no answer after it
+    _schemas: dict[str, Schema] = field(default_factory=dict, init=False)
+
+    def schema(self, name: str) -> Schema:
+        """Of a tool's arguments. It says nothing if there is no such tool."""
+        if name not in self._schemas:
+            self._schemas[name] = Schema(self.tools[name].parameters if name in self.tools else None)
+        return self._schemas[name]
 
     def admit(self, call: Call) -> bool:
         """Whether a client may run the call, which is unwrapped first if need be.
@@ -33,13 +47,15 @@ class Markup:
         A well-formed call passes whatever it names, since the client's complaint lets the model try again. Nothing is
         repaired for a strict tool: its grammar allows no flaw, so such a call has gone around the grammar.
         """
-        tool = self.tools.get(call.name)
-        if tool is None:
-            return not call.repairs
-        if not (self.cut_off or tool.strict):
-            _unwrap(call, tool)
-        complete = all(name in call.arguments for name in required_names(tool.parameters))
-        return not call.repairs or (complete and not self.cut_off and not tool.strict)
+        schema = self.schema(call.name)
+        if self.may_repair(call):
+            _unwrap(call, schema)
+        if call.repairs <= {SPARE_CLOSER}:
+            return True
+        return self.may_repair(call) and schema.required <= call.arguments.keys()
+
+    def may_repair(self, call: Call) -> bool:
+        return call.name in self.tools and not self.tools[call.name].strict and not self.cut_off
 
 
 @dataclass(frozen=True)
@@ -49,24 +65,31 @@ class Reading:
     ends_with_calls: bool = False
 
 
-def properties(schema: Mapping[str, Any] | None) -> dict[str, Any]:
-    found = (schema or {}).get("properties")
-    return found if isinstance(found, dict) else {}
+class Fences:
+    """Follows Markdown's code fences through a reply's prose. Markup inside one is an example."""
+
+    def __init__(self) -> None:
+        self._opening = ""
+
+    @property
+    def inside(self) -> bool:
+        return bool(self._opening)
+
+    def read(self, prose: str) -> None:
+        for fence in map(str.lstrip, _FENCE.findall(prose)):
+            if not self._opening:
+                self._opening = fence
+            elif fence.startswith(self._opening):
+                self._opening = ""
 
 
-def required_names(schema: Mapping[str, Any] | None) -> list[str]:
-    found = (schema or {}).get("required")
-    return [name for name in found if isinstance(name, str)] if isinstance(found, list) else []
-
-
-def _unwrap(call: Call, tool: Tool) -> None:
-    known = properties(tool.parameters)
-    if len(call.arguments) != 1 or not known:
+def _unwrap(call: Call, schema: Schema) -> None:
+    if len(call.arguments) != 1 or not schema.names:
         return
     ((name, inner),) = call.arguments.items()
-    if name not in _WRAPPER_NAMES or name in known:
+    if name not in _WRAPPER_NAMES or name in schema.names:
         return
     inner = from_json(inner) if isinstance(inner, str) else inner
-    if isinstance(inner, dict) and inner.keys() <= known.keys() and inner.keys() >= {*required_names(tool.parameters)}:
+    if isinstance(inner, dict) and schema.required <= inner.keys() <= schema.names:
         call.arguments = inner
         call.repairs.add("wrapped_arguments")

@@ -6,7 +6,6 @@ reason if this checkpoint cannot chat.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, Protocol
 
 from ktlite.family.chat.json_text import to_json
@@ -64,20 +63,3 @@ def list_tools(tools: Sequence[Tool]) -> str:
 def shown_text(message: Message) -> str:
     """A deferred tool's schema appears where it was loaded, so that loading it does not change the prompt's head."""
     return "\n\n".join(filter(None, [message.content, list_tools(message.loaded_tools)]))
-
-
-def in_call_order(messages: Sequence[Message]) -> list[Message]:
-    """A result is shown without its id, so its place among the turn's results says which call it answers.
-
-    Only results move. One whose id is unknown sorts as the first call's.
-    """
-    ordered: list[Message] = []
-    places: dict[str, int] = {}
-    for _, group in groupby(messages, lambda message: message.role == "assistant"):
-        run = list(group)
-        results = iter(sorted((m for m in run if m.role == "tool"), key=lambda m: places.get(m.tool_call_id, 0)))
-        for message in run:
-            ordered.append(next(results) if message.role == "tool" else message)
-            if message.tool_calls:
-                places = {call.id: place for place, call in enumerate(message.tool_calls)}
-    return ordered

@@ -14,16 +14,10 @@ def to_json(value: Any) -> str:
 
 def from_json(text: str) -> Any:
     """`NOT_JSON` unless any client could parse the text too."""
-    value, end = json_at(text, len(text) - len(text.lstrip(" \t\r\n")))
-    return NOT_JSON if text[end:].strip(" \t\r\n") else value
-
-
-def json_at(text: str, start: int) -> tuple[Any, int]:
-    """The value that begins at `start`, or `NOT_JSON`, and where it ends."""
     try:
-        return json.JSONDecoder(parse_constant=_refuse, parse_float=_finite).raw_decode(text, start)
+        return json.loads(text, parse_constant=_refuse, parse_float=_finite)
     except (ValueError, RecursionError):
-        return NOT_JSON, start
+        return NOT_JSON
 
 
 def _finite(number: str) -> float:

@@ -19,7 +19,7 @@ CALL_TOKEN = "\ud802"
 
 @dataclass(frozen=True, kw_only=True)
 class ReplySyntax:
-    call_token: int
+    call_token: int | None  # None if calls are known by their text alone
     call_spelling: str
     openers: tuple[str, ...]  # everything with which calls may begin
     read_calls: Callable[[Markup], Reading]
@@ -35,38 +35,50 @@ class ReplyParser:
         self._scanner = Scanner(syntax.openers if tools else ())
         self._released: list[str] = []
         self._markup: list[str] = []
+        # The answer while it is blank and follows markup, since the model may have ended its reasoning after a call.
+        self._blank_answer: list[str] | None = None
         self.in_reasoning = in_reasoning
         self.calls: list[Call] = []
         # What to push for these tokens. The reasoning ends once: after that its token is spelt out like any other.
-        self.markers = {syntax.call_token: CALL_TOKEN}
+        self.markers = {} if syntax.call_token is None else {syntax.call_token: CALL_TOKEN}
         if in_reasoning and syntax.end_of_reasoning is not None:
             self.markers[syntax.end_of_reasoning] = END_OF_REASONING
         else:
             self._release(START)
 
     def push(self, text: str) -> tuple[str, str]:
-        if not self.in_reasoning:
-            return "", self._release(text)
-        thought, end, answer = text.partition(END_OF_REASONING)
-        reasoning = self._release(thought)
-        if not end:
-            return reasoning, ""
-        self.in_reasoning = False
-        self.markers = {self._syntax.call_token: CALL_TOKEN}
-        reasoning += self._spell(self._take_held())
-        self._released.clear()
-        return reasoning, self._release(START + answer)
+        reasoning = ""
+        if self.in_reasoning:
+            thought, end, text = text.partition(END_OF_REASONING)
+            reasoning = self._release(thought)
+            if not end:
+                return reasoning, ""
+            self.in_reasoning = False
+            self.markers = {token: marker for token, marker in self.markers.items() if marker != END_OF_REASONING}
+            self._blank_answer = []
+        if self._blank_answer is not None:
+            self._blank_answer.append(text)
+            if self._markup and not text.strip():
+                return reasoning, ""
+            reasoning += self._spell(self._take_held())
+            self._released.clear()
+            text = START + "".join(self._blank_answer)
+            self._blank_answer = None
+        return reasoning, self._release(text)
 
     def finish(self, cut_off: bool) -> tuple[str, str]:
+        in_reasoning = self.in_reasoning or self._blank_answer is not None
         opened = bool(self._markup)
         rest = self._take_held()
         if opened:
-            rest = self._read(Markup(rest, "".join(self._released), self._tools, cut_off, self.in_reasoning))
-        return (self._spell(rest), "") if self.in_reasoning else ("", self._spell(rest))
+            rest = self._read(Markup(rest, "".join(self._released), self._tools, cut_off, in_reasoning))
+        if not in_reasoning:
+            return "", self._spell(rest)
+        return self._spell(rest), "" if self.calls else "".join(self._blank_answer or ())
 
     def _read(self, markup: Markup) -> str:
         reading = self._syntax.read_calls(markup)
-        if self.in_reasoning:
+        if markup.in_reasoning:
             for call in reading.calls:
                 call.repairs.add("unfinished_reasoning")
             if not (reading.ends_with_calls and all(map(markup.admit, reading.calls))):

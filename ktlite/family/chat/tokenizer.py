@@ -4,6 +4,7 @@ import codecs
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import tokenizers
 
@@ -46,21 +47,27 @@ class Tokenizer:
 
     def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
         """The spelling of a control token stays text, so that no message can forge a turn."""
-        return [list(self.unpack(tokens)) for tokens in self.encode_packed(texts)]
+        return [self.unpack(tokens) for tokens in self.encode_packed(texts)]
 
     def encode_packed(self, texts: Iterable[str]) -> Iterator[Sequence[int]]:
         """As `encode_plain`, in four bytes a token."""
         return _encode(self._plain, texts)
 
-    def unpack(self, tokens: Iterable[int]) -> Iterator[int]:
-        """Equal ids share one object, so that a list of them takes 8 bytes a token instead of 40."""
-        return map(self._ids.__getitem__, tokens)
+    def unpack(self, packed: Sequence[int]) -> list[int]:
+        """Equal ids share one object and the list never grows, so that it takes 8 bytes a token instead of over 40."""
+        if max(packed, default=0) >= self.size:  # a model may sample an id that only pads its vocabulary
+            return list(packed)
+        tokens = [0] * len(packed)
+        for start in range(0, len(packed), WINDOW):
+            tokens[start : start + WINDOW] = map(self._ids.__getitem__, packed[start : start + WINDOW])
+        return tokens
 
     def encode_raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """For a prompt whose author writes the control tokens."""
         (packed,) = _encode(self._full, [text])
-        tokens = self.unpack(packed)
-        return [*self._before, *tokens, *self._after] if add_special_tokens else list(tokens)
+        if add_special_tokens and (self._before or self._after):
+            packed = array("i", chain(self._before, packed, self._after))
+        return self.unpack(packed)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._full.decode(list(tokens), skip_special_tokens=False)

@@ -80,7 +80,8 @@ class _Window:
         if not seam:
             return None
         token = self.token_at(self.end - _OVERLAP)
-        first_of_word, _ = self._encoding.word_to_tokens(self._encoding.token_to_word(token))
+        words = self._encoding.word_ids
+        first_of_word = words.index(words[token])
         if self._position(token) - self._position(first_of_word) <= _HEAD:
             start = self._position(first_of_word)
             head = ""
@@ -101,11 +102,12 @@ class _Window:
 
     def _whole_tokens(self, first: int, at_least: int) -> str:
         """The text from a token on, up to the first boundary between tokens that is that many characters away."""
-        after = min(self.token_at(self._position(first) + at_least), len(self.ids) - 1)
+        after = self.token_at(self._position(first) + at_least)
         return self._text[self._offset(first) : self._offset(after)]
 
     def _position(self, token: int) -> int:
         return self._start - len(self._head) + self._offset(token)
 
     def _offset(self, token: int) -> int:
-        return self._encoding.token_to_chars(token)[0]
+        start, _ = self._encoding.token_to_chars(token) or (len(self._text), 0)
+        return start

@@ -1,4 +1,4 @@
-"""Writes tool calls in DSML, V4's markup, and the grammar that holds a model to it.
+"""DSML, V4's markup for tool calls: its tags, how to write it, and the grammar that holds a model to it.
 
     <｜DSML｜tool_calls>
     <｜DSML｜invoke name="read_file">
@@ -14,14 +14,23 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ktlite.family.chat.calls import properties, required_names
 from ktlite.family.chat.chat_format import Schemas, Segment
 from ktlite.family.chat.json_text import from_json, to_json
 from ktlite.family.chat.lark import Lark, control, literal, one_of
+from ktlite.family.chat.schema import properties, required_names
+from ktlite.family.chat.tagged.tags import TagFormat
 from ktlite.server.backend import ToolCall
 
 SPELLING = "｜DSML｜"
-CALLS_LEAD = "\n\n<"
+TAGS = TagFormat(
+    block="tool_calls",
+    other_blocks=("toolcalls", "tool", "function_calls"),
+    stray_closers=("think",),
+    mark=SPELLING,
+    lead="\n\n",
+    has_string_attribute=True,
+)
+CALLS_LEAD = f"{TAGS.lead}<"
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _DOCUMENT_KEYWORDS = {"$defs", "definitions", "$schema", "$id"}

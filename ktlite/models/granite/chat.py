@@ -1,5 +1,6 @@
 """Granite's chat format: the checkpoint's own template, which leaves it to us to write calls into a message."""
 
+import re
 from collections.abc import Mapping
 
 from ktlite.checkpoint import Checkpoint
@@ -9,14 +10,15 @@ from ktlite.family.chat.chat_format import (
     Sampled,
     Schemas,
     describe_tool,
-    in_call_order,
     shown_text,
 )
 from ktlite.family.chat.lark import Lark
+from ktlite.family.chat.plain_tags import PlainTags
 from ktlite.family.chat.reply import ReplySyntax
+from ktlite.family.chat.results import in_call_order
 from ktlite.family.chat.template import ChatTemplate, Slots
 from ktlite.family.chat.tokenizer import Tokenizer
-from ktlite.models.granite import calls
+from ktlite.models.granite import call_reader, calls
 from ktlite.server.backend import Conversation, Message
 
 
@@ -27,21 +29,28 @@ def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:
 class GraniteChat:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self.end_of_turn = tokenizer.control("<|end_of_text|>")
+        self._call_token = tokenizer.control(calls.SPELLING)
         self.syntax = ReplySyntax(
-            call_token=tokenizer.control(calls.SPELLING),
+            call_token=self._call_token,
             call_spelling=calls.SPELLING,
-            openers=calls.OPENERS,
-            read_calls=calls.read_calls,
+            openers=call_reader.OPENERS,
+            read_calls=call_reader.read_calls,
         )
         self._template = ChatTemplate(checkpoint.chat_template(), tokenizer.controls)
         # Granite 3.0's template drops every role that it does not list.
         self._roles = {"tool": "tool_response"} if "'tool_response'" in self._template.source else {}
+        closed_in_template = re.findall(r"</(\w+)>", self._template.source)
+        self._plain_tags = PlainTags(tokenizer, {calls.TAG_NAME, *closed_in_template})
 
     def render(self, conversation: Conversation, sampled: Mapping[int, Sampled]) -> Rendered:
         slots = Slots(self._template)
+        shown, sampled = in_call_order(conversation.messages, sampled)
         messages = [
-            {"role": self._roles.get(message.role, message.role), "content": _content(message, sampled.get(at), slots)}
-            for at, message in enumerate(in_call_order(conversation.messages))
+            {
+                "role": self._roles.get(message.role, message.role),
+                "content": self._content(message, sampled.get(index), slots),
+            }
+            for index, message in enumerate(shown)
         ]
         head_end = slots.hold("")
         prompt_end = slots.hold("")
@@ -63,11 +72,15 @@ class GraniteChat:
         return Rendered(slots.segments(prompt[:cut]), slots.segments(prompt[cut:]))
 
     def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:
-        return calls.call_grammar(lark, self.syntax.call_token, schemas, parallel, after_text)
+        return calls.call_grammar(lark, self._call_token, schemas, parallel, after_text)
 
-
-def _content(message: Message, sampled: Sampled | None, slots: Slots) -> str:
-    if sampled:
-        return slots.hold(sampled.tokens)
-    text = slots.shield(shown_text(message))
-    return text + calls.SPELLING + slots.shield(calls.write_calls(message.tool_calls)) if message.tool_calls else text
+    def _content(self, message: Message, sampled: Sampled | None, slots: Slots) -> str:
+        if sampled:
+            return slots.hold(sampled.tokens)
+        if message.role == "tool":
+            segments = self._plain_tags.shield(shown_text(message))
+            return "".join(slots.shield(each) if isinstance(each, str) else slots.hold(each) for each in segments)
+        text = slots.shield(shown_text(message))
+        if message.tool_calls:
+            text += calls.SPELLING + slots.shield(calls.write_calls(message.tool_calls))
+        return text

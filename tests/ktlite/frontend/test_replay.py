@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from ktlite.frontend.replay import Replays
-from ktlite.server.backend import Message
+from ktlite.server.backend import Message, Tool, ToolCall
 from tests.ktlite.family.chat.checkpoints import small_v4, spelt_out
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat, user
 
@@ -33,7 +33,7 @@ def extends(folder, sampled, change, **options):
     [
         lambda message: message,
         lambda message: replace(message, reasoning=None, content="Looking."),
-        with_arguments(globs=["x", "y"], ignore_case=False, pattern="a\nb"),
+        with_arguments(globs=["x", "y"], pattern="a  \nb "),
     ],
 )
 def test_a_call_is_replayed_despite_a_clients_tidying(tmp_path, change):
@@ -49,6 +49,7 @@ def test_a_call_is_replayed_despite_a_clients_tidying(tmp_path, change):
         lambda message: replace(message, tool_calls=(replace(message.tool_calls[0], id="unknown"),)),
         with_arguments(pattern="a  \nb ", globs=["x"]),
         with_arguments(pattern="a  \nb "),
+        with_arguments(pattern="a  \nb ", globs=["x", "y"], ignore_case=True),
     ],
 )
 def test_an_edited_call_is_rendered_afresh(tmp_path, change):
@@ -71,3 +72,39 @@ def test_old_replies_are_forgotten():
         replays.remember(user("Go"), reply, range(1000), began_in_reasoning=False)
     held = [n for n, reply in enumerate(replies) if replays.find([user("Go"), reply])]
     assert held == list(range(89, 100))
+
+
+OPTIONS = {"type": "object", "properties": {"depth": {"type": "integer", "default": 1}, "all": {"type": "boolean"}}}
+DEPLOY = Tool(
+    name="deploy",
+    parameters={
+        "properties": {"dry_run": {"default": False}, "steps": {"items": {"$ref": "#/$defs/Options"}}},
+        "$defs": {"Options": OPTIONS},
+    },
+)
+SENT = {"steps": [{"all": True}], "note": "a \n", "count": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "replayed"),
+    [
+        ({"dry_run": False}, True),
+        ({"steps": [{"depth": 1, "all": True}]}, True),
+        ({"count": 1.0}, True),
+        ({"dry_run": True}, False),
+        ({"dry_run": 0}, False),
+        ({"dry_run": None}, False),
+        ({"other": False}, False),
+        ({"steps": [{"depth": 2, "all": True}]}, False),
+        ({"steps": [{"all": 1}]}, False),
+        ({"count": True}, False),
+        ({"note": "a "}, False),
+        ({"note": "a\n"}, False),
+        ({"note": "a \r\n"}, False),
+    ],
+)
+def test_only_the_schemas_defaults_count_as_no_change(change, replayed):
+    sent = Message(role="assistant", tool_calls=(ToolCall(id="a", name="deploy", arguments=json.dumps(SENT)),))
+    replays = Replays()
+    replays.remember(user("Go"), sent, [5], began_in_reasoning=False, tools=[DEPLOY])
+    assert bool(replays.find([user("Go"), with_arguments(**SENT | change)(sent)])) == replayed

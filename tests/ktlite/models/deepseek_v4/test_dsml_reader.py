@@ -1,13 +1,16 @@
 import json
+from pathlib import Path
 
+import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktlite.models.deepseek_v4.dsml import write_calls
 from ktlite.server.backend import ToolCall
-from tests.ktlite.family.chat.checkpoints import small_v4, spelt_out
+from tests.ktlite.family.chat.checkpoints import small_v4, spelt_out, tokenizer_of, vocab_size
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
+from tests.ktlite.frontend.scripted_engine import scripted_server
 
 D = "｜DSML｜"
 OPEN, CLOSE = f"\n\n<{D}tool_calls>\n", f"</{D}tool_calls>"
@@ -68,6 +71,9 @@ ACCEPTED = {
         [LIMITED],
         "unclosed_parameter",
     ),
+    "unclosed invoke": (f'{OPEN}<{D}invoke name="read_file">\n{PATH}{CLOSE}', [CALL], "unclosed_invoke"),
+    "plain closer": (OPEN + GOOD.replace(f"</{D}parameter", "</parameter") + CLOSE, [CALL], "misspelt_closer"),
+    "spare closer": (OPEN + GOOD + CLOSE * 2, [CALL], "spare_closer"),
     "self-closing": (f'{OPEN}<{D}invoke name="grep" />\n{CLOSE}', [("grep", {})], "self_closing_invoke"),
 }
 
@@ -76,12 +82,13 @@ REFUSED = {
     "newlines": "\n\n",
     "repair of an unknown tool": "\n\n" + invoke("other", PATH),
     "repair without a required argument": "\n\n" + invoke("read_file"),
-    "unclosed invoke": f'{OPEN}<{D}invoke name="read_file">\n{PATH}{CLOSE}',
     "name runs on": OPEN + RUN_ON,
     "repeated parameter": block("read_file", PATH, parameter("path", "b.py")),
     "prose in an invoke": block("read_file", PATH, "hmm\n"),
     "quoted inline": f" Write `{GOOD}` to read it.",
     "quoted in a fence": f"\n```{OPEN}{GOOD}{CLOSE}\n```",
+    "quoted by indenting": f"\n\n    <{D}tool_calls>{GOOD}{CLOSE}\n\nLike that.",
+    "named at the end": f' It starts <{D}invoke name="read_file">{PATH}',
     "quoted in prose": f" As in <{D}tool_calls>{GOOD}{CLOSE}, say.",
 }
 
@@ -115,7 +122,7 @@ def test_what_cannot_be_repaired_is_returned_as_text(front, markup):
     assert (reply.text, reply.calls, reply.finish.reason, reply.repairs) == ("Looking." + markup, [], "stop", {})
 
 
-@pytest.mark.parametrize("broken", [RUN_ON, f'<{D}invoke name="grep">\n{PATH}'])
+@pytest.mark.parametrize("broken", [RUN_ON, invoke("grep", PATH, PATH)])
 def test_a_broken_invoke_does_not_sink_its_siblings(front, broken):
     reply = read(front, OPEN + GOOD + broken + GOOD + CLOSE)
     assert (reply.text, reply.calls) == (broken, [CALL, CALL])
@@ -125,6 +132,11 @@ def test_a_real_call_may_follow_a_quoted_one_or_precede_prose(front):
     quoted = REFUSED["quoted in a fence"]
     reply = read(front, quoted + block("grep") + "\nDone.")
     assert (reply.text, reply.calls) == (quoted + "\nDone.", [("grep", {})])
+
+
+def test_a_sentence_keeps_the_closer_that_it_names_before_a_call(front):
+    reply = read(front, f"It ends in </{D}invoke>" + block("grep"))
+    assert (reply.text, reply.calls) == (f"It ends in </{D}invoke>", [("grep", {})])
 
 
 def test_a_cut_at_any_token_gives_no_unfinished_call(front):
@@ -167,8 +179,8 @@ FRAGMENTS += [parameter("limit", 1, "", closed=False), D, "<", "</", "\n", "```"
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join), st.booleans(), st.booleans())
 def test_any_jumble_loses_no_text_and_invents_no_call(front, text, thinking, cut_off):
     reply = read(front, text, thinking, cut_off=cut_off)
-    assert len(reply.calls) <= text.count(f"</{D}invoke>")
-    if not reply.calls:
+    assert len(reply.calls) <= text.count(f"<{D}invoke")
+    if not reply.calls and OPEN not in text:  # an empty block is dropped
         assert reply.reasoning + reply.text == text.replace("</think>", "", int(thinking))
 
 
@@ -185,3 +197,40 @@ def test_written_calls_read_back(front, arguments):
     pieces = write_calls([ToolCall(id="", name="grep", arguments=json.dumps(arguments))], dsml=0)
     reply = read(front, "".join(piece if isinstance(piece, str) else D for piece in pieces))
     assert (reply.text, reply.calls, reply.repairs) == ("", [("grep", arguments)], {})
+
+
+SAVE = [("save", {"path": "hi.txt", "text": "Hello"})]
+FIELD_CASES = {
+    "plain-closer": ("I will save it.", None, SAVE),
+    "nameless-closer": ("I will save it.", None, SAVE),
+    "no-invoke-closer": ("I will save it.", None, SAVE),
+    "late-end-of-reasoning": ("I will save it.", None, SAVE),
+    "extra-closers": ("I will save it.", None, SAVE),
+    "ref-parameter": ("A week is seven days.", None, [("orders", {"span": {"days": 7}})]),
+    "empty-block": ("It is there already.", "Nothing to save.", []),
+}
+
+
+def test_replies_from_the_field_reach_a_client_as_they_were_meant(tmp_path):
+    folder = Path(__file__).with_name("replies")
+    tokenizer = tokenizer_of(small_v4(tmp_path))
+    request = json.loads((folder / "reply-request.json").read_text())
+    sampled = (tokenizer.encode_raw((folder / f"reply-{name}.txt").read_text()) for name in FIELD_CASES)
+    with scripted_server(tmp_path, lambda _: next(sampled), vocab_size(tmp_path)) as (url, _):
+        for name, expected in FIELD_CASES.items():
+            (choice,) = httpx.post(f"{url}/v1/chat/completions", json=request, timeout=60).json()["choices"]
+            message = choice["message"]
+            functions = [call["function"] for call in message.get("tool_calls") or []]
+            calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
+            assert (message["reasoning_content"], message["content"] or None, calls) == expected, name
+            assert choice["finish_reason"] == ("tool_calls" if calls else "stop")
+
+
+def test_the_reasoning_may_end_after_the_call_or_end_twice(front):
+    call = OPEN + GOOD + CLOSE
+    for text in (f"Hm.{call}</think>", f"Hm.{call}\n</think>\n\n", f"Hm.</think>{call}</think>"):
+        reply = read(front, text, thinking=True)
+        assert (reply.reasoning, reply.text, reply.calls) == ("Hm.", "", [CALL])
+    assert read(front, f"Hm.{call}</think>", thinking=True, cut_off=True).calls == []
+    considered = read(front, f"Hm.{call}</think>{block('grep')}", thinking=True)
+    assert (considered.reasoning, considered.calls) == (f"Hm.{call}", [("grep", {})])

@@ -1,8 +1,15 @@
+import itertools
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ktlite.family.chat.calls import Markup
+from ktlite.family.chat.reply import CALL_TOKEN
+from ktlite.models.granite.call_reader import read_calls
 from tests.ktlite.family.chat.checkpoints import small_granite, spelt_out
+from tests.ktlite.family.chat.work import assert_linear
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
 
 T = "<|tool_call|>"
@@ -19,6 +26,11 @@ ACCEPTED = {
     "closed tag": (f"<tool_call>[{GOOD}]</tool_call>", [CALL], {}),
     "no token": (f"[{GOOD}]", [CALL], {"missing_call_token": 1}),
     "arguments as text": (T + '[{"name": "grep", "arguments": "{}"}]', [("grep", {})], {"value_type": 1}),
+    "number as string": (
+        T + '[{"name": "read_file", "arguments": {"path": "1", "limit": "2"}}]',
+        [("read_file", {"path": "1", "limit": 2})],
+        {"value_type": 1},
+    ),
     "no arguments": (T + '[{"name": "grep"}]', [("grep", {})], {"missing_arguments": 1}),
 }
 REFUSED = [
@@ -33,6 +45,10 @@ REFUSED = [
     '[{"name": "Ann", "age": 31}]',
     f"Write <tool_call>[{GOOD}] to read it.",
     f"Like this: [{GOOD}]",
+    f"Write `{T}[{GOOD}]` to read it.",
+    f"```\n{T}[{GOOD}]\n```",
+    T + '[{"name": "read_file", "arguments": {"path": "a", "limit": 2',
+    T + '[{"name": "grep", "arguments": {"globs": ["a"',
     "2 <tool",
 ]
 
@@ -67,4 +83,44 @@ FRAGMENTS = [T, "<tool_call>", GOOD, *'[]{},"< ', '"name": "grep"', '"arguments"
 def test_any_jumble_reads_the_same_from_other_tokens_and_loses_no_text(front, text, cut_off):
     usual, spelt = (front.reply(chat(tools=TOOLS), s, cut_off) for s in (text, spelt_out(front.tokenizer, text)))
     assert (usual.text, usual.calls, usual.repairs) == (spelt.text, spelt.calls, spelt.repairs)
-    assert usual.calls or usual.text == text
+    assert usual.calls or usual.text == text or "[]" in text.replace(" ", "")
+
+
+def read(text, cut_off=False):
+    reading = read_calls(Markup(text.replace(T, CALL_TOKEN), "", {tool.name: tool for tool in TOOLS}, cut_off, False))
+    return reading.text.replace(CALL_TOKEN, T), [(call.name, call.arguments) for call in reading.calls]
+
+
+def test_a_call_is_delivered_whichever_closers_slip():
+    braces = ["}}", "}", "}}}", "]}", "}]", "})", "} }\n", ""]
+    brackets = ["]", "", "]]", "}", ",]"]
+    tags = ["", "</tool_call>", "\n</tool_calls>", "</tool_call></tool_call>", "<|/tool_call|>", T]
+    for opener, brace, bracket, tag, count in itertools.product([T, "<tool_call>"], braces, brackets, tags, (1, 2)):
+        text = f"Sure.{opener}[{', '.join([GOOD[:-2] + brace] * count)}{bracket}{tag}"
+        assert read(text) == ("Sure.", [CALL] * count), text
+
+
+def test_lists_may_follow_each_other_or_be_empty():
+    assert read("Sure." + f"<tool_call>[{GOOD}]</tool_call>\n" * 2) == ("Sure.", [CALL, CALL])
+    assert read(f"{T}[]Nothing to read.") == ("Nothing to read.", [])
+
+
+def test_a_value_keeps_the_markup_that_it_quotes():
+    arguments = {"pattern": f"<tool_call>[{GOOD}]</tool_call>"}
+    assert read(T + json.dumps([{"name": "grep", "arguments": arguments}])) == ("", [("grep", arguments)])
+
+
+def test_a_cut_at_any_character_runs_no_unfinished_call():
+    text = f"<tool_call>[{GOOD}, {GOOD}]"
+    for length in range(len(text)):
+        assert read(text[:length], cut_off=True)[1] == [CALL] * text[:length].count(GOOD)
+
+
+@pytest.mark.parametrize("unit", ["<tool_call>", "<tool_call>[{", f'{T}{{"a": "', f"<tool_call>[{GOOD}] or ", "]"])
+def test_reading_is_linear(unit, monkeypatch):
+    """An error from JSON's parser counts the lines of all that it was given."""
+    given = []
+    loads = json.loads
+    monkeypatch.setattr(json, "loads", lambda text, **options: given.append(len(text)) or loads(text, **options))
+    assert_linear(lambda count: read(f"{T}[{GOOD}" + unit * count))
+    assert sum(given) < 1000 * len(unit)

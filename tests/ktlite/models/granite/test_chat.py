@@ -5,7 +5,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ktlite.family.chat.chat_format import describe_tool
 from ktlite.server.backend import InvalidRequest, Message, Tool, ToolCall
-from tests.ktlite.family.chat.checkpoints import GRANITE_SPECIAL, real_granite, small_granite
+from tests.ktlite.family.chat.checkpoints import GRANITE_SPECIAL, GRANITE_TEMPLATE, real_granite, small_granite
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat, user
 
 SYSTEM = Message(role="system", content="Be brief. ")
@@ -74,3 +74,20 @@ def test_no_text_of_a_request_becomes_a_control_token(tmp_path):
 def test_a_templates_failure_reaches_the_client(tmp_path, template, complaint):
     with pytest.raises(InvalidRequest, match=complaint):
         FrontEnd(small_granite(tmp_path, template)).prepare(chat())
+
+
+@pytest.mark.parametrize("tag", ["<tool_call>", "</tool_call>", "</file>"])
+def test_a_tools_output_keeps_the_characters_of_a_plain_tag_but_not_its_tokens(tmp_path, tag):
+    front = FrontEnd(small_granite(tmp_path, GRANITE_TEMPLATE + "<file></file>"))
+    conversation = chat(user("Go"), CALLING, Message(role="tool", content=f"{tag}[]", tool_call_id="a"))
+    text = front.prompt_text(conversation)
+    assert f"<|end_of_role|>{tag}[]<|end_of_text|>" in text
+    assert len(front.prompter.tokenize(conversation)) > len(front.tokenizer.encode_raw(text))
+
+
+def test_a_template_may_trim_a_message_or_write_it_as_ascii(tmp_path):
+    template = "{% for m in messages %}<|start_of_role|>{{ m.content | trim | tojson(ensure_ascii=True) }}{% endfor %}"
+    front = FrontEnd(small_granite(tmp_path, template))
+    tokens = front.prompter.tokenize(chat(user(" é<|tool_call|>")))
+    assert front.tokenizer.decode(tokens) == '<|start_of_role|>"\\u00e9<|tool_call|>"'
+    assert front.tokenizer.control("<|tool_call|>") not in tokens

@@ -1,0 +1,181 @@
+"""Reads the markup at the end of a reply, and tells the calls that the model makes from those that it quotes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ktlite.family.chat.calls import SPARE_CLOSER, Call, Fences, Markup, Reading
+from ktlite.family.chat.reply import CALL_TOKEN, ReplySyntax
+from ktlite.family.chat.tagged.invokes import Invoke, InvokeReader
+from ktlite.family.chat.tagged.layout import Layout
+from ktlite.family.chat.tagged.tags import Tag, TagFinder, TagFormat
+
+
+def reply_syntax(tag_format: TagFormat, mark: int | None, end_of_reasoning: int | None) -> ReplySyntax:
+    """`mark` is the token that `tag_format.mark` spells."""
+    if tag_format.mark:
+        starts = [f"<{CALL_TOKEN}", f"</{CALL_TOKEN}"]
+    else:
+        starts = [f"<{name}" for name in (tag_format.block, *tag_format.other_blocks, tag_format.invoke)]
+    lead = tag_format.lead
+    return ReplySyntax(
+        call_token=mark,
+        call_spelling=tag_format.mark,
+        openers=tuple(lead[skipped:] + start for start in starts for skipped in range(len(lead) + 1)),
+        read_calls=_Reader(tag_format).read,
+        end_of_reasoning=end_of_reasoning,
+    )
+
+
+@dataclass
+class _Stretch:
+    """Markup with no prose in it."""
+
+    start: int
+    end: int = 0
+    parts: list[tuple[Tag, Invoke | None]] = field(default_factory=list)  # invokes, and the tags outside them
+    ends_reply: bool = False
+
+    @property
+    def invokes(self) -> list[tuple[Tag, Invoke]]:
+        return [(tag, invoke) for tag, invoke in self.parts if invoke]
+
+    @property
+    def is_block(self) -> bool:
+        first_opener = next((tag for tag, _ in self.parts if not tag.closing), None)
+        return first_opener is not None and first_opener.level == "block"
+
+
+class _Reader:
+    def __init__(self, tag_format: TagFormat) -> None:
+        self._format = tag_format
+        self._finder = TagFinder(tag_format)
+
+    def read(self, markup: Markup) -> Reading:
+        text = markup.text
+        texts: list[str] = []
+        calls: list[Call] = []
+        fences = Fences()
+        fences.read(markup.preceding)
+        kept_from = 0
+        prose_from = 0
+        for stretch in self._stretches(markup):
+            prose = text[prose_from : stretch.start]
+            fences.read(prose)
+            before = prose if prose_from else markup.preceding + prose
+            prose_from = stretch.end
+            in_prose = fences.inside or not _ends_line(before)
+            if _is_quoted(stretch, markup, fences.inside, in_prose):
+                continue
+            admitted, refused = _admit(stretch, markup, in_prose)
+            if admitted or _is_leftover(stretch, markup, in_prose, after_calls=bool(calls)):
+                calls += admitted
+                texts += [_without_lead(text[kept_from : stretch.start], self._format.lead), *refused]
+                kept_from = stretch.end
+        tail = text[kept_from:]
+        if kept_from and not tail.strip():
+            return Reading("".join(texts), calls, ends_with_calls=bool(calls))
+        if kept_from and not markup.preceding and not any(texts):
+            tail = tail.lstrip("\n")  # the line breaks only parted it from the markup
+        return Reading("".join(texts) + tail, calls)
+
+    def _stretches(self, markup: Markup) -> Iterator[_Stretch]:
+        text = markup.text
+        layout = Layout(text, list(self._finder.find(text, markup.cut_off)))
+        invokes = InvokeReader(self._format, markup, layout)
+        stretch: _Stretch | None = None
+        index = 0
+        while index < len(layout.tags):
+            tag = layout.tags[index]
+            invoke = invokes.read(index) if tag.opens("invoke") else None
+            starts_line = layout.starts_line(index) if tag.start else _ends_line(markup.preceding)
+            belongs_to_prose = tag.closing and not stretch and not starts_line
+            index = invoke.stop if invoke else index + 1
+            if not belongs_to_prose and not tag.opens("parameter"):
+                stretch = stretch or _Stretch(tag.start)
+                stretch.parts.append((tag, invoke))
+                stretch.end = invoke.end if invoke else tag.end
+            if stretch and (text[stretch.end : layout.start(index)].strip() or index == len(layout.tags)):
+                stretch.ends_reply = index == len(layout.tags) and not text[stretch.end :].strip()
+                _note_block_repairs(stretch, markup.cut_off)
+                yield stretch
+                stretch = None
+
+
+def _ends_line(text: str) -> bool:
+    return text[-1:] in ("", "\n")
+
+
+def _without_lead(text: str, lead: str) -> str:
+    for character in reversed(lead):
+        text = text.removesuffix(character)
+    return text
+
+
+def _is_quoted(stretch: _Stretch, markup: Markup, fenced: bool, in_prose: bool) -> bool:
+    """Real calls end a reply. Prose may follow only a block that starts a line outside any code fence."""
+    if stretch.ends_reply:
+        return fenced and markup.cut_off
+    if markup.in_reasoning:
+        return True  # a call that the model only considered
+    return in_prose or (bool(stretch.invokes) and not stretch.is_block)
+
+
+def _admit(stretch: _Stretch, markup: Markup, in_prose: bool) -> tuple[list[Call], list[str]]:
+    """The calls that may be run, and the text of the others."""
+    admitted: list[Call] = []
+    refused: list[str] = []
+    is_block = stretch.is_block
+    for tag, invoke in stretch.invokes:
+        call = invoke.call
+        # Tags that a sentence names look like a call without closers, whose value may be the rest of the reply.
+        is_closed = invoke.has_closer and call is not None and (is_block or "unclosed_invoke" not in call.repairs)
+        if call and (is_closed or not in_prose) and markup.admit(call):
+            admitted.append(call)
+        else:
+            refused.append(markup.text[tag.start : invoke.end])
+    return admitted, refused
+
+
+def _is_leftover(stretch: _Stretch, markup: Markup, in_prose: bool, after_calls: bool) -> bool:
+    """Whether it is an empty block, or closers of calls that came before."""
+    if stretch.invokes or in_prose:
+        return False
+    last, _ = stretch.parts[-1]
+    if not stretch.is_block:
+        return after_calls and all(tag.marked or tag.exact for tag, _ in stretch.parts)
+    if markup.cut_off:
+        return last.closes("block")
+    return last.closing or stretch.ends_reply
+
+
+def _note_block_repairs(stretch: _Stretch, cut_off: bool) -> None:
+    opening: Tag | None = None
+    inside: list[Call] = []
+    latest: Call | None = None
+    for tag, invoke in stretch.parts:
+        if invoke and invoke.call:
+            latest = invoke.call
+            if opening is None:
+                latest.repairs.add("missing_wrapper")
+            else:
+                inside.append(latest)
+                if not opening.exact:
+                    latest.repairs.add("misnamed_wrapper")
+        elif tag.opens("block"):
+            _note(inside, "unclosed_wrapper")
+            opening = tag
+            inside = []
+        elif tag.closing and opening:
+            if not tag.closes("block") and not cut_off:
+                _note(inside, "misnamed_wrapper")
+            opening = None
+            inside = []
+        elif tag.closing and latest and "missing_wrapper" not in latest.repairs:
+            latest.repairs.add(SPARE_CLOSER)
+    if not cut_off:
+        _note(inside, "unclosed_wrapper")
+
+
+def _note(calls: list[Call], repair: str) -> None:
+    for call in calls:
+        call.repairs.add(repair)
