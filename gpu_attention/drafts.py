@@ -1,14 +1,17 @@
 """The small steps around a draft head's blocks, each of which would take torch a dozen launches."""
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection
 from gpu_attention.dense.norm import rms
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 _CHAIN_WEIGHTS = 4096  # for each program. It has one warp, so that its sums need no shared memory
@@ -52,12 +55,34 @@ def draft_confidence_twin(streams: Tensor, head: HyperConnection, embeddings: Te
     return torch.cat([(gates[:, :, None] * streams.float()).sum(1), embeddings.float()], 1) @ weights
 
 
-@kernel(follow_draws_twin, Check(writes="inputs"))
+def _follow_examples(random: RandomInputs, checked: Tensor, drawn: Tensor, inputs: Tensor) -> Iterator[Arguments]:
+    """Three runs, of which the first has all its drafts accepted, the second two, and the third none."""
+
+    def table(runs: list[tuple[int, int]]) -> Tensor:
+        tokens = random.tokens(runs, longest=max(end for _, end in runs))
+        return torch.stack([random.like(tokens.lanes), tokens.positions, tokens.starts, tokens.ends, tokens.lanes])
+
+    step = table([(10, 15), (70, 76), (30, 35)])
+    own_drawn = random.like(drawn).copy_(step[0].roll(-1))
+    own_drawn[[7, 11]] += 1
+    yield step, own_drawn, table([(11, 16), (71, 77), (31, 36)])
+
+
+def _chain_examples(
+    random: RandomInputs, logits: Tensor, first: Tensor, embeddings: Tensor, table: Tensor
+) -> Iterator[Arguments]:
+    """Two runs, of which the second has only negative logits."""
+    own_logits = random.normal(2, *logits.shape[1:])
+    own_logits[1] -= 20
+    yield own_logits, random.integers(0, len(table), 2), embeddings, table
+
+
+@kernel(follow_draws_twin, Check(writes="inputs", examples=_follow_examples))
 def follow_draws(checked: Tensor, drawn: Tensor, inputs: Tensor) -> None:
     _follow_kernel[(1,)](checked, drawn, drawn.stride(0), inputs, FEW_TOKENS, num_warps=1)
 
 
-@kernel(chain_drafts_twin, Check(writes="logits"))
+@kernel(chain_drafts_twin, Check(writes="logits", examples=_chain_examples, only_examples=True, tolerance=ROUNDING))
 def chain_drafts(logits: Tensor, first: Tensor, embeddings: Tensor, table: Tensor) -> Tensor:
     runs, width, vocabulary = logits.shape
     rank = table.shape[1]
@@ -73,7 +98,7 @@ def chain_drafts(logits: Tensor, first: Tensor, embeddings: Tensor, table: Tenso
     return tokens
 
 
-@kernel(draft_confidence_twin, Check())
+@kernel(draft_confidence_twin, Check(tolerance=ROUNDING))
 def draft_confidence(streams: Tensor, head: HyperConnection, embeddings: Tensor, weights: Tensor) -> Tensor:
     count, _, width = streams.shape
     rank = embeddings.shape[1]

@@ -1,35 +1,66 @@
 """Declaring a kernel, and the table of operations that a model calls."""
 
+import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
+from torch import Tensor
+
 import gpu_attention
+from gpu_attention.checks.differences import relative_difference
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
+Arguments = tuple[Any, ...]
+
+ROUNDING = 0.015  # the tolerance of a kernel that rounds only to 16-bit floats, which makes up to 0.006
 
 
 @dataclass(frozen=True)
 class Check:
-    """How the start-up check compares a kernel with its twin. Their results are always compared."""
+    """How the start-up check compares a kernel with its twin. Their results are always compared.
 
-    writes: str | None = None  # the argument that both write to, which is compared too
-    paged: bool = False  # that argument is a whole cache, of which only the first pages are in use
+    It takes a model's own call, which is made early in a short sequence. Whatever such a call does not reach belongs in
+    `examples`: given a `RandomInputs` and that call's arguments, it yields others of the same types, with their own
+    memory for whatever is written.
+    """
+
+    writes: str | tuple[str, ...] = ()  # the arguments that both write to, which are compared too
+    paged: bool = False  # what they write to is a whole cache, of which only the first pages are in use
     by_rows: bool = False  # each row of the result follows from that row of the first argument, so a sample will do
+    examples: Callable[..., Iterator[Arguments]] | None = None
+    only_examples: bool = False  # the model's own call cannot run twice, or may hold ties that rounding decides
+    unpack: Callable[..., Tensor] | None = None  # from stored rows and the call's arguments, the values to compare
+    difference: Callable[[Tensor, Tensor], float] = relative_difference
+    tolerance: float = 0.05  # enough for a kernel that rounds its inputs to int8
 
 
 @dataclass(frozen=True)
 class Kernel:
     launcher: Callable[..., Any]
     twin: Callable[..., Any]  # plain torch with the same signature, which also documents the operation
-    check: Check | None  # None for a hand-off, which cannot run twice and is checked with the whole hybrid path
+    check: Check
     adds_to: str | None  # the argument that gets its result, if it returns none
 
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.twin)
 
-def kernel(twin: Callable[..., Any], check: Check | None, adds_to: str | None = None) -> Callable[[Launcher], Launcher]:
+    def positional(self, arguments: Arguments, options: dict[str, Any]) -> Arguments:
+        """A call's arguments in order, with the defaults."""
+        bound = self._signature.bind(*arguments, **options)
+        bound.apply_defaults()
+        return bound.args
+
+    def argument(self, name: str, arguments: Arguments) -> Any:
+        return self._signature.bind(*arguments).arguments[name]
+
+
+def kernel(twin: Callable[..., Any], check: Check, adds_to: str | None = None) -> Callable[[Launcher], Launcher]:
     """Declare the decorated function as an operation of `Kernels`, under its own name."""
 
     def declare(launcher: Launcher) -> Launcher:

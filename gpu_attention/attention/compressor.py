@@ -1,20 +1,24 @@
 """What sparse attention stores: a window row for each token, and an entry pooled from each block of tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.attention.cache_rows import store_keys, store_vectors, tail_of, vector_row
+from gpu_attention.attention.cache_rows import load_keys, load_vectors, store_keys, store_vectors, tail_of, vector_row
 from gpu_attention.attention.rings import recall, recalled_rows
 from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencies
 from gpu_attention.attention.row_codec import page_rows, write_key, write_vector
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.checks.differences import share_of_other_codes
+from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.dense.norm import normed, rms
-from gpu_attention.kernels import Check, kernel
-from gpu_attention.tokens import FEW_TOKENS, Tokens
+from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 _POOLED_ROWS = 16  # at a time
 
@@ -74,7 +78,41 @@ def _with_previous_block(blocks: Tensor, missing: float) -> Tensor:
     return torch.cat([torch.cat([torch.full_like(own[:1], missing), for_next[:-1]]), own], 1)
 
 
-@kernel(window_rows_twin, Check())
+def _window_examples(
+    random: RandomInputs, x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype
+) -> Iterator[Arguments]:
+    """RoPE's angles at a million tokens."""
+    batch = random.tokens_like(tokens, 1_000_000)
+    yield random.like(x, len(batch)), norm, eps, frequencies, batch, dtype
+
+
+def _unpack_window(rows: Tensor, x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, *_: Any) -> Tensor:
+    return load_vectors(rows, len(norm), 2 * len(frequencies))
+
+
+def _compress_examples(
+    random: RandomInputs, fresh: Tensor, ring: Tensor, weights: Compressor, frequencies: Tensor, tokens: Tokens,
+    pages: Tensor,
+) -> Iterator[Arguments]:  # fmt: skip
+    """Runs that complete blocks which began in the ring."""
+    batch = random.tokens_like(tokens, 32 * PAGE_TOKENS, prefill_tokens=2 * PAGE_TOKENS + 45)
+    own_ring = random.normal(len(batch.page_table), *ring.shape[1:])
+    own_weights = replace(weights, position_bias=random.like(weights.position_bias))
+    own_pages = pages.new_zeros(page_count(batch), *pages.shape[1:])
+    yield random.like(fresh, len(batch)), own_ring, own_weights, frequencies, batch, own_pages
+
+
+def _unpack_entries(
+    rows: Tensor, fresh: Tensor, ring: Tensor, weights: Compressor, frequencies: Tensor, *_: Any
+) -> Tensor:
+    width = len(weights.norm)
+    return load_keys(rows, width) if weights.makes_keys else load_vectors(rows, width, 2 * len(frequencies))
+
+
+_STORED_ROWS = Check(difference=share_of_other_codes, tolerance=0.002)
+
+
+@kernel(window_rows_twin, replace(_STORED_ROWS, examples=_window_examples, unpack=_unpack_window))
 def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype) -> Tensor:
     width = len(norm)
     rotary = 2 * len(frequencies)
@@ -87,7 +125,10 @@ def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens
     return rows
 
 
-@kernel(compress_twin, Check(writes="pages", paged=True))
+@kernel(
+    compress_twin,
+    replace(_STORED_ROWS, writes="pages", paged=True, examples=_compress_examples, unpack=_unpack_entries),
+)
 def compress(
     fresh: Tensor, ring: Tensor, weights: Compressor, frequencies: Tensor, tokens: Tokens, pages: Tensor
 ) -> None:

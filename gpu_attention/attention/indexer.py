@@ -1,5 +1,6 @@
 """The lightning indexer, which chooses the entries that a token attends to."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -7,12 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.attention.cache_rows import load_keys, paged_rows, store_keys
+from gpu_attention.attention.cache_rows import hadamard, load_keys, paged_rows, store_keys
 from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencies
 from gpu_attention.attention.row_codec import page_rows, read_keys, rounded_like_keys
-from gpu_attention.attention.top_entries import SEGMENT, Shortlists, keep_best
+from gpu_attention.attention.top_entries import SEGMENT, Shortlists, keep_best, top_entries_twin
 from gpu_attention.card import await_inputs, starts_early
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.checks.differences import share_of_other_choices
+from gpu_attention.checks.inputs import RandomInputs, page_count
+from gpu_attention.kernels import Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -30,7 +33,9 @@ _DECODE_PROGRAMS = 512
 # Heads for each warp that applies RoPE to queries.
 _DECODE_HEADS = 1
 _PREFILL_HEADS = 8
-_TWIN_KEYS = 1024
+_TWIN_KEYS = 1024  # that it unpacks and scores at a time
+_CHECKED_ENTRIES = 20_000
+_LONGEST_CHECKED_CONTEXT = 1 << 20
 
 
 def select_entries_twin(
@@ -45,21 +50,46 @@ def select_entries_twin(
     width = queries.shape[2]
     queries = rotate_tail(queries, tokens.positions, frequencies)
     queries = load_keys(store_keys(queries, keys.dtype), width)  # rounded as the keys were
-    selected = torch.full((len(tokens), top_k), -1, dtype=torch.int32, device=queries.device)
+    selected = torch.empty((len(tokens), top_k), dtype=torch.int32, device=queries.device)
     for run in tokens.runs:
-        stored = load_keys(paged_rows(keys, tokens.page_table, run, run.end // ratio), width)
+        parts = paged_rows(keys, tokens.page_table, run, run.end // ratio).split(_TWIN_KEYS)
         weights = head_weights[run.span, :, None]
-        scores = torch.cat(
-            [((queries[run.span] @ part.T).relu() * weights).sum(1) for part in stored.split(_TWIN_KEYS)], 1
-        )
-        visible = (tokens.positions[run.span, None] + 1) // ratio
-        scores.masked_fill_(torch.arange(len(stored), device=keys.device) >= visible, -torch.inf)
-        best = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k].sort().values
-        selected[run.span, : best.shape[1]] = torch.where(best < visible, best, -1)
+        scores = [((queries[run.span] @ load_keys(part, width).T).relu() * weights).sum(1) for part in parts]
+        selected[run.span] = top_entries_twin(torch.cat(scores, 1), (tokens.positions[run.span] + 1) // ratio, top_k)
     return selected
 
 
-@kernel(select_entries_twin, Check())
+def _examples(
+    random: RandomInputs, queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens,
+    top_k: int,
+) -> Iterator[Arguments]:  # fmt: skip
+    """A wrong scorer shows only where few of many entries are chosen, and shortlists are merged only past a segment."""
+    ratio = PAGE_TOKENS // keys.shape[1]
+    contexts = [ratio * entries for entries in (top_k + 10, SEGMENT + 10, _CHECKED_ENTRIES)]
+    if len(tokens) == 1 and tokens.longest > contexts[-1]:  # so many shortlists may take several rounds to merge
+        contexts.append(min(tokens.longest, _LONGEST_CHECKED_CONTEXT))
+    for context in contexts:
+        batch = random.tokens_like(tokens, context)
+        # Queries that RoPE and the Hadamard rotation bring to values of FP4, so that none lies between two codes.
+        exact = random.integers(-4, 5, len(batch), *queries.shape[1:], dtype=torch.float32)
+        own_queries = random.like(queries, len(batch))
+        own_queries.copy_(rotate_tail(hadamard(exact), -batch.positions, frequencies))
+        own_keys = _random_keys(random, page_count(batch), keys, queries.shape[2])
+        yield own_queries, random.like(head_weights, len(batch)), own_keys, frequencies, batch, top_k
+
+
+def _random_keys(random: RandomInputs, pages: int, like: Tensor, width: int) -> Tensor:
+    if like.dtype != torch.uint8:
+        return random.normal(pages, *like.shape[1:])
+    keys = random.integers(0, 256, pages, *like.shape[1:], dtype=torch.uint8)
+    exponents = keys[:, :, width // 2 :]
+    exponents.copy_(126 + exponents % 2)  # scales of 1/2 and 1
+    return keys
+
+
+@kernel(
+    select_entries_twin, Check(examples=_examples, only_examples=True, difference=share_of_other_choices, tolerance=0)
+)
 def select_entries(
     queries: Tensor, head_weights: Tensor, keys: Tensor, frequencies: Tensor, tokens: Tokens, top_k: int
 ) -> Tensor:

@@ -1,5 +1,6 @@
 """Causal grouped-query attention over a paged KV cache."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ from gpu_attention.attention.softmax import (
     split_scratch,
 )
 from gpu_attention.card import await_inputs, starts_early
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.checks.inputs import RandomInputs, page_count
+from gpu_attention.kernels import Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -38,6 +40,7 @@ _DECODE_PROGRAMS = 512  # keys are split until there are about this many
 _STORED_HEADS = 8  # by each program
 _WIDEST = 128
 _TILE_VALUES = 8192  # of keys at most, for shared memory
+_CHECKED_CONTEXT = 4500  # more than a tile for each split
 
 
 def paged_attention_twin(heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens) -> Tensor:
@@ -66,7 +69,16 @@ def paged_attention_twin(heads: Tensor, pages: Tensor, scale: float, frequencies
     return out
 
 
-@kernel(paged_attention_twin, Check(writes="pages", paged=True))
+def _examples(
+    random: RandomInputs, heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens
+) -> Iterator[Arguments]:
+    """Many pages, and a scale at which the scores of random vectors differ."""
+    batch = random.tokens_like(tokens, _CHECKED_CONTEXT)
+    own_pages = random.normal(page_count(batch), *pages.shape[1:], dtype=pages.dtype)
+    yield random.like(heads, len(batch)), own_pages, heads.shape[2] ** -0.5, frequencies, batch
+
+
+@kernel(paged_attention_twin, Check(writes="pages", paged=True, examples=_examples))
 def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens) -> Tensor:
     count, all_heads, width = heads.shape
     if width > _WIDEST:

@@ -4,13 +4,16 @@ An operation reads the positions of its own run from the batch's `fresh` rows, a
 `remember` comes afterwards, since a long run's end would overwrite what its beginning needs.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.checks.inputs import RandomInputs
+from gpu_attention.kernels import Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, Run, Tokens
 
 _COLUMNS = 1024
@@ -28,7 +31,14 @@ def remember_twin(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
     ring[tokens.lanes[kept], tokens.positions[kept] % ring.shape[1]] = fresh[kept]
 
 
-@kernel(remember_twin, Check(writes="ring"))
+def _examples(random: RandomInputs, ring: Tensor, fresh: Tensor, tokens: Tokens) -> Iterator[Arguments]:
+    """Runs that wrap round the ring's end, and in prefill one that is longer than the ring."""
+    _, length, width = ring.shape
+    batch = random.tokens_like(tokens, 10 * length + 1, prefill_tokens=length + FEW_TOKENS)
+    yield ring.new_zeros(len(batch.page_table), length, width), random.like(fresh, len(batch)), batch
+
+
+@kernel(remember_twin, Check(writes="ring", examples=_examples, tolerance=0))
 def remember(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
     _, length, width = ring.shape
     count = min(len(tokens), max(length, FEW_TOKENS))

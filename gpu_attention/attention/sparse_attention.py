@@ -1,6 +1,7 @@
 """Attention over a sliding window and compressed entries, where one vector is both key and value for all heads."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.attention.cache_rows import load_vectors, paged_rows, tail_of
+from gpu_attention.attention.cache_rows import load_vectors, paged_rows, store_vectors, tail_of
 from gpu_attention.attention.operands import computed_once
 from gpu_attention.attention.rings import recall, recalled_rows
 from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencies
@@ -22,9 +23,11 @@ from gpu_attention.attention.softmax import (
     softmax_step,
     split_scratch,
 )
+from gpu_attention.attention.top_entries import top_entries_twin
 from gpu_attention.card import HOPPER, await_inputs, capability
+from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.dense.norm import rms
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -39,6 +42,7 @@ _HOPPER_PREFILL_TILE = _Tile(64, 32, 8)  # on other cards its products are done 
 _FLOAT32_TILE = _Tile(16, 16, 8)
 _DECODE_PROGRAMS = 256  # keys are split until there are about this many
 _WIDEST = 512
+_CHECKED_ENTRIES = 1500  # more than a tile for each split
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,31 @@ def sparse_attention_twin(
     return rotate_tail(out, -tokens.positions, frequencies).to(queries.dtype)
 
 
-@kernel(sparse_attention_twin, Check())
+def _examples(
+    random: RandomInputs, queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor,
+    tokens: Tokens,
+) -> Iterator[Arguments]:  # fmt: skip
+    """A ring that has wrapped round, and entries on many pages."""
+    width = queries.shape[2]
+    rotary = 2 * len(frequencies)
+
+    def vectors(*shape: int) -> Tensor:
+        tail = tail_of(memory.fresh, width, rotary)
+        return store_vectors(random.normal(*shape, width), rotary, memory.fresh.dtype, tail)
+
+    ratio = 1 if memory.entries is None else PAGE_TOKENS // memory.entries.shape[1]
+    batch = random.tokens_like(tokens, ratio * _CHECKED_ENTRIES, prefill_tokens=len(tokens))
+    own = replace(memory, fresh=vectors(len(batch)), ring=vectors(len(batch.page_table), memory.ring.shape[1]))
+    if memory.entries is not None:
+        own = replace(own, entries=vectors(page_count(batch), memory.entries.shape[1]))
+    if memory.selected is not None:
+        scores = random.normal(len(batch), _CHECKED_ENTRIES)
+        own = replace(own, selected=top_entries_twin(scores, (batch.positions + 1) // ratio, memory.selected.shape[1]))
+    heavy_sinks = random.like(sinks) + 6  # each weighs as much as hundreds of keys
+    yield random.like(queries), own, heavy_sinks, eps, frequencies, batch
+
+
+@kernel(sparse_attention_twin, Check(examples=_examples, tolerance=ROUNDING))
 def sparse_attention(
     queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor, tokens: Tokens
 ) -> Tensor:

@@ -32,6 +32,14 @@ class Shortlists(NamedTuple):
         return cls(torch.empty_like(scores, dtype=torch.int32), scores)
 
 
+def top_entries_twin(scores: Tensor, visible: Tensor, top_k: int) -> Tensor:
+    """The shortlists, int32 [T, top_k], of scores [T, entries] of which each token sees its first `visible` [T]."""
+    visible = visible[:, None]
+    scores = scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) >= visible, -torch.inf)
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k].sort().values
+    return torch.nn.functional.pad(torch.where(best < visible, best, -1), (0, top_k - best.shape[1]), value=-1).int()
+
+
 def keep_best(best: Shortlists, scores: Tensor, first: int, positions: Tensor, ratio: int, decoding: bool) -> None:
     """Bring the first shortlist up to date with scores [T, whole segments], which are those of entries `first` onward.
 

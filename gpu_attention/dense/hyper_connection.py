@@ -1,6 +1,7 @@
 """Hyper-connections: a token's state is four streams, which each sublayer reads from and writes to by learned gates."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from gpu_attention.attention.operands import computed_once
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.checks.inputs import PREFILL_TOKENS, RandomInputs
 from gpu_attention.dense.norm import normed, rms
 from gpu_attention.dense.sinkhorn import sinkhorn, sinkhorn_twin
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 STREAMS = 4
@@ -73,7 +75,20 @@ def hyper_connect_twin(streams: Streams, update: Tensor | None, weights: HyperCo
     return Streams(values, gates), (rms(x, weights.norm_eps) * weights.norm).to(values.dtype)
 
 
-@kernel(hyper_connect_twin, Check())
+def _examples(
+    random: RandomInputs, streams: Streams, update: Tensor | None, weights: HyperConnection
+) -> Iterator[Arguments]:
+    """A model's streams begin as four copies, which any mixing leaves alike, and its gates may hardly vary."""
+    count = len(streams.values) if len(streams.values) <= FEW_TOKENS else PREFILL_TOKENS
+    gates = None if streams.gates is None else random.like(streams.gates, count)
+    own_update = None if update is None else random.like(update, count)
+    projection = random.like(weights.projection) * weights.projection.shape[1] ** -0.5
+    scale = 1 + random.like(weights.scale) / 4
+    own_weights = replace(weights, projection=projection, base=random.like(weights.base), scale=scale)
+    yield Streams(random.like(streams.values, count), gates), own_update, own_weights
+
+
+@kernel(hyper_connect_twin, Check(examples=_examples, tolerance=ROUNDING))
 def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnection) -> tuple[Streams, Tensor]:
     old = streams.values
     count, _, width = streams.values.shape

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.kernels import ROUNDING, Check, kernel
 
 
 def rms(x: Tensor, eps: float) -> Tensor:
@@ -27,7 +27,7 @@ def add_rms_norm_twin(
     return residual, (rms(residual, eps) * weight).to(dtype)
 
 
-@kernel(rms_norm_twin, Check())
+@kernel(rms_norm_twin, Check(tolerance=ROUNDING))
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
     _norm_kernel[(len(x),)](
@@ -36,7 +36,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
-@kernel(add_rms_norm_twin, Check())
+@kernel(add_rms_norm_twin, Check(tolerance=ROUNDING))
 def add_rms_norm(
     residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Handing a few tokens' missed experts to the CPU pools, and taking their answers, from inside a CUDA graph."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.experts.router import Routing
-from gpu_attention.kernels import kernel
+from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.tokens import FEW_TOKENS
 
 # The words of `Doorbell.state`. POSTED has a bit for each token with work for the pools; only their rows cross PCIe.
 # EXPIRED stays set, and skips every later wait, until the host clears it.
@@ -93,6 +96,14 @@ def collect_answers_twin(bell: Doorbell, out: Tensor) -> None:
 @triton.jit
 def _system_fence() -> None:
     tl.inline_asm_elementwise("fence.acq_rel.sys; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _load_acquire(flag: tl.tensor) -> tl.tensor:
+    """Later loads see all that the host wrote before this flag. Unlike a full fence, it waits for no earlier store."""
+    return tl.inline_asm_elementwise(
+        "ld.acquire.sys.global.b32 $0, [$1];", "=r,l", [flag.to(tl.int64)], tl.int32, is_pure=False, pack=1
+    )
 
 
 @triton.jit
@@ -184,9 +195,9 @@ def _collect_answers(
             ticket = tl.load(state + _TICKET)
             deadline = _nanoseconds() + deadline_ms.to(tl.int64) * 1_000_000  # type: ignore[attr-defined]
             for pool in tl.static_range(POOLS):
-                answered = tl.load(done + pool * done_stride, volatile=True)
+                answered = _load_acquire(done + pool * done_stride)
                 while (answered != ticket) & (_nanoseconds() < deadline):
-                    answered = tl.load(done + pool * done_stride, volatile=True)
+                    answered = _load_acquire(done + pool * done_stride)
                 tl.store(state + _EXPIRED, 1, answered != ticket)
         at = token * hidden + channels
         inside = channels < hidden
@@ -196,7 +207,54 @@ def _collect_answers(
         tl.store(out + at, total, inside)
 
 
-@kernel(post_misses_twin, check=None)
+def _unheard_bell(random: RandomInputs, bell: Doorbell, ticket: int, posted: int) -> Doorbell:
+    """Like `bell`, but no pool listens to it. All have answered `ticket`."""
+
+    def zeros(like: Tensor, *shape: int) -> Tensor:
+        return random.on_host(like.new_zeros(shape or like.shape))
+
+    return Doorbell(
+        state=bell.state.new_tensor([ticket, posted, 0]),
+        request=None if bell.request is None else zeros(bell.request),
+        done=None if bell.done is None else zeros(bell.done).fill_(ticket),
+        tokens=zeros(bell.tokens),
+        experts=zeros(bell.experts, FEW_TOKENS, bell.experts.shape[1]),
+        weights=zeros(bell.weights, FEW_TOKENS, bell.weights.shape[1]),
+        x=zeros(bell.x, FEW_TOKENS, bell.x.shape[1]),
+        answers=zeros(bell.answers, len(bell.answers), FEW_TOKENS, bell.answers.shape[2]),
+        deadline_ms=bell.deadline_ms,
+    )
+
+
+def _post_examples(
+    random: RandomInputs, x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell
+) -> Iterator[Arguments]:
+    """Tokens that share experts. First a third are resident and half the misses fetched, and then all are posted."""
+    tokens, top_k = routing.experts.shape
+    experts = random.normal(tokens, min(3 * top_k, len(homes))).topk(top_k).indices.int()
+    half = torch.arange(1 + tokens * top_k, dtype=torch.int32, device=random.device) // 2
+    some_resident = torch.where(experts % 3 == 2, experts, -1)
+    for places, share in (some_resident, half), (torch.full_like(experts, -1), torch.zeros_like(half)):
+        own_routing = Routing(experts, places, random.normal(tokens, top_k))
+        own_fetches = Fetches(share, torch.zeros_like(share), first_slot=1000)
+        own_bell = _unheard_bell(random, bell, ticket=7, posted=0)
+        yield random.like(x), own_routing, random.like(homes), own_fetches, own_bell
+
+
+def _collect_examples(random: RandomInputs, bell: Doorbell, out: Tensor) -> Iterator[Arguments]:
+    """Answers for all tokens but the second, and then a pool that never answers."""
+    posted = sum(1 << token for token in range(len(out)) if token != 1)
+    answered = _unheard_bell(random, bell, ticket=7, posted=posted)
+    answered.answers.copy_(random.like(answered.answers))
+    yield answered, random.like(out)
+
+    late = replace(_unheard_bell(random, bell, ticket=7, posted=posted), deadline_ms=1)
+    if late.done is not None:
+        late.done[-1] = 6
+        yield late, random.like(out)
+
+
+@kernel(post_misses_twin, Check(writes=("fetches", "bell"), examples=_post_examples, only_examples=True, tolerance=0))
 def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
     tokens, hidden = x.shape
     top_k = routing.experts.shape[1]
@@ -225,7 +283,11 @@ def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, be
     return places
 
 
-@kernel(collect_answers_twin, check=None, adds_to="out")
+@kernel(
+    collect_answers_twin,
+    Check(writes=("bell", "out"), examples=_collect_examples, only_examples=True, tolerance=1e-3),
+    adds_to="out",
+)
 def collect_answers(bell: Doorbell, out: Tensor) -> None:
     tokens, hidden = out.shape
     # Every warp polls across PCIe, so there are few of them.

@@ -1,6 +1,7 @@
 """Choosing each token's experts, and finding those that are on the GPU."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.checks.inputs import RandomInputs
+from gpu_attention.kernels import Arguments, Check, kernel
 from gpu_attention.tokens import PADDING_LANE
 
 Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
@@ -37,15 +39,18 @@ def route_twin(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_
     if router.by_token is not None:
         experts = router.by_token[ids].long()
     else:
-        # Scores rise with their logits, which stay apart where scores would round to the same number.
-        keys = logits if router.bias is None else _scores_twin(logits, router.scoring) + router.bias
-        experts = keys.argsort(dim=1, descending=True, stable=True)[:, : out.experts.shape[1]]
+        experts = _sort_keys(logits, router).argsort(dim=1, descending=True, stable=True)[:, : out.experts.shape[1]]
     # A softmax over the chosen alone differs from the whole one by a factor, which the scaling takes away.
     scores = _scores_twin(logits.gather(1, experts), router.scoring)
     torch.mul(scores, router.total / (scores.sum(1, keepdim=True) + 1e-20), out=out.weights)
     padding = (lanes == PADDING_LANE)[:, None]
     out.experts.copy_(experts).masked_fill_(padding, -1)
     out.places.copy_(slot_of[experts]).masked_fill_(padding, -1)
+
+
+def _sort_keys(logits: Tensor, router: Router) -> Tensor:
+    # Scores rise with their logits, which stay apart where scores would round to the same number.
+    return logits if router.bias is None else _scores_twin(logits, router.scoring) + router.bias
 
 
 def _scores_twin(logits: Tensor, scoring: Scoring) -> Tensor:
@@ -127,7 +132,26 @@ def _route(
     tl.store(places_out + at, tl.where(live, tl.load(slot_of + experts, used), -1), used)
 
 
-@kernel(route_twin, Check(writes="out"))
+def _examples(
+    random: RandomInputs, logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing
+) -> Iterator[Arguments]:
+    """Logits without near ties and a bias that matters, without padding and with it."""
+    tokens, experts = logits.shape
+    top_k = out.experts.shape[1]
+    candidates = 2 * random.normal(4 * tokens, experts) - 2
+    if router.bias is not None:
+        router = replace(router, bias=random.like(router.bias) * _scores_twin(candidates, router.scoring).std())
+    keys = _sort_keys(candidates, router).sort(descending=True).values
+    keys = torch.nn.functional.pad(keys, (0, 1), value=-torch.inf)
+    closest_gaps = (keys[:, :top_k] - keys[:, 1 : top_k + 1]).amin(1)
+    own_logits = candidates[closest_gaps.topk(tokens).indices]
+    for first_lane in (PADDING_LANE + 1, PADDING_LANE):
+        own_lanes = torch.full_like(lanes, PADDING_LANE + 1)
+        own_lanes[0] = first_lane
+        yield own_logits, router, ids, own_lanes, random.like(slot_of), Routing(*map(random.like, out))
+
+
+@kernel(route_twin, Check(writes="out", examples=_examples, only_examples=True, tolerance=1e-3))
 def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
     tokens, experts = logits.shape
     top_k = out.experts.shape[1]

@@ -3,12 +3,15 @@
 A graph's own copies have fixed addresses, and the copy engine would keep a small copy waiting behind whole experts.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.kernels import kernel
+from gpu_attention.checks.inputs import RandomInputs
+from gpu_attention.kernels import Arguments, Check, kernel
 
 _FETCH_PROGRAMS = 128
 _FETCH_SPAN = 4096
@@ -54,12 +57,28 @@ def _fetch_experts(
             written += size
 
 
-@kernel(copy_words_twin, check=None)
+def _copy_examples(random: RandomInputs, source: Tensor, target: Tensor) -> Iterator[Arguments]:
+    """Work for several programs, from a place that is not aligned."""
+    count = 2 * _COPY_SPAN + 7
+    yield random.on_host(random.integers(1, 1 << 30, 1 + count))[1:], target.new_zeros(count)
+
+
+def _fetch_examples(
+    random: RandomInputs, store: Tensor, regions: Tensor, orders: Tensor, slots: Tensor
+) -> Iterator[Arguments]:
+    """Both experts of a small store. Their first slices take the programs more than one round."""
+    sizes = [4 * _FETCH_PROGRAMS * _FETCH_SPAN + 4112] + [4112] * (len(regions) - 1)
+    own_store = random.on_host(random.integers(1, 256, 2 * sum(sizes), dtype=torch.uint8))
+    own_regions = regions.new_tensor([(2 * sum(sizes[:part]), size) for part, size in enumerate(sizes)])
+    yield own_store, own_regions, orders.new_tensor([2, 1, 0]), slots.new_zeros(3, sum(sizes))
+
+
+@kernel(copy_words_twin, Check(writes="target", examples=_copy_examples))
 def copy_words(source: Tensor, target: Tensor) -> None:
     _copy_words[(triton.cdiv(len(source), _COPY_SPAN),)](source, target, len(source), _COPY_SPAN)
 
 
-@kernel(fetch_experts_twin, check=None)
+@kernel(fetch_experts_twin, Check(writes="slots", examples=_fetch_examples, only_examples=True))
 def fetch_experts(store: Tensor, regions: Tensor, orders: Tensor, slots: Tensor) -> None:
     _fetch_experts[(_FETCH_PROGRAMS,)](
         store.view(torch.int32), regions, orders, slots.view(torch.int32), len(regions), _FETCH_SPAN

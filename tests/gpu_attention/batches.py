@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from gpu_attention.tokens import PAGE_TOKENS, Tokens
+from gpu_attention.checks.inputs import RandomInputs, page_count
+from gpu_attention.tokens import PAGE_TOKENS
 from tests.conftest import HAS_GPU
 from tests.gpu_attention.interpreter import mend_narrow_floats
 
@@ -22,12 +23,7 @@ def on_gpu(*values):
 def make_tokens(runs, longest=None):
     """For runs (start, end), each in a lane of its own from 1 on, with shuffled pages. It seeds what follows."""
     torch.manual_seed(0)
-    longest = longest or max(end for _, end in runs)
-    rows = [(at, start, end, lane) for lane, (start, end) in enumerate(runs, 1) for at in range(start, end)]
-    pages = -(-longest // PAGE_TOKENS)
-    table = torch.zeros(len(runs) + 1, pages, dtype=torch.int32)
-    table[1:] = 1 + torch.randperm(len(runs) * pages).view(-1, pages)
-    return Tokens(*torch.tensor(rows, dtype=torch.int32).T.contiguous().to(DEVICE), table.to(DEVICE), longest)
+    return RandomInputs(torch.device(DEVICE)).tokens(runs, longest or max(end for _, end in runs))
 
 
 def normal(*shape, dtype=F32):
@@ -65,7 +61,7 @@ def ring_of(tokens, length, row, kept, make_rows):
 def pages_of(tokens, ratio, row, make_rows=None, until="end"):
     """Pages that hold each run's rows up to its `until`, from make_rows(count)."""
     per_page = PAGE_TOKENS // ratio
-    pages = unused(int(tokens.page_table.max()) + 1, per_page, row)
+    pages = unused(page_count(tokens), per_page, row)
     for run in tokens.runs if make_rows else []:
         numbers = torch.arange(getattr(run, until) // ratio, device=DEVICE)
         pages[tokens.page_table[run.lane, numbers // per_page], numbers % per_page] = make_rows(len(numbers) + 1)[1:]

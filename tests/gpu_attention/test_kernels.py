@@ -10,7 +10,13 @@ def test_a_declaration_fits_its_kernel(name):
     declared = declared_kernels()[name]
     parameters = list(inspect.signature(declared.launcher).parameters)
     assert list(inspect.signature(declared.twin).parameters) == parameters
-    assert {declared.adds_to, declared.check and declared.check.writes} <= {None, *parameters}
+    check = declared.check
+    writes = [check.writes] if isinstance(check.writes, str) else check.writes
+    assert {declared.adds_to, *writes} <= {None, *parameters}
+    if check.examples:
+        assert list(inspect.signature(check.examples).parameters) == ["random", *parameters]
+    else:
+        assert not check.only_examples
 
 
 def test_only_a_declared_kernel_can_be_replaced():

@@ -1,4 +1,8 @@
-"""Before the first request: prove the chosen kernels on this hardware, with this model's own weights."""
+"""Before the first request: prove the chosen kernels on this hardware, in the variants that this model uses.
+
+A short prompt and a few steps run on the model's own weights. What only long contexts reach is left to each kernel's
+examples, which bring their own pages.
+"""
 
 import torch
 
@@ -9,47 +13,56 @@ from ktlite.engine.runner.inputs import Feed
 from ktlite.engine.runner.prefill import SCORED_ROWS, Chunk
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.runner.sampler import Draw
-from ktlite.engine.runner.watch import CHECKED_PAGES, Watch
+from ktlite.engine.runner.watch import CHECKED_PAGES, NOT_FINITE, Watch
 from ktlite.errors import KtliteError
 from ktlite.messages import Sampling
 
 _LANE = PADDING_LANE + 1
-_LEAD_IN = 17 * PAGE_TOKENS - 8  # the indexer must choose from here on, and a page ends among the compared tokens
-_PREFILLED = 24
+_SHORT_PROMPT = 24
 
 
 def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
     """Prefills, decodes, draws and drafts, on pages that no sequence holds yet. Call it before graphs are captured."""
-    check_experts(runner.experts, dtype)
+    # NVIDIA's containers turn TF32 on, with which the twins would be coarser than the kernels.
+    torch.set_float32_matmul_precision("highest")
     pages = min(CHECKED_PAGES - 1, runner.state.page_table.shape[1])
     runner.map_pages(_LANE, 0, range(1, 1 + pages))
-    vocabulary, position = runner.sampler.logits.shape[1], 0
 
-    def ids(count: int) -> list[int]:
-        return [7919 * token % vocabulary for token in range(position, position + count)]
+    # A GPU has kernels and tiles for each size of step and prompt, and a CPU only for one, few and many tokens.
+    on_gpu = runner.state.pages.is_cuda
+    step_sizes = [size for size in runner.decoder.sizes if on_gpu or size in (1, 4, runner.decoder.sizes[-1])]
 
-    def prefill(count: int) -> int:
-        for first in range(0, count, runner.prefiller.tile_tokens):
-            part = ids(count)[first : first + runner.prefiller.tile_tokens]
-            (hidden,) = exhaust(runner.prefiller.forward([Chunk(_LANE, position + first, part, following=1 << 30)]))
-            runner.prefiller.logits(hidden[:SCORED_ROWS])
-        return count
-
-    # Without a GPU attention runs on the twins, and a long prompt would only delay the start.
-    if runner.state.pages.is_cuda and pages * PAGE_TOKENS > _LEAD_IN + 2 * _PREFILLED:
-        with watch.comparing(long=True):
-            position += prefill(_LEAD_IN)
     with watch.comparing():
+        check_experts(runner.experts, dtype)
         run_expert_tiles(runner.experts, watch.kernels, dtype)
-        position += prefill(_PREFILLED)
-        widest = runner.decoder.sizes[-1]
-        for count in sorted({widest, min(widest, 4), 1}, reverse=True):
-            runner.decoder.start([Feed(_LANE, position, ids(count))]).record.wait()
-            position += count
+        _prefill(runner, _SHORT_PROMPT)
+        position = _SHORT_PROMPT
+        for size in reversed(step_sizes):
+            runner.decoder.start([Feed(_LANE, position, _ids(runner, position, position + size))]).record.wait()
+            position += size
         (sample,) = runner.sampler.start([Draw(_LANE, Sampling(temperature=0), (0, 0))])()
-        if runner.drafting and sample.finite:
+        if not sample.finite:
+            raise KtliteError(NOT_FINITE)
+        if runner.drafting:
             runner.drafting.start([(_LANE, position, 0)], (runner.decoder.inputs.table, runner.sampler.drawn))()
     runner.experts.decode.recover()
+    if on_gpu:
+        with watch.comparing(long=True):
+            _prefill(runner, PAGE_TOKENS)
+            _prefill(runner, min(runner.prefiller.tile_tokens, pages * PAGE_TOKENS))
     runner.map_pages(_LANE, 0, [0] * pages)
-    if not sample.finite:
-        raise KtliteError("The model gives NaN or infinity on its first token. `--debug-numerics` names where.")
+
+
+def _prefill(runner: Runner, length: int) -> None:
+    prefiller = runner.prefiller
+    for start in range(0, length, prefiller.tile_tokens):
+        ids = _ids(runner, start, min(start + prefiller.tile_tokens, length))
+        # So far from a prompt's end, its routing teaches the placement nothing.
+        (hidden,) = exhaust(prefiller.forward([Chunk(_LANE, start, ids, following=1 << 30)]))
+        prefiller.logits(hidden[:SCORED_ROWS])
+
+
+def _ids(runner: Runner, start: int, end: int) -> list[int]:
+    """Scattered over the first half of the vocabulary. At its end are tokens that were never trained."""
+    half = runner.sampler.logits.shape[1] // 2
+    return [7919 * position % half for position in range(start, end)]

@@ -1,4 +1,4 @@
-"""The start-up check, --debug-numerics, and running out of memory."""
+"""A start that fails its check, --debug-numerics, and running out of memory."""
 
 import pytest
 import torch
@@ -6,8 +6,7 @@ import torch
 from ktlite.engine import loading
 from ktlite.errors import KtliteError
 from ktlite.messages import Sampling
-from ktlite.tools.synthetic import write_checkpoint
-from tests.checkpoints import V4, random_ids
+from tests.checkpoints import random_ids
 from tests.ktlite.engine.harness import DEVICES, running
 
 
@@ -22,77 +21,9 @@ def tamper(monkeypatch, name, wrap):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("name", "wrap", "named"),
-    [
-        ("sparse_attention", lambda kernel: lambda *arguments: 0.9 * kernel(*arguments), "kernel sparse_attention"),
-        ("rms_norm", lambda kernel: lambda *arguments: torch.nan * kernel(*arguments), "kernel rms_norm"),
-        ("compress", lambda kernel: lambda *arguments: None, "kernel compress"),
-        ("collect_answers", lambda kernel: lambda bell, out: kernel(bell, out.clone()), "hybrid path"),
-    ],
-)
-def test_a_wrong_kernel_stops_the_start(v4_folder, monkeypatch, device, name, wrap, named):
-    tamper(monkeypatch, name, wrap)
-    with pytest.raises(KtliteError, match=named), running(v4_folder, device=device, pcie_share=0):
-        pass
-
-
-def wrong_for_large_groups(kernel):
-    return lambda x, pairs, blocks, weights, *rest: kernel(
-        x, pairs, blocks, weights / (1 + (blocks.max() > 100)), *rest
-    )
-
-
-def wrong_for_long_prompts(kernel):
-    return lambda x, *rest, **options: kernel(x, *rest, **options) / (1 + (len(x) > 128))
-
-
-@pytest.mark.parametrize(
-    ("device", "name", "wrap"),
-    [
-        ("cpu", "grouped_experts", wrong_for_large_groups),
-        pytest.param("cuda", "grouped_experts", wrong_for_large_groups, marks=pytest.mark.gpu),
-        pytest.param("cuda", "linear", wrong_for_long_prompts, marks=pytest.mark.gpu),
-    ],
-)
-def test_tiles_that_only_long_prompts_reach_are_checked(v4_folder, monkeypatch, device, name, wrap):
-    tamper(monkeypatch, name, wrap)
-    with pytest.raises(KtliteError, match=f"kernel {name}"), running(v4_folder, device=device, max_model_len=4096):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("device", "tokens"), [("cpu", 1), ("cpu", 24), pytest.param("cuda", 128, marks=pytest.mark.gpu)]
-)
-def test_the_head_is_checked_for_decoding_and_for_scoring_prompts(v4_folder, monkeypatch, device, tokens):
-    def wrong_in_the_last_rows(kernel):
-        def call(x, matrix, *rest, **options):
-            y = kernel(x, matrix, *rest, **options)
-            if y.shape == (tokens, V4["vocab_size"]) and matrix.scales is None:
-                y[:, -32:] = 0
-            return y
-
-        return call
-
-    tamper(monkeypatch, "linear", wrong_in_the_last_rows)
-    with pytest.raises(KtliteError, match="kernel linear"), running(v4_folder, device=device, max_model_len=4096):
-        pass
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_draft_heads_kernels_are_checked(tmp_path, monkeypatch, device):
-    tamper(monkeypatch, "draft_confidence", lambda kernel: lambda *arguments: -kernel(*arguments))
-    folder = write_checkpoint(tmp_path, layers=1, experts=8, draft="dspark")
-    with pytest.raises(KtliteError, match="kernel draft_confidence"), running(folder, device=device, speculate="auto"):
-        pass
-
-
-def test_weights_that_overflow_are_not_blamed_on_a_kernel(v4_folder, monkeypatch):
-    def overflowing(kernel):
-        return lambda bell, out: (kernel(bell, out), out.mul_(torch.inf if len(out) == 1 else 1))
-
-    tamper(monkeypatch, "collect_answers", overflowing)
-    with pytest.raises(KtliteError, match="NaN or infinity on its first token"), running(v4_folder):
+def test_a_wrong_kernel_stops_the_start(granite_folder, monkeypatch, device):
+    tamper(monkeypatch, "linear", lambda kernel: lambda *arguments: 0.9 * kernel(*arguments))
+    with pytest.raises(KtliteError, match="kernel linear"), running(granite_folder, device=device):
         pass
 
 
