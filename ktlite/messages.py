@@ -99,7 +99,7 @@ class Status(Struct, tag=True, kw_only=True):
     saved_seconds: float = 0.0  # by speculation, against plain steps
 
 
-class Survey(Struct, tag=True):
+class FirstProfile(Struct, tag=True):
     """Sent before `Ready`."""
 
     profile: bytes  # encoded, with an empty run
@@ -129,7 +129,7 @@ class Failed(Struct, tag=True):
 MAX_LOGPROBS = 20
 
 ToEngine = Generate | Abort | Shutdown
-FromEngine = Outputs | Ready | Status | Survey | Steps | Failed
+FromEngine = Outputs | Ready | Status | FirstProfile | Steps | Failed
 
 
 class Addresses(Struct, frozen=True):

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 Sink = Callable[[int, Event], Awaitable[None]]  # takes a choice's index and its next event
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class GenerationJob(Struct, frozen=True, kw_only=True):
     """What one HTTP request asks for: `n` choices for each of its prompts."""
 
     api: str
@@ -49,7 +49,7 @@ class Job(Struct, frozen=True, kw_only=True):
 class Generation:
     """An admitted job."""
 
-    def __init__(self, job: Job, prepared: list[Prepared], metrics: Metrics, arrival: float) -> None:
+    def __init__(self, job: GenerationJob, prepared: list[Prepared], metrics: Metrics, arrival: float) -> None:
         self.prepared = prepared
         self._job = job
         self._metrics = metrics
@@ -122,7 +122,7 @@ class Admission:
         self._admitted = 0
 
     @asynccontextmanager
-    async def admit(self, job: Job) -> AsyncIterator[Generation]:
+    async def admit(self, job: GenerationJob) -> AsyncIterator[Generation]:
         """Hold the job's places in the queue. Everything that can refuse it does so on entry."""
         arrival = time.monotonic()
         if job.choices > (most := min(MAX_CHOICES, self._max_queue)):

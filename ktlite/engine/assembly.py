@@ -16,8 +16,8 @@ from ktlite.engine.engine import Engine
 from ktlite.engine.identity import Identity, identify
 from ktlite.engine.loading import load_runner, open_experts
 from ktlite.engine.machine import choose_device, confined_to, read_machine
+from ktlite.engine.profiling import EarlierUsage, first_profile
 from ktlite.engine.scheduler.scheduler import Scheduler
-from ktlite.engine.survey import Earlier, survey
 from ktlite.family.chat.constraint import Constraints
 from ktlite.family.contract import PRECISIONS, Architecture, Numerics
 from ktlite.family.state import State
@@ -43,7 +43,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
     device = choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
-    earlier = Earlier.read(config, architecture)
+    earlier = EarlierUsage.read(config, architecture)
     log_plan(architecture, config, machine, plan)
     checkpoint.check_downloads()
     identity = identify(checkpoint, numerics, architecture.conversion)
@@ -68,7 +68,7 @@ def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics 
             Ready(max_model_len=plan.device.max_model_len, vocab_size=architecture.vocab_size),
             plan.device.chunk,
             config.prefix_cache,
-            partial(survey, earlier, config, machine, plan, sizes, runner),
+            partial(first_profile, earlier, config, machine, plan, sizes, runner),
         )
 
 

@@ -15,7 +15,7 @@ from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.engine.speculating import Speculation
 from ktlite.family.chat.constraint import Constraint
-from ktlite.messages import Generate, Output, Ready, Status, Steps, Survey
+from ktlite.messages import FirstProfile, Generate, Output, Ready, Status, Steps
 from ktlite.profile.recorder import Recorder
 
 _PREFILL_TURN_S = 0.1  # how long prefill may keep running streams waiting, give or take a layer
@@ -35,12 +35,12 @@ class Engine:
         limits: Ready,
         chunk: int,
         prefix_cache: bool,
-        survey: Callable[[], Survey],
+        first_profile: Callable[[], FirstProfile],
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.limits = limits
-        self.survey = survey
+        self.first_profile = first_profile
         self._recorder = Recorder()
         runner.experts.on_step = self._recorder.note_routing
         runner.experts.on_drafting = self._recorder.note_drafting

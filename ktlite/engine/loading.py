@@ -16,10 +16,10 @@ from gpu_attention.tokens import pages_for
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
 from ktlite.config import Config
+from ktlite.engine.profiling import EarlierUsage
+from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.runner.self_check import check_kernels
-from ktlite.engine.runner.watch import Watch
-from ktlite.engine.survey import Earlier
 from ktlite.experts.calibration import measure_rates
 from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def open_experts(
-    architecture: Architecture, config: Config, plan: Plan, earlier: Earlier, device: torch.device, sockets: Path
+    architecture: Architecture, config: Config, plan: Plan, earlier: EarlierUsage, device: torch.device, sockets: Path
 ) -> Iterator[tuple[HostExperts, Slots]]:
     shape = architecture.experts
     threads = len(os.sched_getaffinity(0))
@@ -81,15 +81,15 @@ def load_runner(
     on_gpu = device.type == "cuda"
     speculate = architecture.draft_head or ("off" if config.speculate == "off" else "lookup")
     log.info("Speculative decoding: %s", speculate)
-    watch = Watch(_choose_kernels(host, slots, on_gpu), config.debug_numerics)
-    kernels = watch.kernels
+    checker = KernelChecker(_choose_kernels(host, slots, on_gpu), config.debug_numerics)
+    kernels = checker.kernels
     layout = architecture.state_layout(numerics)
     lanes = config.max_num_seqs + 1  # with the one for padding
     state = State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
     with progress("Loading dense weights", plan.parts["dense weights"]) as advance:
         model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
 
-    watch.follow(model)
+    checker.count_layers(model)
     host.pools.wait_ready()
     uploader = Uploader(device, kernels)
     doorbell = host.mailbox_pinned and config.dispatch != "zmq" if on_gpu else config.dispatch == "doorbell"
@@ -110,7 +110,7 @@ def load_runner(
         log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
         torch.cuda.empty_cache()
         runner.warm_up()
-    check_kernels(runner, watch, numerics.activations)
+    check_kernels(runner, checker, numerics.activations)
     if on_gpu:
         torch.cuda.empty_cache()
         runner.sampler.capture()

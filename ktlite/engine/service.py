@@ -38,7 +38,7 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
         # A failure is reported before the engine is closed, which takes long, and for ever on a hung GPU.
         try:
             engine = resources.enter_context(open_engine(config, folder, sockets))
-            _send(replies, engine.survey())
+            _send(replies, engine.first_profile())
             gc.collect()
             gc.freeze()  # a full collection of torch's objects would stall decode for 100 ms
             resources.callback(gc.unfreeze)  # or Triton's bindings complain of leaks at exit

@@ -8,7 +8,7 @@ from ktlite.family.chat.json_text import to_json
 from ktlite.family.chat.reply import ReplyParser
 from ktlite.family.chat.scanner import Scanner
 from ktlite.family.chat.tokenizer import Detokenizer
-from ktlite.frontend.prompter import Job, Prompter
+from ktlite.frontend.prompter import PreparedRequest, Prompter
 from ktlite.messages import Logprob, Output
 from ktlite.server.backend import (
     CallArguments,
@@ -32,7 +32,7 @@ from ktlite.server.backend import (
 class Assembler:
     """Stop strings end the answer's text only: reasoning and the arguments of calls may hold them."""
 
-    def __init__(self, prompter: Prompter, job: Job, repairs: Counter[str]) -> None:
+    def __init__(self, prompter: Prompter, job: PreparedRequest, repairs: Counter[str]) -> None:
         self._job = job
         self._tokenizer = prompter.tokenizer
         self._replays = prompter.replays

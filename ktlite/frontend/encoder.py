@@ -22,7 +22,7 @@ _SAMPLE_CHARACTERS = 1 << 16
 _SUSPECT_CHARACTERS_PER_TOKEN = 10
 
 
-class PieceEncoder:
+class SegmentEncoder:
     def __init__(self, tokenizer: Tokenizer, cache_bytes: int = CACHE_BYTES) -> None:
         self._tokenizer = tokenizer
         self._cache: BoundedCache[str, Sequence[int]] = BoundedCache(cache_bytes)

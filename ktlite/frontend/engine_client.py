@@ -14,7 +14,7 @@ from ktlite.errors import KtliteError
 from ktlite.frontend.assembler import Assembler
 from ktlite.frontend.grammar import needs_grammar
 from ktlite.frontend.link import Link
-from ktlite.frontend.prompter import Job, Prompter
+from ktlite.frontend.prompter import PreparedRequest, Prompter
 from ktlite.messages import Addresses, Ready, Shutdown
 from ktlite.server.backend import (
     Event,
@@ -112,7 +112,7 @@ class EngineClient:
 
 @dataclass(frozen=True)
 class _Prepared:
-    job: Job
+    job: PreparedRequest
     prompter: Prompter
     link: Link
     repairs: Counter[str]

@@ -15,6 +15,7 @@ from ktlite.messages import (
     Abort,
     Addresses,
     Failed,
+    FirstProfile,
     FromEngine,
     Generate,
     Output,
@@ -22,7 +23,6 @@ from ktlite.messages import (
     Ready,
     Status,
     Steps,
-    Survey,
     ToEngine,
 )
 from ktlite.profile.keeper import Keeper
@@ -145,7 +145,7 @@ class Link:
                     self.keeper.save_if_due()
             case Steps() if self.keeper:
                 self.keeper.add(message)
-            case Survey():
+            case FirstProfile():
                 self.keeper = Keeper(message)
             case Ready():
                 self.ready = message

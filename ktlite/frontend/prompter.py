@@ -11,7 +11,7 @@ from ktlite.errors import CheckpointError
 from ktlite.family.chat.chat_format import ChatFormat, Rendered, Segment
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.defaults import Defaults
-from ktlite.frontend.encoder import PieceEncoder, refuse_huge
+from ktlite.frontend.encoder import SegmentEncoder, refuse_huge
 from ktlite.frontend.grammar import ReplyGrammar, callable_tools, needs_grammar
 from ktlite.frontend.grammar_trial import GrammarTrial
 from ktlite.frontend.replay import Replays
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRequest:
     """A valid request. Each of its choices sends `generate` with an id and a seed of its own."""
 
     request: GenerationRequest  # without the tools that the model may not call
@@ -50,7 +50,7 @@ class Prompter:
         self._chat: ChatFormat | None = None
         self._no_chat = "it has no tokenizer"
         if self.tokenizer:
-            self._encoder = PieceEncoder(self.tokenizer)
+            self._encoder = SegmentEncoder(self.tokenizer)
             try:
                 self._chat = family.chat_format(checkpoint, self.tokenizer)
             except CheckpointError as error:
@@ -77,7 +77,7 @@ class Prompter:
         _check_ids(tokens, vocab_size, "tokens")
         return self._tokenizer_for("tokens").decode(tokens)
 
-    def prepare(self, request: GenerationRequest, engine: Ready) -> Job:
+    def prepare(self, request: GenerationRequest, engine: Ready) -> PreparedRequest:
         _check_ids(request.sampling.logit_bias, engine.vocab_size, "logit_bias")
         _check_ids(request.stop_token_ids, engine.vocab_size, "stop_token_ids")
         if request.stop:
@@ -88,9 +88,9 @@ class Prompter:
             refuse_huge(self._tokenizer_for("prompt"), [request.prompt.content], engine.max_model_len)
         generate = self._generate(request, self._encode_raw(request.prompt), [], engine)
         generate.grammar = self._grammar(request, None, in_reasoning=False)
-        return Job(request, generate)
+        return PreparedRequest(request, generate)
 
-    def _prepare_chat(self, request: GenerationRequest, conversation: Conversation, engine: Ready) -> Job:
+    def _prepare_chat(self, request: GenerationRequest, conversation: Conversation, engine: Ready) -> PreparedRequest:
         rendered = self._render(conversation)
         refuse_huge(self._tokenizer_for("messages"), [*rendered.head, *rendered.turns], engine.max_model_len)
         head = self._encoder.encode(rendered.head)
@@ -101,7 +101,7 @@ class Prompter:
         if conversation.reasoning_budget is not None and rendered.ends_in_reasoning and end_of_reasoning is not None:
             generate.reasoning_budget = ReasoningBudget(conversation.reasoning_budget, end_of_reasoning)
         conversation = replace(conversation, tools=callable_tools(conversation))
-        return Job(replace(request, prompt=conversation), generate, rendered.ends_in_reasoning)
+        return PreparedRequest(replace(request, prompt=conversation), generate, rendered.ends_in_reasoning)
 
     def _grammar(self, request: GenerationRequest, chat: ChatFormat | None, in_reasoning: bool) -> str | None:
         if not needs_grammar(request):

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
 
-from ktlite.family.chat.calls import properties, required_names
+from ktlite.family.chat.schema import properties, required_names
 
 Schema = dict[str, Any]
 

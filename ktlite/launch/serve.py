@@ -18,7 +18,7 @@ from ktlite.launch.listener import listen, url_of
 from ktlite.launch.preflight import obtain_model
 from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
 from ktlite.launch.sockets import socket_folder
-from ktlite.launch.watching import SHUTDOWN_S, watch
+from ktlite.launch.supervision import SHUTDOWN_S, until_scheduler_ends
 from ktlite.messages import Addresses
 from ktlite.profile.report.page import LiveReports
 from ktlite.server import ServerSettings, create_app
@@ -71,10 +71,10 @@ class _Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._interrupted.set)
         serving = asyncio.create_task(self._http.serve([self._listener]))
-        watching = asyncio.create_task(watch(self._scheduler, self._client))
+        scheduler_ended = asyncio.create_task(until_scheduler_ends(self._scheduler, self._client))
         receiving = asyncio.create_task(self._client.run())
         failing = asyncio.create_task(self._until_failure())
-        tasks = [serving, watching, receiving, failing]
+        tasks = [serving, scheduler_ended, receiving, failing]
         await self._until_interrupted(*tasks)
         failure = self._client.health().detail
         if failure and self._was_ready:
@@ -83,7 +83,7 @@ class _Supervisor:
         self._client.shutdown_engine()
         self._http.should_exit = True
         if self._was_ready or failure:  # a scheduler that is loading has nothing to save, and would not hear us
-            await self._let_scheduler_finish(watching)
+            await self._let_scheduler_finish(scheduler_ended)
         await serving
         for task in tasks:
             if not task.cancel():
@@ -107,10 +107,10 @@ class _Supervisor:
         log.info("Ready to serve at %s after %.1f s", url_of(self._listener), time.monotonic() - started)
         await self._client.wait_failed()
 
-    async def _let_scheduler_finish(self, watching: asyncio.Task[None]) -> None:
+    async def _let_scheduler_finish(self, scheduler_ended: asyncio.Task[None]) -> None:
         if self._interrupted.is_set():
             log.info("Shutting down. Press Ctrl-C again to stop at once.")
             self._interrupted.clear()
-        await self._until_interrupted(watching, timeout=SHUTDOWN_S)
-        if not watching.done():
+        await self._until_interrupted(scheduler_ended, timeout=SHUTDOWN_S)
+        if not scheduler_ended.done():
             log.warning("Ending the scheduler before it has finished. --cache-dir may lack the latest prompts.")

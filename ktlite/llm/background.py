@@ -19,10 +19,10 @@ from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
 from ktlite.launch.scheduler import SchedulerProcess
 from ktlite.launch.sockets import socket_folder
-from ktlite.launch.watching import SHUTDOWN_S, watch
+from ktlite.launch.supervision import SHUTDOWN_S, until_scheduler_ends
 from ktlite.messages import Addresses
 from ktlite.server.backend import BackendError, Event, Finish, Prepared
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 
 class Background:
@@ -46,7 +46,7 @@ class Background:
         if threading.current_thread() is not self._thread:  # a collection of garbage may run anywhere
             self._thread.join()
 
-    def prepare(self, job: Job) -> Prepared:
+    def prepare(self, job: GenerationJob) -> Prepared:
         self._require_open()
         try:
             return asyncio.run_coroutine_threadsafe(self._client.prepare(job.requests[0]), self._loop).result()
@@ -94,8 +94,8 @@ class Background:
 
     async def _serve(self, scheduler: SchedulerProcess) -> None:
         client = self._client
-        watching = asyncio.create_task(watch(scheduler, client))
-        tasks = [watching, asyncio.create_task(client.run()), asyncio.create_task(self._announce())]
+        scheduler_ended = asyncio.create_task(until_scheduler_ends(scheduler, client))
+        tasks = [scheduler_ended, asyncio.create_task(client.run()), asyncio.create_task(self._announce())]
         await self._closing.wait()
         was_ready = client.health().state == "ready"
         client.shutdown_engine()

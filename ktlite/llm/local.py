@@ -14,7 +14,7 @@ from ktlite.llm.background import Background
 from ktlite.llm.options import ChatOptions, Messages, Options, Prompt, chat_job, completion_job
 from ktlite.llm.replies import Piece, Reply
 from ktlite.server.backend import CallArguments, CallStart, Delta, Event, Finish, Prepared
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 _SERVE_ONLY = (
     "host",
@@ -94,7 +94,7 @@ class LLM:
         with self._engine.generating(prepared, seed) as events:
             yield from _pieces(events)
 
-    def _run(self, jobs: list[Job]) -> list[Reply]:
+    def _run(self, jobs: list[GenerationJob]) -> list[Reply]:
         requests = [(self._engine.prepare(job), job.seed_of(0)) for job in jobs]  # a bad one stops all before any runs
         with ExitStack() as running:
             streams = [running.enter_context(self._engine.generating(*request)) for request in requests]

@@ -11,7 +11,7 @@ from ktlite.errors import KtliteError
 from ktlite.server.backend import InvalidRequest
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.completions import CompletionBody
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 Prompt = str | list[int]
 Messages = str | Sequence[Mapping[str, Any]]
@@ -45,7 +45,7 @@ class ChatOptions(Options, total=False):
     continue_final_message: bool
 
 
-def completion_job(prompt: Prompt, options: Options) -> Job:
+def completion_job(prompt: Prompt, options: Options) -> GenerationJob:
     _check_names(options, Options)
     job = _job(CompletionBody, {**options, "prompt": [prompt], "logprobs": 0 if options.get("logprobs") else None})
     # The HTTP API's default of 16 tokens is a relic that nobody expects here.
@@ -53,7 +53,7 @@ def completion_job(prompt: Prompt, options: Options) -> Job:
     return msgspec.structs.replace(job, requests=(request,))
 
 
-def chat_job(messages: Messages, options: ChatOptions) -> Job:
+def chat_job(messages: Messages, options: ChatOptions) -> GenerationJob:
     _check_names(options, ChatOptions)
     body: dict[str, Any] = {**options, "messages": messages}
     if isinstance(messages, str):
@@ -69,7 +69,7 @@ def _check_names(options: Mapping[str, Any], known: type) -> None:
             raise KtliteError(f"There is no option {name!r} here. The nearest is {nearest!r}.")
 
 
-def _job(kind: type[ChatBody | CompletionBody], body: dict[str, Any]) -> Job:
+def _job(kind: type[ChatBody | CompletionBody], body: dict[str, Any]) -> GenerationJob:
     try:
         json.dumps([body.get("tools"), body.get("response_format")])  # their schemas would pass with any Python object
         return msgspec.convert(body, kind, str_keys=True).job()

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from ktlite.messages import Steps, Survey
+from ktlite.messages import FirstProfile, Steps
 from ktlite.profile.files import write_profile
 from ktlite.profile.format import ProfileError, decode, encode
 from ktlite.profile.ledger import Ledger
@@ -17,9 +17,9 @@ _REPLAY_SHARE = 0.1  # of the time, however often a profile is asked for
 
 
 class Keeper:
-    def __init__(self, survey: Survey) -> None:
-        self._ledger = Ledger(decode(survey.profile, "The scheduler's profile"))
-        self._path = Path(survey.path) if survey.path else None
+    def __init__(self, first_profile: FirstProfile) -> None:
+        self._ledger = Ledger(decode(first_profile.profile, "The scheduler's profile"))
+        self._path = Path(first_profile.path) if first_profile.path else None
         self._thread = ThreadPoolExecutor(1, "profile")
         self._saved_steps = self._replayed_steps = 0
         self._next_save = self._next_replay = 0.0

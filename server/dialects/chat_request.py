@@ -11,7 +11,7 @@ from ktlite.server.dialects import fields
 from ktlite.server.dialects.choices import ChoiceOptions
 from ktlite.server.dialects.content import Content, Part, join_texts, omission, text_of
 from ktlite.server.dialects.fields import Name, Schema, ToolChoice, ToolMode, first_given
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _THINK_START = re.compile(r"\s*<think>")
@@ -180,7 +180,7 @@ class ChatBody(ChatOptions, kw_only=True):
     functions: list[Any] | None = None
     audio: dict[str, Any] | None = None
 
-    def job(self) -> Job:
+    def job(self) -> GenerationJob:
         fields.refuse(self, functions="send them as `tools`", audio="the model writes only text")
         logprobs = (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
         max_tokens = self.max_completion_tokens or self.max_tokens

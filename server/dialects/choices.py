@@ -9,7 +9,7 @@ from ktlite.server.backend import Delta
 from ktlite.server.dialects.options import Options
 from ktlite.server.dialects.reply import Json, ReplyWriter
 from ktlite.server.errors import openai_error
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 from ktlite.server.limits import MAX_CHOICES
 
 
@@ -30,7 +30,7 @@ class ChoicesReply(ReplyWriter):
     chunk_object: str
     whole_object: str
 
-    def __init__(self, job: Job, options: ChoiceOptions, model: str) -> None:
+    def __init__(self, job: GenerationJob, options: ChoiceOptions, model: str) -> None:
         super().__init__(job, self.id_prefix, model)
         self._streams_usage = bool(options.stream_options and options.stream_options.include_usage)
         self._token_ids: dict[int, list[int]] | None = {} if options.return_token_ids else None

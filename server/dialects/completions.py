@@ -8,7 +8,7 @@ from ktlite.server.backend import Delta, Echo, Finish, InvalidRequest, Logprobs,
 from ktlite.server.dialects.choices import ChoiceOptions, ChoicesReply
 from ktlite.server.dialects.fields import Count, Limit, TokenId, TopCount, first_given, refuse
 from ktlite.server.dialects.reply import Json, finite_logprob, spelling
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 from ktlite.server.limits import MAX_CHOICES
 
 DEFAULT_MAX_TOKENS = 16
@@ -23,7 +23,7 @@ class CompletionBody(ChoiceOptions, kw_only=True):
     best_of: Limit | None = None
     suffix: str | None = None
 
-    def job(self) -> Job:
+    def job(self) -> GenerationJob:
         refuse(self, suffix="put the model's fill-in-the-middle tokens in `prompt`")
         if self.thinking_choice().budget:
             raise InvalidRequest("a thinking budget needs a chat format: use /v1/chat/completions", "thinking_budget")

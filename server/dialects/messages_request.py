@@ -14,7 +14,7 @@ from ktlite.server.dialects.fields import ToolChoice, ToolMode
 from ktlite.server.dialects.formats import Asked, Format
 from ktlite.server.dialects.options import Options
 from ktlite.server.dialects.thinking import NO_EFFORT, EffortName
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 Block = TypeVar("Block")
 
@@ -185,7 +185,7 @@ class MessagesPrompt(Options, kw_only=True):
 class MessagesBody(MessagesPrompt, kw_only=True):
     max_tokens: fields.Count | None = None  # 0 only fills the cache
 
-    def job(self) -> Job:
+    def job(self) -> GenerationJob:
         conversation = self.conversation()
         if conversation.tool_choice != "none":
             hosted = [tool.type or tool.name or "" for tool in self.tools or () if tool.input_schema is None]

@@ -9,7 +9,7 @@ from ktlite.server import limits
 from ktlite.server.backend import GenerationRequest, Prompt, Sampling
 from ktlite.server.dialects.fields import Count, StopString, StopStrings, TokenId
 from ktlite.server.dialects.thinking import ThinkingOptions
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -45,7 +45,7 @@ class Options(ThinkingOptions, kw_only=True):
         n: int | None = None,
         logprobs: int | None = None,
         echo: bool = False,
-    ) -> Job:
+    ) -> GenerationJob:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         pattern = self.pattern()
         requests = tuple(
@@ -66,7 +66,7 @@ class Options(ThinkingOptions, kw_only=True):
             for prompt in prompts
         )
         seed = None if self.seed == -1 else self.seed
-        return Job(api=api, requests=requests, n=n or 1, seed=seed, stream=bool(self.stream))
+        return GenerationJob(api=api, requests=requests, n=n or 1, seed=seed, stream=bool(self.stream))
 
     def _sampling(self) -> Sampling:
         top_k = 0 if self.top_k == -1 else self.top_k

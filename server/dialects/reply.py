@@ -20,7 +20,7 @@ from ktlite.server.backend import (
     Prepared,
     Usage,
 )
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 Json = dict[str, Any]
 
@@ -33,7 +33,7 @@ class ReplyWriter(ABC):
     Streamed and whole replies go through the same methods, so they cannot disagree.
     """
 
-    def __init__(self, job: Job, id_prefix: str, model: str) -> None:
+    def __init__(self, job: GenerationJob, id_prefix: str, model: str) -> None:
         self.job = job
         self.id = new_id(id_prefix)
         self.model = model

@@ -15,7 +15,7 @@ from ktlite.server.dialects.formats import Asked
 from ktlite.server.dialects.options import Options
 from ktlite.server.dialects.responses_items import STATELESS, Item, TextOptions, to_messages
 from ktlite.server.dialects.responses_tools import Callee, ResponsesTool, ToolReference, ToolSet, ToolUpdate, flat_name
-from ktlite.server.generation import Job
+from ktlite.server.generation import GenerationJob
 
 
 class ResponsesToolChoice(Struct, omit_defaults=True):
@@ -50,7 +50,7 @@ class ResponsesBody(Options, kw_only=True):
     background: bool | None = None
     continue_final_message: bool | None = None
 
-    def job(self) -> Job:
+    def job(self) -> GenerationJob:
         fields.refuse(self, previous_response_id=STATELESS, conversation=STATELESS, prompt=STATELESS)
         fields.refuse(self, background="nothing is stored, so wait for the reply or stream it")
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())

@@ -107,8 +107,7 @@ def test_schemathesis_finds_no_server_error(servers, mode):
     assert 400 in statuses and 401 not in statuses and "Traceback" not in plain.log
 
 
-def test_a_schema_that_fails_only_while_sampling_is_the_clients_error(servers):
-    """No check of the schema alone finds that a reference to itself admits no reply."""
+def test_a_schema_that_admits_no_reply_is_refused(servers):
     looping = {"type": "json_schema", "json_schema": {"name": "loop", "schema": {"$ref": "#"}}}
     request = {"messages": [{"role": "user", "content": "hi"}], "reasoning_effort": "none", "response_format": looping}
     with servers[1].http() as http:

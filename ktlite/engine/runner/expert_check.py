@@ -9,7 +9,7 @@ from gpu_attention.experts.products import mix_experts_twin, pair_blocks
 from gpu_attention.experts.router import Router, Routing, route_twin
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PADDING_LANE
-from ktlite.engine.runner.watch import require_close
+from ktlite.engine.runner.kernel_checker import require_close
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.family.batch import Batch
 

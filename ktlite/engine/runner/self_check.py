@@ -10,10 +10,10 @@ from gpu_attention.tokens import PADDING_LANE, PAGE_TOKENS
 from ktlite.engine.runner.decode import exhaust
 from ktlite.engine.runner.expert_check import check_experts, run_expert_tiles
 from ktlite.engine.runner.inputs import Feed
+from ktlite.engine.runner.kernel_checker import CHECKED_PAGES, NOT_FINITE, KernelChecker
 from ktlite.engine.runner.prefill import SCORED_ROWS, Chunk
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.runner.sampler import Draw
-from ktlite.engine.runner.watch import CHECKED_PAGES, NOT_FINITE, Watch
 from ktlite.errors import KtliteError
 from ktlite.messages import Sampling
 
@@ -21,7 +21,7 @@ _LANE = PADDING_LANE + 1
 _SHORT_PROMPT = 24
 
 
-def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
+def check_kernels(runner: Runner, checker: KernelChecker, dtype: torch.dtype) -> None:
     """Prefills, decodes, draws and drafts, on pages that no sequence holds yet. Call it before graphs are captured."""
     # NVIDIA's containers turn TF32 on, with which the twins would be coarser than the kernels.
     torch.set_float32_matmul_precision("highest")
@@ -32,9 +32,9 @@ def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
     on_gpu = runner.state.pages.is_cuda
     step_sizes = [size for size in runner.decoder.sizes if on_gpu or size in (1, 4, runner.decoder.sizes[-1])]
 
-    with watch.comparing():
+    with checker.comparing():
         check_experts(runner.experts, dtype)
-        run_expert_tiles(runner.experts, watch.kernels, dtype)
+        run_expert_tiles(runner.experts, checker.kernels, dtype)
         _prefill(runner, _SHORT_PROMPT)
         position = _SHORT_PROMPT
         for size in reversed(step_sizes):
@@ -47,7 +47,7 @@ def check_kernels(runner: Runner, watch: Watch, dtype: torch.dtype) -> None:
             runner.drafting.start([(_LANE, position, 0)], (runner.decoder.inputs.table, runner.sampler.drawn))()
     runner.experts.decode.recover()
     if on_gpu:
-        with watch.comparing(long=True):
+        with checker.comparing(long=True):
             _prefill(runner, PAGE_TOKENS)
             _prefill(runner, min(runner.prefiller.tile_tokens, pages * PAGE_TOKENS))
     runner.map_pages(_LANE, 0, [0] * pages)

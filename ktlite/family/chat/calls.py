@@ -7,8 +7,6 @@ from typing import Any
 
 from ktlite.family.chat.json_text import from_json
 from ktlite.family.chat.schema import Schema
-from ktlite.family.chat.schema import properties as properties
-from ktlite.family.chat.schema import required_names as required_names
 from ktlite.server.backend import Tool
 
 SPARE_CLOSER = "spare_closer"  # after a whole call, so that it casts no doubt on the call

@@ -56,9 +56,7 @@ class V4Chat:
             self._efforts.get(effort, effort),
             self._ids,
         )
-        turns = list(self._turns(conversation, len(system), thinking, sampled))
-        if conversation.continue_final_message:
-            return Rendered(head, turns[:-1])  # without its end-of-turn token
+        turns = self._turns(conversation, len(system), thinking, sampled)
         return Rendered(head, [*turns, *self._open_reply(thinking)], ends_in_reasoning=thinking)
 
     def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:

@@ -53,20 +53,13 @@ class GraniteChat:
             for index, message in enumerate(shown)
         ]
         head_end = slots.hold("")
-        prompt_end = slots.hold("")
         if first_turn := next((message for message in messages if message["role"] != "system"), None):
             words = first_turn["content"].lstrip()  # a template may trim what precedes them
             first_turn["content"] = first_turn["content"].removesuffix(words) + head_end + words
-        if conversation.continue_final_message:
-            messages[-1]["content"] += prompt_end
         tools = [
             {"type": "function", "function": describe_tool(tool)} for tool in conversation.tools if not tool.deferred
         ]
-        prompt = self._template.render(
-            messages=messages,
-            tools=slots.shield(tools) or None,
-            add_generation_prompt=not conversation.continue_final_message,
-        ).partition(prompt_end)[0]
+        prompt = self._template.render(messages=messages, tools=slots.shield(tools) or None, add_generation_prompt=True)
         # The cut is made at a control token, where it cannot change how the text is tokenized.
         cut = max(0, prompt.rfind("<|start_of_role|>", 0, max(0, prompt.find(head_end))))
         return Rendered(slots.segments(prompt[:cut]), slots.segments(prompt[cut:]))

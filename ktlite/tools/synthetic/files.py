@@ -12,8 +12,8 @@ import msgspec
 
 from ktlite.checkpoint.checkpoint import Expected
 from ktlite.checkpoint.files import INDEX
-from ktlite.checkpoint.headers import ELEMENT_BYTES
 from ktlite.checkpoint.progress import progress
+from ktlite.checkpoint.safetensors.headers import ELEMENT_BYTES
 from ktlite.errors import ConfigError
 from ktlite.models.deepseek_v4.config import Config, DraftKind
 from ktlite.models.deepseek_v4.tensors import draft_tensors, expected_tensors

@@ -276,9 +276,9 @@ def test_every_tensor_of_a_real_release_is_accounted_for(shared_data, tmp_path, 
     assert (len(checkpoint.tensors), sum(each.size for each in checkpoint.tensors.values())) == (count, size)
     shape = architecture.experts
     routed = [each.size for name, each in checkpoint.tensors.items() if name.startswith("l") and ".experts." in name]
-    assert (shape.count, shape.count * shape.expert_bytes) == (experts, sum(routed))
+    assert (shape.count, shape.total_bytes) == (experts, sum(routed))
     last = architecture.read_expert(shape.layers - 1, shape.per_layer - 1)
-    assert sum(codes.size + scales.size for codes, scales in last) == shape.expert_bytes
+    assert sum(plane.size for matrix in last for plane in matrix.planes) == shape.mean_bytes
 
 
 def test_the_real_v41_config_is_refused(shared_data):

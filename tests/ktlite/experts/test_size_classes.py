@@ -59,7 +59,7 @@ def test_with_promotion_and_two_pools(folder, expected, device, caplog):
         assert 0 < status.expert_hits < status.expert_uses
         assert [len(held) for held in at_start] == [8, 4, 4, 4]
         assert all((now != then).any() for now, then in zip(slots.placement.occupants, at_start, strict=True))
-        report = as_text(analyse(decode(harness.engine.survey().profile, "the profile")))
+        report = as_text(analyse(decode(harness.engine.first_profile().profile, "the profile")))
     assert "Q8_0 gate, MXFP4 up, MXFP4 down" in report
     assert "become Q8_0" in caplog.text
 

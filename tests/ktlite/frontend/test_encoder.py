@@ -5,7 +5,7 @@ import pytest
 
 from ktlite.checkpoint import open_checkpoint
 from ktlite.family.chat.tokenizer import Tokenizer
-from ktlite.frontend.encoder import PieceEncoder, refuse_huge
+from ktlite.frontend.encoder import SegmentEncoder, refuse_huge
 from ktlite.server.backend import ContextOverflow, Message, RawPrompt
 from tests.ktlite.family.chat.checkpoints import small_granite, small_v4
 from tests.ktlite.frontend.conversations import FrontEnd, chat, user
@@ -24,7 +24,7 @@ class Recording(Tokenizer):
 @pytest.mark.parametrize(("cache_bytes", "seen"), [(1 << 20, ["new"]), (0, ["The quick", "new"])])
 def test_only_new_texts_are_tokenized_while_the_cache_has_room(tmp_path, cache_bytes, seen):
     tokenizer = Recording(small_v4(tmp_path))
-    encoder = PieceEncoder(tokenizer, cache_bytes)
+    encoder = SegmentEncoder(tokenizer, cache_bytes)
     first = encoder.encode(["The qu", "ick", 1, [7, 999]])
     assert first == [*tokenizer.encode_raw("The quick"), 1, 7, 999]
     tokenizer.seen.clear()

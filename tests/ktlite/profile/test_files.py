@@ -5,7 +5,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from ktlite.messages import Survey
+from ktlite.messages import FirstProfile
 from ktlite.profile.files import earlier_usage, read_profile, write_profile
 from ktlite.profile.format import ProfileError, encode
 from ktlite.profile.keeper import Keeper
@@ -60,7 +60,7 @@ def test_a_full_disk_leaves_the_old_file_and_one_warning(path, monkeypatch, capl
 
     path.write_bytes(GOOD)
     monkeypatch.setattr(os, "fsync", full)
-    keeper = Keeper(Survey(encode(blank()), str(path)))
+    keeper = Keeper(FirstProfile(encode(blank()), str(path)))
     keeper.add(steps_of(routing(40)))
     keeper.save_if_due()
     keeper.close()
@@ -70,14 +70,14 @@ def test_a_full_disk_leaves_the_old_file_and_one_warning(path, monkeypatch, capl
 
 def test_an_idle_run_keeps_the_last_runs_figures(path):
     path.write_bytes(GOOD)
-    keeper = Keeper(Survey(encode(blank()), str(path)))
+    keeper = Keeper(FirstProfile(encode(blank()), str(path)))
     keeper.save_if_due()
     keeper.close()
     assert path.read_bytes() == GOOD
 
 
 def test_it_is_saved_while_serving_and_again_at_the_end(path):
-    keeper = Keeper(Survey(encode(blank()), str(path)))
+    keeper = Keeper(FirstProfile(encode(blank()), str(path)))
     for _ in range(2):
         keeper.add(steps_of(routing(40)))
         keeper.save_if_due()

@@ -10,8 +10,8 @@ import torch
 
 from gpu_attention.kernels import Kernels, declared_kernels
 from ktlite.engine import loading
+from ktlite.engine.runner.kernel_checker import require_close
 from ktlite.engine.runner.self_check import check_kernels
-from ktlite.engine.runner.watch import require_close
 from ktlite.errors import KtliteError
 from tests.checkpoints import write_v4
 from tests.ktlite.engine.harness import DEVICES, running
@@ -27,11 +27,11 @@ class Started(NamedTuple):
     """An engine that has passed its check, and the arguments of that."""
 
     runner: object
-    watch: object
+    checker: object
     dtype: torch.dtype
 
     def check_with(self, **faults):
-        chosen = self.watch._chosen
+        chosen = self.checker._chosen
         faulty = {name: partial(fault, getattr(chosen, name)) for name, fault in faults.items()}
         try:
             with patch.dict(vars(chosen), faulty), torch.no_grad():

@@ -24,7 +24,7 @@ def run(folder, path, streams=1, policy=None, **settings):
     """Returns the report, and the hit rate by the engine's own counters."""
     with running(folder, profile=str(path), **settings) as harness:
         harness.engine.speculation.policy = policy or harness.engine.speculation.policy
-        keeper = Keeper(harness.engine.survey())
+        keeper = Keeper(harness.engine.first_profile())
         for stream in range(streams):
             harness.add(range(100 + 900 * stream, 108 + 900 * stream), 1 + TOKENS)
         harness.run()

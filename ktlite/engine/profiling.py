@@ -14,7 +14,7 @@ from ktlite.engine.runner.runner import Runner
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import with_draft_layers
 from ktlite.family.contract import Architecture
-from ktlite.messages import Survey
+from ktlite.messages import FirstProfile
 from ktlite.plan import Plan
 from ktlite.plan.device import DeviceSizes
 from ktlite.plan.machine import Machine
@@ -27,7 +27,7 @@ _ROUNDS = 9
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierUsage:
     """What `--profile` holds from earlier runs."""
 
     path: Path | None
@@ -35,7 +35,7 @@ class Earlier:
     usage: Usage
 
     @classmethod
-    def read(cls, config: Config, architecture: Architecture) -> "Earlier":
+    def read(cls, config: Config, architecture: Architecture) -> "EarlierUsage":
         experts = architecture.experts
         shape = Shape(
             family=architecture.name,
@@ -55,9 +55,9 @@ class Earlier:
         return with_draft_layers(self.usage.per_token(self.shape), draft_layers)
 
 
-def survey(
-    earlier: Earlier, config: Config, machine: Machine, plan: Plan, sizes: DeviceSizes, runner: Runner
-) -> Survey:
+def first_profile(
+    earlier: EarlierUsage, config: Config, machine: Machine, plan: Plan, sizes: DeviceSizes, runner: Runner
+) -> FirstProfile:
     """Uses the pools, so call it before the first request."""
     experts = runner.experts
     host = experts.host
@@ -95,7 +95,7 @@ def survey(
         fetches=experts.fetch_shares(rates)[0].tolist() if rates else [0],
     )
     profile = Profile(shape=earlier.shape, setup=setup, usage=earlier.usage)
-    return Survey(encode(profile), str(earlier.path) if earlier.path else None)
+    return FirstProfile(encode(profile), str(earlier.path) if earlier.path else None)
 
 
 def _worth_predicting(now: int, most: int, per_layer: int) -> set[int]:

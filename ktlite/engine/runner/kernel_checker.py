@@ -30,7 +30,7 @@ class _Progress:
     on_a_call: set[tuple[Any, ...]] = field(default_factory=set)
 
 
-class Watch:
+class KernelChecker:
     """`kernels` is the table to build a model with. Unless a check is on, it only passes calls along."""
 
     def __init__(self, kernels: Kernels, debug_numerics: bool) -> None:
@@ -54,7 +54,7 @@ class Watch:
         finally:
             self._progress = None
 
-    def follow(self, model: Model) -> None:
+    def count_layers(self, model: Model) -> None:
         """Keep count of the model's layers, for `--debug-numerics` to name."""
         if self._debug:
             model.forward = partial(self._counted, model.forward)  # type: ignore[method-assign]

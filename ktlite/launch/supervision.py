@@ -11,7 +11,7 @@ SHUTDOWN_S = 60  # how long to wait for a scheduler that was told to end: it may
 _STEPPING_S = 2  # an engine whose loop turns is heard more often than this
 
 
-async def watch(scheduler: SchedulerProcess | SchedulerThread, client: EngineClient) -> None:
+async def until_scheduler_ends(scheduler: SchedulerProcess | SchedulerThread, client: EngineClient) -> None:
     """Returns when the scheduler is gone, or was stuck and has been ended. Every open request then has its error."""
     while not (fault := scheduler.fault(_is_stepping(client))):
         await asyncio.sleep(TICK_S)
