@@ -149,7 +149,7 @@ def _threshold(scores: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
         if rounds >= _GUESSES:
             step = half
         elif at_low == scores.shape[0]:
-            step = tl.minimum(half, _OCTAVE << tl.minimum(rounds, 7))
+            step = tl.minimum(half, (1 << tl.minimum(rounds, 7)) * _OCTAVE)
         else:
             share = (TOP_K - at_high) / (at_low - at_high)
             step = tl.minimum(2 * share * half, 2.0**30).to(tl.int32)
