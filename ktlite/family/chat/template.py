@@ -38,12 +38,14 @@ class ChatTemplate:
         sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             self._template = sandbox.from_string(self.source)
+            self._with_tools = sandbox.from_string(stored.tool_use) if stored.tool_use else self._template
         except jinja2.TemplateError as error:
             raise CheckpointError(f"its chat template does not compile ({error})") from None
 
     def render(self, **variables: Any) -> str:
+        template = self._template if variables.get("tools") is None else self._with_tools
         try:
-            return self._template.render(self._defaults | variables)
+            return template.render(self._defaults | variables)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise InvalidRequest(f"The model's chat template refused this conversation: {error}", "messages") from None
 
