@@ -81,7 +81,8 @@ class _Process:
             [sys.executable, "-P", "-m", __name__, str(checkpoint_path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},  # a thread for each core would use up its memory
+            # A tokenizer thread for each core would use up its memory.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
             start_new_session=True,  # out of the reach of Ctrl-C: it ends when its input does
         )
         self.stop = weakref.finalize(self, _stop, self._popen)
