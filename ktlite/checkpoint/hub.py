@@ -126,7 +126,7 @@ def _require_room(model: str, folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise CheckpointError(
-            f"{model} needs {needed / 1e9:.1f} GB more on the disk of {folder.parents[2]}, and {free / 1e9:.1f} GB is "
+            f"{model} needs {needed / 2**30:.1f} GB more on the disk of {folder.parents[2]}, and {free / 2**30:.1f} GB is "
             "free. Make room, or set HF_HOME to a folder on a larger disk."
         )
 

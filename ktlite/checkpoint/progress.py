@@ -17,7 +17,7 @@ _LOG_INTERVAL_S = 5
 def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     """Gives the function to call with each count of bytes done."""
     console = Console(stderr=True)
-    columns = (title, BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    columns = (title, BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
     started = time.monotonic()
     logged = started
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -31,4 +31,4 @@ def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
                 log.info("%s: %.0f%%", title, bar.tasks[task].percentage)
 
         yield advance
-    log.info("%s: %.2f GB in %.1f s", title, total_bytes / 1e9, time.monotonic() - started)
+    log.info("%s: %.2f GB in %.1f s", title, total_bytes / 2**30, time.monotonic() - started)

@@ -226,7 +226,7 @@ class Folder:
             self._path.chmod(0o700)
 
     def _announce(self, files: list[StoredFile]) -> None:
-        size = sum(file.size for file in files) / 1e9
+        size = sum(file.size for file in files) / 2**30
         foreign = sum(file.label.identity_tag != self.identity_tag for file in files)
         message = "%s holds %d cache entries (%.1f GB), of which %d are for another model, precision or format"
         log.info(message, self._path, len(files), size, foreign)

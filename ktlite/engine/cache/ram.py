@@ -67,7 +67,7 @@ class Ram:
         try:
             block = torch.empty(count, self._cell_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
         except RuntimeError as error:
-            size = len(self.cells) * self._cell_bytes / 1e9
+            size = len(self.cells) * self._cell_bytes / 2**30
             log.warning("The prefix cache's RAM tier stays at %.1f GB, so it will forget sooner: %s", size, error)
             self._unallocated_bytes = 0
             return False
