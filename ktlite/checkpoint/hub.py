@@ -126,8 +126,8 @@ def _require_room(model: str, folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise CheckpointError(
-            f"{model} needs {needed / 2**30:.1f} GB more on the disk of {folder.parents[2]}, and {free / 2**30:.1f} GB is "
-            "free. Make room, or set HF_HOME to a folder on a larger disk."
+            f"{model} needs {needed / 2**30:.1f} GB more on the disk of {folder.parents[2]}, and "
+            f"{free / 2**30:.1f} GB is free. Make room, or set HF_HOME to a folder on a larger disk."
         )
 
 

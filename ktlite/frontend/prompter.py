@@ -71,9 +71,7 @@ class Prompter:
         if isinstance(prompt, RawPrompt):
             return self._encode_raw(prompt)
         rendered = self._render(_as_shown(prompt))
-        return self._encoder.encode(
-            [*rendered.head, (), *rendered.turns]
-        )  # no tokens between them keeps the texts apart
+        return self._encoder.encode([*rendered.head, (), *rendered.turns])  # () keeps their texts apart
 
     def detokenize(self, tokens: list[int], vocab_size: int) -> str:
         _check_ids(tokens, vocab_size, "tokens")

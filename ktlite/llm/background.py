@@ -100,7 +100,7 @@ class Background:
         was_ready = client.health().state == "ready"
         client.shutdown_engine()
         if was_ready:  # a scheduler that is loading has nothing to save, and would not hear us
-            await asyncio.wait([watching], timeout=SHUTDOWN_S)
+            await asyncio.wait([scheduler_ended], timeout=SHUTDOWN_S)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

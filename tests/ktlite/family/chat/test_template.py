@@ -68,6 +68,11 @@ def test_real_templates_render_as_in_transformers(shared_data, name):
     check(source, add_generation_prompt=True, enable_thinking=False, thinking_mode="disabled")
 
 
+def test_a_template_for_tools_is_used_only_with_tools():
+    template = ChatTemplate(Template("plain", {}, tool_use="{{ tools | length }} tools"), {})
+    assert [template.render(tools=tools) for tools in (None, [{}])] == ["plain", "1 tools"]
+
+
 def test_a_control_token_of_one_character_is_shielded_too():
     slots = Slots(ChatTemplate(Template("", {}), {"§": 7}))
     assert slots.segments(slots.shield("a§") + "§") == ["a", "§", "", 7, ""]
