@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, PAGE_TOKENS, Tokens, pages_for
 
+CLAMPED_GAIN = 16  # inputs this large reach SwiGLU's clamp, which a prompt's may never do
 PREFILL_TOKENS = 80  # more than one tile of tokens, and no multiple of one
 
 

@@ -1,15 +1,17 @@
 """Products with dense weights, which stay in the type they were stored in."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
 from gpu_attention.dense.linear_kernels import matrix_product, vector_product
 from gpu_attention.formats.numbers import expand_scales
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 _SLAB_WEIGHTS = 1 << 24  # that the twin expands at a time. A whole head would take gigabytes
@@ -51,12 +53,17 @@ def gated_linear_twin(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
     return swiglu(gate, up, limit).to(x.dtype)
 
 
-@kernel(linear_twin, Check(by_rows=True))
+@kernel(linear_twin, Check(by_rows=True, tolerance=ROUNDING))
 def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
     return _product(x, matrix, dtype or x.dtype, groups, None)
 
 
-@kernel(gated_linear_twin, Check(by_rows=True))
+def _clamped_examples(random: RandomInputs, x: Tensor, matrix: Matrix, limit: float) -> Iterator[Arguments]:
+    if math.isfinite(limit):
+        yield random.like(x).mul_(CLAMPED_GAIN), matrix, limit
+
+
+@kernel(gated_linear_twin, Check(by_rows=True, examples=_clamped_examples, tolerance=ROUNDING))
 def gated_linear(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
     return _product(x, matrix, x.dtype, 1, float(limit))
 

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
 from gpu_attention.dense.linear import swiglu
 from gpu_attention.experts import one_token, pair_kernels
 from gpu_attention.experts.slot_layout import GROUP, padded
 from gpu_attention.formats.format import GpuFormat, WeightFormat, gpu_format
-from gpu_attention.kernels import Check, kernel
+from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -128,7 +129,24 @@ _DOWN_TILE = TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
 
-@kernel(mix_experts_twin, Check(writes="out"), adds_to="out")
+def _clamped_mix(
+    random: RandomInputs, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+) -> Iterator[Arguments]:
+    """On just one of the call's experts, since the twin has to expand each."""
+    if math.isfinite(slots.limit) and (slot := int(places.max())) >= 0:
+        first_choice = torch.full_like(places, -1)
+        first_choice[:, 0] = slot
+        yield random.like(x).mul_(CLAMPED_GAIN), first_choice, torch.ones_like(weights), slots, torch.zeros_like(out)
+
+
+def _clamped_groups(
+    random: RandomInputs, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+) -> Iterator[Arguments]:
+    if math.isfinite(slots.limit):
+        yield random.like(x).mul_(CLAMPED_GAIN), pairs, blocks[:3], weights, slots, torch.zeros_like(out)
+
+
+@kernel(mix_experts_twin, Check(writes="out", examples=_clamped_mix), adds_to="out")
 def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
     """A single bfloat16 token is rounded to int8 for each 32 values before both products, as in the CPU pools."""
     _check(x, slots, places, weights, out)
@@ -151,7 +169,7 @@ def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, 
     _sum_pairs(pair_outputs, places, 0, out)
 
 
-@kernel(grouped_experts_twin, Check(writes="out"))
+@kernel(grouped_experts_twin, Check(writes="out", examples=_clamped_groups))
 def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
     _check(x, slots, pairs, blocks, weights, out)
     for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
@@ -163,7 +181,7 @@ def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, s
         _run_blocks(inputs, pairs, some, weights, slots, out, _GROUPED_TILES)
 
 
-@kernel(sum_pairs_twin, Check(writes="out"), adds_to="out")
+@kernel(sum_pairs_twin, Check(writes="out", tolerance=ROUNDING), adds_to="out")
 def sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
     _require_contiguous(pair_outputs, written, out)
     _sum_pairs(pair_outputs, written, 1, out)

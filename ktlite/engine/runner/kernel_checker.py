@@ -98,8 +98,9 @@ class KernelChecker:
         declared = self._declared[name]
         variant = name, comparison.variant_of(arguments)
         if not progress.long and variant not in progress.on_examples:
-            self._require_close(name, comparison.compare_examples(declared, function, arguments))
-            progress.on_examples.add(variant)
+            for pair in comparison.compare_examples(declared, function, arguments):
+                self._require_close(name, [pair])
+                progress.on_examples.add(variant)  # only now, since a call may give no example
 
         is_wanted = declared.check.by_rows if progress.long else not declared.check.only_examples
         if not is_wanted or variant in progress.on_a_call:

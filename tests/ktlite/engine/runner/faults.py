@@ -139,6 +139,11 @@ def the_last_step_is_skipped(kernel, x, *rest):
     return kernel(zeroed(x, ..., slice(-16, None)), *rest)
 
 
+@fault_in("gated_linear")
+def no_clamp(kernel, x, matrix, limit):
+    return kernel(x, matrix, torch.inf)
+
+
 @fault_in("route")
 def no_bias(kernel, logits, router, *rest):
     kernel(logits, replace(router, bias=None), *rest)
@@ -157,6 +162,16 @@ def one_token_has_no_weights(kernel, x, places, weights, *rest):
 @fault_in("grouped_experts")
 def large_groups_are_halved(kernel, x, pairs, blocks, weights, *rest):
     kernel(x, pairs, blocks, weights / 2 if blocks[:, 2].max() > 100 else weights, *rest)
+
+
+@fault_in("mix_experts")
+@fault_in("grouped_experts")
+def large_inputs_grow_unclamped(kernel, x, *rest):
+    """The CPU's kernels have the clamp compiled in, so it is evaded: SwiGLU grows as the square of large inputs."""
+    size = max(float(x.float().std()) / 4, 1)
+    kernel(x / size, *rest)
+    if size > 1:
+        rest[-1].mul_(size**2)
 
 
 @fault_in("sum_pairs")
