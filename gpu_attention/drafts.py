@@ -74,7 +74,8 @@ def _chain_examples(
     """Two runs, of which the second has only negative logits."""
     own_logits = random.normal(2, *logits.shape[1:])
     own_logits[1] -= 20
-    yield own_logits, random.integers(0, len(table), 2), embeddings, table
+    own_table = random.like(table).div_(table.shape[1] ** 0.5)  # so that it moves the logits, whatever the model's does
+    yield own_logits, random.integers(0, len(table), 2), random.like(embeddings), own_table
 
 
 @kernel(follow_draws_twin, Check(writes="inputs", examples=_follow_examples))

@@ -143,7 +143,7 @@ def _clamped_groups(
     random: RandomInputs, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> Iterator[Arguments]:
     if math.isfinite(slots.limit):
-        yield random.like(x).mul_(CLAMPED_GAIN), pairs, blocks[:3], weights, slots, torch.zeros_like(out)
+        yield random.like(x).mul_(CLAMPED_GAIN), pairs, blocks, weights, slots, torch.zeros_like(out)
 
 
 @kernel(mix_experts_twin, Check(writes="out", examples=_clamped_mix), adds_to="out")
