@@ -7,6 +7,7 @@ from itertools import groupby, islice
 
 from ktlite.family.chat.chat_format import Segment
 from ktlite.family.chat.tokenizer import Tokenizer
+from ktlite.family.chat.windows import WINDOW
 from ktlite.frontend.bounded_cache import BoundedCache
 from ktlite.server.backend import ContextOverflow
 
@@ -27,14 +28,15 @@ class SegmentEncoder:
         self._tokenizer = tokenizer
         self._cache: BoundedCache[str, Sequence[int]] = BoundedCache(cache_bytes)
 
-    def encode(self, segments: Iterable[Segment]) -> list[int]:
+    def encode(self, segments: Iterable[Segment], at_once: int = WINDOW) -> list[int]:
+        """`at_once` is as for `Tokenizer.encode_packed`."""
         tokens = array("i")
         short_texts = 0
         merged = _merge_texts(segments)
         while batch := list(islice(merged, _BATCH)):
             known = {segment: self._cache.get(segment) for segment in batch if isinstance(segment, str)}
             new = [text for text, ids in known.items() if ids is None]
-            for text, ids in zip(new, self._tokenizer.encode_packed(new), strict=True):
+            for text, ids in zip(new, self._tokenizer.encode_packed(new, at_once), strict=True):
                 known[text] = ids
                 if len(text) < _SHORT_CHARACTERS:
                     short_texts += 1

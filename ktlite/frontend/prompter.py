@@ -10,6 +10,7 @@ from ktlite.checkpoint import Checkpoint
 from ktlite.errors import CheckpointError
 from ktlite.family.chat.chat_format import ChatFormat, Rendered, Segment
 from ktlite.family.chat.tokenizer import Tokenizer
+from ktlite.family.chat.windows import WINDOW
 from ktlite.frontend.defaults import Defaults
 from ktlite.frontend.encoder import SegmentEncoder, refuse_huge
 from ktlite.frontend.grammar import ReplyGrammar, callable_tools, needs_grammar
@@ -28,6 +29,9 @@ from ktlite.server.backend import (
 )
 
 logger = logging.getLogger(__name__)
+
+# In characters. A reply waits for its prompt's tokens, so they get the memory that only counting them does without.
+_PROMPT_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Prompter:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, RawPrompt):
-            return self._encode_raw(prompt)
+            return self._encode_raw(prompt, WINDOW)
         rendered = self._render(_as_shown(prompt))
         return self._encoder.encode([*rendered.head, (), *rendered.turns])  # () keeps their texts apart
 
@@ -86,15 +90,16 @@ class Prompter:
             return self._prepare_chat(request, _as_shown(request.prompt), engine)
         if isinstance(request.prompt.content, str):
             refuse_huge(self._tokenizer_for("prompt"), [request.prompt.content], engine.max_model_len)
-        generate = self._generate(request, self._encode_raw(request.prompt), [], engine)
+        generate = self._generate(request, self._encode_raw(request.prompt, _PROMPT_AT_ONCE), [], engine)
         generate.grammar = self._grammar(request, None, in_reasoning=False)
         return PreparedRequest(request, generate)
 
     def _prepare_chat(self, request: GenerationRequest, conversation: Conversation, engine: Ready) -> PreparedRequest:
         rendered = self._render(conversation)
         refuse_huge(self._tokenizer_for("messages"), [*rendered.head, *rendered.turns], engine.max_model_len)
-        head = self._encoder.encode(rendered.head)
-        generate = self._generate(request, head + self._encoder.encode(rendered.turns), [self.chat.end_of_turn], engine)
+        head = self._encoder.encode(rendered.head, _PROMPT_AT_ONCE)
+        turns = self._encoder.encode(rendered.turns, _PROMPT_AT_ONCE)
+        generate = self._generate(request, head + turns, [self.chat.end_of_turn], engine)
         generate.cache_marks = [len(head)] if 0 < len(head) < len(generate.prompt) else []
         generate.grammar = self._grammar(replace(request, prompt=conversation), self.chat, rendered.ends_in_reasoning)
         end_of_reasoning = self.chat.syntax.end_of_reasoning
@@ -172,9 +177,9 @@ class Prompter:
             begun = [last.reasoning or "", end_of_reasoning, last.content]
         return Rendered(opened.head, [*opened.turns, *begun], ends_in_reasoning=conversation.continue_reasoning)
 
-    def _encode_raw(self, prompt: RawPrompt) -> list[int]:
+    def _encode_raw(self, prompt: RawPrompt, at_once: int) -> list[int]:
         if isinstance(prompt.content, str):
-            return self._tokenizer_for("prompt").encode_raw(prompt.content, prompt.add_special_tokens)
+            return self._tokenizer_for("prompt").encode_raw(prompt.content, prompt.add_special_tokens, at_once)
         return prompt.content
 
     def _tokenizer_for(self, param: str) -> Tokenizer:

@@ -49,9 +49,12 @@ class Tokenizer:
         """The spelling of a control token stays text, so that no message can forge a turn."""
         return [self.unpack(tokens) for tokens in self.encode_packed(texts)]
 
-    def encode_packed(self, texts: Iterable[str]) -> Iterator[Sequence[int]]:
-        """As `encode_plain`, in four bytes a token."""
-        return _encode(self._plain, texts)
+    def encode_packed(self, texts: Iterable[str], at_once: int = WINDOW) -> Iterator[Sequence[int]]:
+        """As `encode_plain`, in four bytes a token.
+
+        The library gets up to `at_once` characters in one call. More is faster, but takes over 100 bytes for each.
+        """
+        return _encode(self._plain, texts, at_once)
 
     def unpack(self, packed: Sequence[int]) -> list[int]:
         """Equal ids share one object and the list never grows, so that it takes 8 bytes a token instead of over 40."""
@@ -62,9 +65,9 @@ class Tokenizer:
             tokens[start : start + WINDOW] = map(self._ids.__getitem__, packed[start : start + WINDOW])
         return tokens
 
-    def encode_raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode_raw(self, text: str, add_special_tokens: bool = True, at_once: int = WINDOW) -> list[int]:
         """For a prompt whose author writes the control tokens."""
-        (packed,) = _encode(self._full, [text])
+        (packed,) = _encode(self._full, [text], at_once)
         if add_special_tokens and (self._before or self._after):
             packed = array("i", chain(self._before, packed, self._after))
         return self.unpack(packed)
@@ -119,16 +122,15 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _encode(library: tokenizers.Tokenizer, texts: Iterable[str]) -> Iterator[Sequence[int]]:
-    """The library never gets more than a window's worth at once."""
+def _encode(library: tokenizers.Tokenizer, texts: Iterable[str], at_once: int) -> Iterator[Sequence[int]]:
     batch: list[str] = []
     characters = 0
     for text in map(well_formed, texts):
-        if characters + len(text) > WINDOW:
+        if characters + len(text) > at_once:
             yield from _encode_batch(library, batch)
             batch = []
             characters = 0
-        if len(text) > WINDOW:
+        if len(text) > at_once:
             yield encode_in_windows(library, text)
         else:
             batch.append(text)

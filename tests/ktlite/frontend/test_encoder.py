@@ -16,9 +16,9 @@ class Recording(Tokenizer):
         super().__init__(open_checkpoint(folder).tokenizer())
         self.seen = []
 
-    def encode_packed(self, texts):
+    def encode_packed(self, texts, *options):
         self.seen += texts
-        return super().encode_packed(texts)
+        return super().encode_packed(texts, *options)
 
 
 @pytest.mark.parametrize(("cache_bytes", "seen"), [(1 << 20, ["new"]), (0, ["The quick", "new"])])
