@@ -21,8 +21,9 @@ from ktlite.plan import make_plan
 from ktlite.plan.machine import GB
 from ktlite.tools.synthetic.experts import random_expert
 from tests.checkpoints import random_ids, transformers_logits
+from tests.cpu_experts.reference import ALL_MXFP4
 from tests.ktlite.engine.harness import DEVICES, largest_error, running
-from tests.ktlite.experts.shapes import ALL_MXFP4, mxfp4_shape
+from tests.ktlite.experts.shapes import mxfp4_shape
 
 
 def ram_that_leaves_out(experts, folder, settings):

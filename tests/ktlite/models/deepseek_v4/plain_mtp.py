@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import silu, softplus
 
-from tests.checkpoints import FP4
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 class PlainMtp:
