@@ -156,7 +156,7 @@ class ExpertStore:
         if linux.advise(extent, linux.MADV_COLLAPSE):
             return True
         # A failure is usually lasting (an old kernel, fragmented memory), and each try may compact memory in vain.
-        if self.huge_pages and not linux.advise(extent, linux.MADV_COLLAPSE):
+        if not linux.advise(extent, linux.MADV_COLLAPSE) and self.huge_pages:  # another thread may have said so
             self.huge_pages = False
             logger.info("the system gives the experts no huge pages, or too few; the pools lose a little speed")
         return self.huge_pages

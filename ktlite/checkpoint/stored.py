@@ -48,4 +48,5 @@ def _without_huge_pages(size: int) -> np.ndarray:
     """numpy asks for them, and once the experts have filled RAM the kernel spends minutes on compacting it."""
     if size < _LARGE_BYTES:
         return np.empty(size, np.uint8)
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+    # Faulting small pages in one by one would take longer than the read.
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE), np.uint8)
