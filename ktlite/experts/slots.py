@@ -1,8 +1,9 @@
 """The device's expert slots, and the swaps that keep the hot experts in them."""
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from gpu_attention.experts.products import ExpertSlots
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement, Swap
+from ktlite.experts.unpinned import UnpinnedCopier
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,7 @@ class Slots:
         self._promoting = self._streams.Stream()
         self._arriving: set[int] = set()  # experts whose copies have not been seen to end
         self._copies: deque[tuple[int, Any]] = deque()  # those that are queued, each with the event that ends it
-        # A copy from memory that is not pinned blocks its caller, so a thread makes those.
-        self._copier = ThreadPoolExecutor(1, "promotion") if device.type == "cuda" and not host.store_pinned else None
-        self._handed_over: deque[Future[None]] = deque()
+        self._copier = UnpinnedCopier(host, device) if device.type == "cuda" and not host.store_pinned else None
 
         hot = [quota.slots for quota in placement.quotas]
         self.holds_all = sum(hot) == host.shape.count
@@ -61,8 +61,6 @@ class Slots:
         The victims are unmapped behind the steps already queued, which may still read them. The copies wait for that
         point on a stream of their own, and each maps its expert as it ends.
         """
-        while self._handed_over and self._handed_over[0].done():
-            self._handed_over.popleft().result()
         while self._copies and self._copies[0][1].query():
             self._arriving.remove(self._copies.popleft()[0])
         swaps = self.placement.swap(self._arriving)
@@ -74,20 +72,20 @@ class Slots:
         unmapped = self._streams.Event()
         unmapped.record()
         if self._copier:
-            self._handed_over.append(self._copier.submit(self._copy, swaps, unmapped))
+            self._copier.submit(partial(self._copy, swaps, unmapped, self._copier.upload))
         else:
-            self._copy(swaps, unmapped)
+            self._copy(swaps, unmapped, self._host.upload)
         self.promotions += len(swaps)
 
     def close(self) -> None:
         if self._copier:
-            self._copier.shutdown(cancel_futures=True)
+            self._copier.close()
 
-    def _copy(self, swaps: list[Swap], unmapped: Any) -> None:
+    def _copy(self, swaps: list[Swap], unmapped: Any, upload: Callable[[int, Tensor], None]) -> None:
         with self._streams.stream(self._promoting):
             unmapped.wait()
             for swap in swaps:
-                self._host.upload(swap.newcomer, self.classes[swap.size_class].weights.memory[swap.slot])
+                upload(swap.newcomer, self.classes[swap.size_class].weights.memory[swap.slot])
                 self._slot_of[swap.newcomer].fill_(swap.slot)
                 mapped = self._streams.Event()
                 mapped.record()

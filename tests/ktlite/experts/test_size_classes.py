@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from ktlite.checkpoint import open_checkpoint
 from ktlite.errors import CheckpointError
+from ktlite.experts.unpinned import UnpinnedCopier
 from ktlite.models.deepseek_v4.model import describe
 from ktlite.profile.format import decode
 from ktlite.profile.report.analysis import analyse
@@ -76,6 +77,14 @@ def test_when_each_class_has_experts_without_a_host_copy(folder, expected, devic
 def test_in_fast_precision(folder, expected, device):
     with running(folder, device=device, precision="fast", **TWO_POOLS) as harness:
         assert median_error(harness.logits_of(IDS[:100], 90), expected[:100]) < 0.25
+
+
+def test_promotion_by_the_thread_that_an_unpinned_store_gets(folder, expected):
+    with running(folder, **TWO_POOLS) as harness:
+        experts = harness.engine.runner.experts
+        experts.slots._copier = UnpinnedCopier(experts.host, torch.device("cpu"))
+        assert largest_error(harness.logits_of(IDS[:120], 90), expected[:120]) < 1e-4
+        assert experts.slots.promotions > 20
 
 
 def test_the_sizes_add_up(folder):
