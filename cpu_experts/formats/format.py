@@ -42,6 +42,15 @@ class WeightFormat(ABC):
         return rows * (columns // self.block) * sum(self.planes)
 
     @abstractmethod
+    def split_blocks(self, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
+        """GGUF's whole blocks, uint8 [n, bytes of a block], to each plane's part of them, [n, bytes]."""
+
+    def from_gguf(self, rows: np.ndarray) -> "Quantized":
+        """From uint8 [rows, bytes], as a GGUF file holds them."""
+        planes = self.split_blocks(rows.reshape(-1, sum(self.planes)))
+        return Quantized(self, tuple(np.ascontiguousarray(plane).reshape(len(rows), -1) for plane in planes))
+
+    @abstractmethod
     def decode(self, *planes: np.ndarray) -> np.ndarray:
         """uint8 planes to float32 [rows, columns]. Plain and slow: it says what the format means."""
 

@@ -22,6 +22,12 @@ class Mxfp4(Bfloat16Shortcut):
     order = (*range(0, 32, 2), *range(1, 32, 2))
     bfloat16_order = tuple(4 * short + nibble for nibble in range(4) for short in range(8))
 
+    def split_blocks(self, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
+        """There the scale comes first, and byte j has weights j and j + 16."""
+        even = blocks[:, 1::2]
+        odd = blocks[:, 2::2]
+        return np.hstack([even & 15 | odd << 4, even >> 4 | odd & 0xF0]), blocks[:, :1]
+
     def decode(self, *planes: np.ndarray) -> np.ndarray:
         codes, scales = planes
         nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, self.block)

@@ -12,6 +12,9 @@ class Q80(WeightFormat):
     planes = (32, 2)
     integers = range(-128, 128)
 
+    def split_blocks(self, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
+        return blocks[:, 2:], blocks[:, :2]
+
     def decode(self, *planes: np.ndarray) -> np.ndarray:
         codes = planes[0].view(np.int8)
         scales = planes[1].view(np.float16).astype(np.float32)
