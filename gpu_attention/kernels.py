@@ -33,10 +33,14 @@ class Check:
     paged: bool = False  # what they write to is a whole cache, of which only the first pages are in use
     by_rows: bool = False  # each row of the result follows from that row of the first argument, so a sample will do
     examples: Callable[..., Iterator[Arguments]] | None = None
-    only_examples: bool = False  # the model's own call cannot run twice, or may hold ties that rounding decides
+    # The model's own call cannot run twice, or rounding may decide its result. A function tells from the arguments.
+    only_examples: bool | Callable[..., bool] = False
     unpack: Callable[..., Tensor] | None = None  # from stored rows and the call's arguments, the values to compare
     difference: Callable[[Tensor, Tensor], float] = relative_difference
     tolerance: float = 0.05  # enough for a kernel that rounds its inputs to int8
+
+    def takes_own_call(self, arguments: Arguments) -> bool:
+        return not (self.only_examples(*arguments) if callable(self.only_examples) else self.only_examples)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from torch import Tensor
 from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, PAGE_TOKENS, Tokens, pages_for
 
 CLAMPED_GAIN = 16  # inputs this large reach SwiGLU's clamp, which a prompt's may never do
+INT8_BLOCK = 32  # inputs that share a scale, where a product rounds them to int8
 PREFILL_TOKENS = 80  # more than one tile of tokens, and no multiple of one
 
 
@@ -27,6 +28,12 @@ class RandomInputs:
         if tensor.is_floating_point():
             return values.normal_(generator=self._generator)
         return values.random_(0, 256, generator=self._generator)
+
+    def exact_in_int8(self, like: Tensor) -> Tensor:
+        """Floats that rounding to int8 leaves as they are: each block is integers up to 127, times a power of two."""
+        blocks = self.integers(-127, 128, like.numel() // INT8_BLOCK, INT8_BLOCK)
+        blocks[:, 0] = 127
+        return (blocks * 2.0 ** self.integers(-7, -4, len(blocks), 1)).view(like.shape).to(like.dtype)
 
     def on_host(self, tensor: Tensor) -> Tensor:
         """In host memory that the device's kernels can reach."""

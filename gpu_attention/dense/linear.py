@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
 from gpu_attention.dense.linear_kernels import matrix_product, vector_product
+from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.formats.numbers import expand_scales
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
@@ -22,6 +24,10 @@ class Matrix:
     values: Tensor  # [out, in]: float8_e4m3fn, bfloat16, float16 or float32
     scales: Tensor | None = None  # for FP8, E8M0 bytes [out / block, in / block]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
     def expand(self, rows: slice = slice(None)) -> Tensor:
         values = self.values[rows].float()
         if self.scales is None:
@@ -29,10 +35,38 @@ class Matrix:
         scales = expand_scales(self.scales).repeat_interleave(len(self.values) // len(self.scales), 0)[rows]
         return (values.view(*scales.shape, -1) * scales[:, :, None]).flatten(1)
 
+    def look_up(self, ids: Tensor) -> Tensor:
+        """An embedding's rows, in any type of float."""
+        return embedding(ids, self.values)
 
-def linear_twin(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
+
+@dataclass(frozen=True)
+class StackedMatrix:
+    """The rows of several matrices whose types differ."""
+
+    parts: tuple[Matrix | QuantizedMatrix, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
+
+    def expand(self, rows: slice = slice(None)) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        pieces = []
+        for part in self.parts:
+            if start < part.shape[0] and stop > 0:
+                pieces.append(part.expand(slice(max(start, 0), stop)))
+            start -= part.shape[0]
+            stop -= part.shape[0]
+        return torch.cat(pieces)
+
+
+AnyMatrix: TypeAlias = Matrix | QuantizedMatrix | StackedMatrix
+
+
+def linear_twin(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
     """x [T, groups × in] to [T, out]. Each group of inputs meets its own share of the rows."""
-    outputs, width = matrix.values.shape
+    outputs, width = matrix.shape
     share = outputs // groups
     slab = _SLAB_WEIGHTS // width
     y = x.new_empty(len(x), outputs, dtype=dtype)
@@ -47,24 +81,41 @@ def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
     return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
-def gated_linear_twin(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
+def gated_linear_twin(x: Tensor, matrix: AnyMatrix, limit: float) -> Tensor:
     """SwiGLU of a matrix that holds the gate's rows and then as many up rows."""
     gate, up = linear_twin(x, matrix, torch.float32).chunk(2, 1)
     return swiglu(gate, up, limit).to(x.dtype)
 
 
-@kernel(linear_twin, Check(by_rows=True, tolerance=ROUNDING))
-def linear(x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
+def _rounds_inputs(x: Tensor, matrix: AnyMatrix, *_: Any) -> bool:
+    """Quantised weights meet int8 inputs. Beside a model's outliers the others lose more than any tolerance allows."""
+    parts = matrix.parts if isinstance(matrix, StackedMatrix) else (matrix,)
+    return any(isinstance(part, QuantizedMatrix) for part in parts)
+
+
+def _examples(
+    random: RandomInputs, x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None, groups: int
+) -> Iterator[Arguments]:
+    if _rounds_inputs(x, matrix):
+        yield random.exact_in_int8(x), matrix, dtype, groups
+
+
+@kernel(linear_twin, Check(by_rows=True, examples=_examples, only_examples=_rounds_inputs, tolerance=ROUNDING))
+def linear(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
     return _product(x, matrix, dtype or x.dtype, groups, None)
 
 
-def _clamped_examples(random: RandomInputs, x: Tensor, matrix: Matrix, limit: float) -> Iterator[Arguments]:
-    if math.isfinite(limit):
+def _gated_examples(random: RandomInputs, x: Tensor, matrix: AnyMatrix, limit: float) -> Iterator[Arguments]:
+    if _rounds_inputs(x, matrix):
+        yield random.exact_in_int8(x).mul_(CLAMPED_GAIN), matrix, limit
+    elif math.isfinite(limit):
         yield random.like(x).mul_(CLAMPED_GAIN), matrix, limit
 
 
-@kernel(gated_linear_twin, Check(by_rows=True, examples=_clamped_examples, tolerance=ROUNDING))
-def gated_linear(x: Tensor, matrix: Matrix, limit: float) -> Tensor:
+@kernel(
+    gated_linear_twin, Check(by_rows=True, examples=_gated_examples, only_examples=_rounds_inputs, tolerance=ROUNDING)
+)
+def gated_linear(x: Tensor, matrix: AnyMatrix, limit: float) -> Tensor:
     return _product(x, matrix, x.dtype, 1, float(limit))
 
 
@@ -134,7 +185,9 @@ def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
     return rows, columns
 
 
-def _product(x: Tensor, matrix: Matrix, dtype: torch.dtype, groups: int, limit: float | None) -> Tensor:
+def _product(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype, groups: int, limit: float | None) -> Tensor:
+    if not isinstance(matrix, Matrix):
+        raise NotImplementedError("The GPU has no kernels for dense matrices in GGUF's types. Use --device cpu.")
     rows, width = matrix.values.shape
     count = len(x)
     parts = 1 if limit is None else 2  # a gated matrix has gate and up

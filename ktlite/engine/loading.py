@@ -131,7 +131,7 @@ def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
         tuple(layout.formats): LocalExperts(own.weights.memory.numpy(), layout, host.tier, crew)
         for layout, own in zip(host.store.layouts, slots.classes, strict=True)
     }
-    return with_cpu_kernels(Kernels.twins(), crew, local)
+    return with_cpu_kernels(Kernels.twins(), crew, host.tier, local)
 
 
 def _rates(host: HostExperts, slots: Slots) -> Rates:

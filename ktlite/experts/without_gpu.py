@@ -17,10 +17,14 @@ from cpu_experts.crew import Crew
 from cpu_experts.dense import tokenwise
 from cpu_experts.dense.attention import Places, attend
 from cpu_experts.dense.linear import multiply
+from cpu_experts.dense.quantized import QuantizedProducts
 from cpu_experts.dense.tiles import STEP
+from cpu_experts.formats import FORMATS
 from cpu_experts.local import LocalExperts
+from cpu_experts.tiers import Tier
 from gpu_attention.attention.paged_attention import paged_attention_twin
-from gpu_attention.dense.linear import Matrix, linear_twin, swiglu
+from gpu_attention.dense.linear import AnyMatrix, Matrix, StackedMatrix, linear_twin, swiglu
+from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.experts.products import ExpertSlots
 from gpu_attention.experts.router import Router, Routing, route_twin
 from gpu_attention.kernels import Kernels
@@ -29,14 +33,14 @@ from gpu_attention.tokens import PADDING_LANE, Tokens
 log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 128  # beyond these, expanding a matrix for torch's product pays
-_BITS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}
+_BITS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}  # of the types that NumPy lacks
 
 
 LocalByFormats = Mapping[tuple[Any, ...], LocalExperts]  # what computes from the slots of each size class
 
 
-def with_cpu_kernels(kernels: Kernels, crew: Crew, local: LocalByFormats) -> Kernels:
-    dense = _Dense(crew)
+def with_cpu_kernels(kernels: Kernels, crew: Crew, tier: Tier, local: LocalByFormats) -> Kernels:
+    dense = _Dense(crew, tier)
     return kernels.replacing(
         linear=dense.linear,
         gated_linear=dense.gated_linear,
@@ -49,24 +53,16 @@ def with_cpu_kernels(kernels: Kernels, crew: Crew, local: LocalByFormats) -> Ker
 
 
 class _Dense:
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: Crew, tier: Tier) -> None:
         self._crew = crew
+        self._products = QuantizedProducts(tier, crew)
+        self._described: dict[QuantizedMatrix, np.ndarray] = {}
         self._warn_once = cache(log.warning)
 
-    def linear(self, x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
-        inputs = _floats(x)
-        values = matrix.values
-        if len(inputs) > _MOST_TOKENS:
-            return linear_twin(x, matrix, dtype, groups)
-        if values.dtype not in _BITS or values.shape[1] % STEP:
-            self._warn_once(
-                "The CPU has no kernel for %s rows of %d, so they are many times slower.", values.dtype, values.shape[1]
-            )
-            return linear_twin(x, matrix, dtype, groups)
-        scales = None if matrix.scales is None else matrix.scales.numpy()
-        return _tensor(multiply(self._crew, inputs, _stored(values), scales, groups), dtype or x.dtype)
+    def linear(self, x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
+        return _tensor(self._product(_floats(x), matrix, groups), dtype or x.dtype)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, limit: float) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: AnyMatrix, limit: float) -> Tensor:
         gate, up = self.linear(x, matrix, torch.float32).chunk(2, 1)
         return swiglu(gate, up, limit).to(x.dtype)
 
@@ -81,6 +77,24 @@ class _Dense:
         places = Places(*(getattr(tokens, name).numpy() for name in Places._fields))
         out = attend(self._crew, _floats(heads), _stored(pages), float(scale), frequencies.numpy(), places)
         return _tensor(out, heads.dtype)
+
+    def _product(self, x: np.ndarray, matrix: AnyMatrix, groups: int) -> np.ndarray:
+        if isinstance(matrix, QuantizedMatrix):
+            return self._products.multiply(x, self._describe(matrix), groups)
+        if isinstance(matrix, StackedMatrix) and groups == 1:
+            return np.concatenate([self._product(x, part, groups) for part in matrix.parts], 1)
+        if isinstance(matrix, Matrix) and len(x) <= _MOST_TOKENS:
+            if matrix.shape[1] % STEP == 0:
+                scales = None if matrix.scales is None else matrix.scales.numpy()
+                return multiply(self._crew, x, _stored(matrix.values), scales, groups)
+            self._warn_once("The CPU has no kernel for rows of %d, so they are many times slower.", matrix.shape[1])
+        return linear_twin(torch.from_numpy(x), matrix, None, groups).numpy()
+
+    def _describe(self, matrix: QuantizedMatrix) -> np.ndarray:
+        if matrix not in self._described:
+            weight_format = FORMATS[matrix.format.name]
+            self._described[matrix] = self._products.describe(weight_format, *matrix.shape, matrix.memory.numpy())
+        return self._described[matrix]
 
 
 def _add_rms_norm(
@@ -124,7 +138,7 @@ def _floats(tensor: Tensor) -> np.ndarray:
 
 
 def _stored(tensor: Tensor) -> np.ndarray:
-    return tensor.view(_BITS[tensor.dtype]).numpy()
+    return tensor.view(_BITS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
 def _tensor(floats: np.ndarray, dtype: torch.dtype) -> Tensor:

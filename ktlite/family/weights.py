@@ -1,15 +1,22 @@
 """Dense weights, from a checkpoint onto a device."""
 
 from collections.abc import Callable
+from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_attention.dense.linear import Matrix
+from cpu_experts.dense.quantized import join_planes, memory_bytes
+from cpu_experts.formats import FORMATS, Quantized
+from gpu_attention.dense.linear import AnyMatrix, Matrix, StackedMatrix
+from gpu_attention.dense.quantized import QuantizedMatrix
 from ktlite.checkpoint import Checkpoint
+from ktlite.checkpoint.checkpoint import FLOATS
 from ktlite.checkpoint.files import damaged
 from ktlite.errors import CheckpointError
 
+_CHECKED_ROWS = 64  # that are expanded at a time
 _DTYPES = {
     "F32": torch.float32,
     "BF16": torch.bfloat16,
@@ -28,7 +35,10 @@ class WeightReader:
         self._advance = advance
 
     def tensor(self, name: str) -> Tensor:
+        """In its stored type, or as float32 if it is quantised."""
         stored = self._checkpoint.tensors[name]
+        if stored.dtype in FORMATS:
+            return torch.from_numpy(self._read_blocks(name).decode()).view(stored.shape).to(self._device)
         tensor = torch.from_numpy(self._checkpoint.read(name)).to(self._device).view(_DTYPES[stored.dtype])
         if not _is_finite(tensor):
             raise not_finite(self._checkpoint, name)
@@ -44,12 +54,45 @@ class WeightReader:
             raise damaged(self._checkpoint.tensors[name].file, f"holds values outside 0 to {limit - 1} in {name}")
         return tensor.int()
 
-    def matrix(self, *names: str) -> Matrix:
-        """The rows of these layers' weights, joined, so that one product serves them all."""
+    def matrix(self, *names: str) -> AnyMatrix:
+        """The rows of these layers' weights, joined, so that one product serves them all. They keep their size."""
+        parts = tuple(self._alike(list(run)) for _, run in groupby(names, self._type_of))
+        return parts[0] if len(parts) == 1 else StackedMatrix(parts)
+
+    def embedding(self, name: str) -> Matrix | QuantizedMatrix:
+        """A matrix whose rows can also be looked up."""
+        return self._alike([name])
+
+    def _type_of(self, name: str) -> str:
+        dtype = self._checkpoint.tensors[f"{name}.weight"].dtype
+        if dtype in FLOATS and self._device.type == "cuda":
+            return "floats"  # a GPU's product takes one tensor, so floats are joined in a type that holds them all
+        return dtype
+
+    def _alike(self, names: list[str]) -> Matrix | QuantizedMatrix:
+        if self._type_of(names[0]) in FORMATS:
+            return self._quantized([f"{name}.weight" for name in names])
         values = _joined([self.tensor(f"{name}.weight") for name in names])
         if values.dtype != torch.float8_e4m3fn:
             return Matrix(values)
         return Matrix(values, _joined([self.tensor(f"{name}.scale") for name in names]))
+
+    def _quantized(self, names: list[str]) -> QuantizedMatrix:
+        parts = [self._read_blocks(name) for name in names]
+        weight_format = parts[0].format
+        shape = sum(len(part.planes[0]) for part in parts), self._checkpoint.tensors[names[0]].shape[-1]
+        memory = torch.empty(memory_bytes(weight_format, *shape), dtype=torch.uint8)
+        join_planes(parts, memory.numpy())
+        return QuantizedMatrix(weight_format, shape, memory.to(self._device))
+
+    def _read_blocks(self, name: str) -> Quantized:
+        stored = self._checkpoint.tensors[name]
+        rows = self._checkpoint.read(name)
+        matrix = FORMATS[stored.dtype].from_gguf(rows.reshape(-1, rows.shape[-1]))
+        if not _has_finite_scales(matrix):
+            raise not_finite(self._checkpoint, name)
+        self._advance(stored.size)
+        return matrix
 
 
 def not_finite(checkpoint: Checkpoint, name: str) -> CheckpointError:
@@ -66,3 +109,12 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.dtype == torch.uint8:  # E8M0 scales, in which 0xFF is NaN
         return int(tensor.max()) < 0xFF
     return all(bool(extreme.isfinite()) for extreme in tensor.aminmax())
+
+
+def _has_finite_scales(matrix: Quantized) -> bool:
+    for first in range(0, len(matrix.planes[0]), _CHECKED_ROWS):
+        with np.errstate(all="ignore"):
+            values = matrix.format.decode(*(plane[first : first + _CHECKED_ROWS] for plane in matrix.planes))
+        if not np.isfinite(values).all():
+            return False
+    return True

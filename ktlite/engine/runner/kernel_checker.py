@@ -102,7 +102,7 @@ class KernelChecker:
                 self._require_close(name, [pair])
                 progress.on_examples.add(variant)  # only now, since a call may give no example
 
-        is_wanted = declared.check.by_rows if progress.long else not declared.check.only_examples
+        is_wanted = declared.check.takes_own_call(arguments) and (declared.check.by_rows or not progress.long)
         if not is_wanted or variant in progress.on_a_call:
             return function(*arguments), []
         if progress.long:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import pad
 
 from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection, Streams
 from gpu_attention.experts.router import Router
@@ -54,11 +54,11 @@ class Vocabulary:
     def __init__(self, parts: Parts, dtype: torch.dtype) -> None:
         self._kernels = parts.kernels
         self.dtype = dtype
-        self._embedding = parts.weights.tensor("embed.weight")
+        self._embedding = parts.weights.embedding("embed")
         self._head = parts.weights.matrix("head")
 
     def embed(self, ids: Tensor) -> Tensor:
-        return embedding(ids, self._embedding).to(self.dtype)
+        return self._embedding.look_up(ids).to(self.dtype)
 
     def streams(self, ids: Tensor) -> Streams:
         return Streams(self.embed(ids)[:, None].repeat(1, STREAMS, 1))

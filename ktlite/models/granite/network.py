@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from gpu_attention.experts.router import Router
 from gpu_attention.kernels import Kernels
@@ -34,7 +33,7 @@ class Network:
     ) -> None:
         self._config = config
         self._kernels = kernels
-        self._embedding = weights.matrix("model.embed_tokens")
+        self._embedding = weights.embedding("model.embed_tokens")
         self._layers = [Layer(layer, weights, state) for layer in range(config.num_hidden_layers)]
         self._head_norm = weights.floats("model.norm.weight") / config.logits_scaling
         self._head = self._embedding if config.tie_word_embeddings else weights.matrix("lm_head")
@@ -47,7 +46,7 @@ class Network:
         kernels = self._kernels
         multiplier = self._config.residual_multiplier
         # The embedding is the first update to an empty residual.
-        update = embedding(batch.ids, self._embedding.values).float()
+        update = self._embedding.look_up(batch.ids).float()
         scale = self._config.embedding_multiplier
         residual = torch.zeros_like(update)
         for index, layer in enumerate(self._layers):

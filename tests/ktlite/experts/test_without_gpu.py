@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from cpu_experts.crew import Crew
+from cpu_experts.tiers import best_tier
 from gpu_attention.dense.linear import Matrix
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
@@ -19,7 +20,7 @@ FP8, TWINS = torch.float8_e4m3fn, Kernels.twins()
 
 @pytest.fixture(scope="module")
 def kernels():
-    return with_cpu_kernels(TWINS, Crew(3), {})
+    return with_cpu_kernels(TWINS, Crew(3), best_tier(), {})
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def random_matrix(rows, width, dtype):
     return Matrix(codes.byte().view(FP8), torch.randint(115, 125, (rows // 6, width // 16), dtype=torch.uint8))
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16, FP8])
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float16, FP8])
 @pytest.mark.parametrize(("rows", "width", "groups"), [(6, 16, 1), (402, 1024, 1), (126, 48, 3)])
 def test_linear(kernels, dtype, rows, width, groups):
     matrix, x = random_matrix(rows, width, dtype), normal(129, groups * width)
@@ -63,9 +64,8 @@ def test_inputs_that_do_not_fit_are_refused(kernels):
         kernels.linear(normal(1, 32), random_matrix(8, 64, BF16))
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(24, BF16), (32, torch.float16)])
-def test_weights_without_a_kernel_are_announced_once(kernels, caplog, width, dtype):
-    matrix, x = random_matrix(8, width, dtype), normal(2, width)
+def test_weights_without_a_kernel_are_announced_once(kernels, caplog):
+    matrix, x = random_matrix(8, 24, BF16), normal(2, 24)
     for _ in range(2):
         assert_near(kernels.linear(x, matrix), TWINS.linear(x, matrix))
     assert caplog.text.count("slower") == 1
