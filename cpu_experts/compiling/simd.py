@@ -88,6 +88,14 @@ class Emitter(ir.IRBuilder):
             parts.append(found)
         return self.join(parts)
 
+    def gather(self, table: Value, indexes: Value) -> Value:
+        """table[index] in each int32 lane, for the address of a table of int32."""
+        lanes = indexes.type.count
+        offsets = self.zext(self.shl(indexes, like(indexes, 2)), ir.VectorType(I64, lanes))
+        pointers = self.inttoptr(self.add(self.splat(table, lanes), offsets), ir.VectorType(I32.as_pointer(), lanes))
+        name = f"masked.gather.v{lanes}i32.v{lanes}p0"
+        return self.intrinsic(name, indexes.type, pointers, I32(4), _every_lane(lanes), like(indexes, 0))
+
     def splat(self, value: Value, lanes: int) -> Value:
         one = self.insert_element(ir.Constant(ir.VectorType(value.type, 1), ir.Undefined), value, I32(0))
         return self.pick(one, one, [0] * lanes)
@@ -145,6 +153,12 @@ class X86Emitter(Emitter):
         tables = self.pick(table, table, [lane % table.type.count for lane in range(lanes)])
         return self.intrinsic(self._BYTE_SHUFFLES[lanes], indexes.type, tables, indexes)
 
+    def gather(self, table: Value, indexes: Value) -> Value:
+        operands = like(indexes, 0), self.inttoptr(table, I8.as_pointer()), indexes
+        if indexes.type.count == 8:
+            return self.intrinsic("x86.avx2.gather.d.d.256", indexes.type, *operands, like(indexes, -1), I8(4))
+        return self.intrinsic("x86.avx512.mask.gather.dpi.512", indexes.type, *operands, _every_lane(16), I32(4))
+
     def look_up_shorts(self, table: Value, indexes: Value) -> Value:
         """The same for 32 int16, by the low five bits of each index. Needs AVX-512."""
         return self.intrinsic("x86.avx512.permvar.hi.512", table.type, table, indexes)
@@ -153,6 +167,10 @@ class X86Emitter(Emitter):
 def like(vector: Value, number: float) -> Value:
     """A constant of the vector's type."""
     return ir.Constant(vector.type, [number] * vector.type.count)
+
+
+def _every_lane(lanes: int) -> Value:
+    return ir.Constant(ir.VectorType(ir.IntType(1), lanes), [1] * lanes)
 
 
 def _width(element: ir.Type) -> int:

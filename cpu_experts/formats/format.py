@@ -10,7 +10,7 @@ from cpu_experts.compiling.simd import Emitter, Value, X86Emitter
 
 SUB_BLOCK = 32  # weights that the kernels unpack at a time, and multiply in whole numbers
 
-# How a format sees a block. A vector's lanes come from many rows or blocks, so each lane must be treated on its own.
+# How a simple format sees a block. A vector's lanes come from many rows or blocks, so each must be treated on its own.
 ReadCodes: TypeAlias = Callable[[int, int], Value]  # (plane, byte): the 16 bytes from there on, as int32 lanes
 ReadField: TypeAlias = Callable[[int, int, int], Value]  # (plane, byte, size): an aligned unsigned number, as int32
 
@@ -21,16 +21,19 @@ class WeightFormat(ABC):
     Each field of a block, such as its codes or its scale, lies in a *plane*: an array of its own that holds that field
     of every block. So a row's codes are one aligned run, whatever the size of a whole block. Codes come first.
 
-    To the CPU's kernels a weight is a small integer, times its sub-block's scale, times `unit`. `unpack` and `scale`
-    emit the vector instructions that find those, and every tier's products are written over them.
+    To the CPU's kernels a weight is a small integer, times a scale, times `unit`, and in some formats less a minimum.
+    A format says how to find those as a `SimpleFormat` or as a `CompoundFormat`.
     """
 
     name: str
     block: int  # weights in a block: one sub-block or several
     planes: tuple[int, ...]  # a block's bytes in each plane
-    integers: range  # that `unpack` can give, within int8
-    order: Sequence[int] = range(SUB_BLOCK)  # in which `unpack` gives a sub-block's weights
+    gguf_starts: tuple[int, ...]  # where each plane's bytes lie in GGUF's block
+    integers: range  # that a weight can unpack to, within int8
+    order: Sequence[int] = range(SUB_BLOCK)  # in which a sub-block's weights unpack
     unit = 1.0  # a factor of all weights, which costs nothing because the activations take it
+    scale_span = SUB_BLOCK  # weights that share a scale and a minimum: a sub-block, or half of one
+    has_minimums = False
 
     def __repr__(self) -> str:
         return self.name
@@ -41,18 +44,31 @@ class WeightFormat(ABC):
     def matrix_bytes(self, rows: int, columns: int) -> int:
         return rows * (columns // self.block) * sum(self.planes)
 
-    @abstractmethod
     def split_blocks(self, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
-        """GGUF's whole blocks, uint8 [n, bytes of a block], to each plane's part of them, [n, bytes]."""
+        """GGUF's whole blocks, uint8 [n, bytes of a block], to each plane's part of them, contiguous [n, bytes]."""
+        fields = (blocks[:, start : start + size] for start, size in zip(self.gguf_starts, self.planes, strict=True))
+        # numpy copies a field several times faster as one item than as a row of bytes.
+        return tuple(field.view(f"V{field.shape[1]}").copy().view(np.uint8) for field in fields)
 
     def from_gguf(self, rows: np.ndarray) -> "Quantized":
-        """From uint8 [rows, bytes], as a GGUF file holds them."""
-        planes = self.split_blocks(rows.reshape(-1, sum(self.planes)))
-        return Quantized(self, tuple(np.ascontiguousarray(plane).reshape(len(rows), -1) for plane in planes))
+        """From uint8 [rows, bytes], as a GGUF file holds them. Releases the GIL."""
+        block_bytes = sum(self.planes)
+        if rows.dtype != np.uint8 or rows.ndim != 2 or rows.shape[1] % block_bytes:
+            raise ValueError(f"{self} needs uint8 rows in blocks of {block_bytes} bytes, not {rows.dtype} {rows.shape}")
+        planes = self.split_blocks(np.ascontiguousarray(rows).reshape(-1, block_bytes))
+        shapes = self.plane_shapes(len(rows), rows.shape[1] // block_bytes * self.block)
+        return Quantized(self, tuple(plane.reshape(shape) for plane, shape in zip(planes, shapes, strict=True)))
 
     @abstractmethod
     def decode(self, *planes: np.ndarray) -> np.ndarray:
         """uint8 planes to float32 [rows, columns]. Plain and slow: it says what the format means."""
+
+
+class SimpleFormat(WeightFormat):
+    """Its codes unpack wherever in a vector they lie, so the kernels can take them along a row, as they are stored.
+
+    `unpack` and `scale` emit the vector instructions, and every tier's products are written over them.
+    """
 
     @abstractmethod
     def unpack(self, e: Emitter, read: ReadCodes, sub_block: int, offset: int) -> list[Value]:
@@ -63,7 +79,7 @@ class WeightFormat(ABC):
         """The sub-block's scale, as float32 lanes."""
 
 
-class Bfloat16Shortcut(WeightFormat):
+class Bfloat16Shortcut(SimpleFormat):
     """A format that has a quicker way to AMX's operands than through `unpack` and `scale`."""
 
     bfloat16_order: Sequence[int]

@@ -10,6 +10,8 @@ from cpu_experts.formats.format import Bfloat16Shortcut, ReadCodes, ReadField
 
 DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]  # twice each code's value
 
+_CACHED_BLOCKS = 1 << 13  # that are rearranged at a time, so that the steps between stay in the L2 cache
+
 
 class Mxfp4(Bfloat16Shortcut):
     """Byte j of the codes has weight 2j in its low nibble and 2j + 1 in its high one. A scale s means 2^(s - 127)."""
@@ -17,16 +19,23 @@ class Mxfp4(Bfloat16Shortcut):
     name = "MXFP4"
     block = 32
     planes = (16, 1)
+    gguf_starts = (1, 0)
     integers = range(-12, 13)
     unit = 0.5
     order = (*range(0, 32, 2), *range(1, 32, 2))
     bfloat16_order = tuple(4 * short + nibble for nibble in range(4) for short in range(8))
 
     def split_blocks(self, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
-        """There the scale comes first, and byte j has weights j and j + 16."""
-        even = blocks[:, 1::2]
-        odd = blocks[:, 2::2]
-        return np.hstack([even & 15 | odd << 4, even >> 4 | odd & 0xF0]), blocks[:, :1]
+        """There byte j has weights j and j + 16."""
+        codes, scales = super().split_blocks(blocks)
+        for first in range(0, len(codes), _CACHED_BLOCKS):
+            part = codes[first : first + _CACHED_BLOCKS]
+            pairs = part.view(np.uint16)  # bytes 2j and 2j + 1
+            low = (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8)
+            high = (pairs >> 4 & 0x0F | pairs >> 8 & 0xF0).astype(np.uint8)
+            part.view(np.uint64)[:, :1] = low.view(np.uint64)
+            part.view(np.uint64)[:, 1:] = high.view(np.uint64)
+        return codes, scales
 
     def decode(self, *planes: np.ndarray) -> np.ndarray:
         codes, scales = planes

@@ -3,17 +3,15 @@
 import numpy as np
 
 from cpu_experts.compiling.simd import I8, Emitter, Value, like
-from cpu_experts.formats.format import ReadCodes, ReadField, WeightFormat
+from cpu_experts.formats.format import ReadCodes, ReadField, SimpleFormat
 
 
-class Q80(WeightFormat):
+class Q80(SimpleFormat):
     name = "Q8_0"
     block = 32
     planes = (32, 2)
+    gguf_starts = (2, 0)
     integers = range(-128, 128)
-
-    def split_blocks(self, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
-        return blocks[:, 2:], blocks[:, :2]
 
     def decode(self, *planes: np.ndarray) -> np.ndarray:
         codes = planes[0].view(np.int8)

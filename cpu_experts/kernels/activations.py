@@ -3,6 +3,9 @@
 A packed block stands for the 32 values that meet one sub-block of weights: a float32 scale, an int32 bias, then the
 values, in the order in which the weights' format unpacks. The portable tier keeps them as float32, and the others
 round them to int8. A value that is not finite makes the scale NaN, which no clamp can hide.
+
+For a format with minimums or with two scales to a sub-block, the bias gives way to the sum of the values that meet
+each scale: one int32, or two int16.
 """
 
 import math
@@ -10,7 +13,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I32, Emitter, Value, like
+from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I16, I32, Emitter, Value, like
 from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
 from cpu_experts.tiers import Tier
 
@@ -27,6 +30,13 @@ class Packing(NamedTuple):
     tier: Tier
     format: WeightFormat
     offset: int  # that the tier adds to each of the format's integers. The bias takes it away again
+
+    @property
+    def sum_type(self) -> ir.Type | None:
+        """Of the sums that stand in place of the bias, if they do."""
+        if self.format.scale_span < SUB_BLOCK:
+            return I16
+        return I32 if self.format.has_minimums else None
 
 
 def block_bytes(tier: Tier) -> int:
@@ -72,9 +82,20 @@ def _pack_block(e: Emitter, packing: Packing, values: Value, packed: Value) -> N
     inverse = e.fdiv(F32(127), e.intrinsic("maxnum.f32", F32, top, F32(1e-36)))
     rounded = e.view(e.multiply_add(values, e.splat(inverse, SUB_BLOCK), like(values, _ROUNDER)), I32)
     codes = e.trunc(rounded, ir.VectorType(I8, SUB_BLOCK))
-    total = e.intrinsic(f"vector.reduce.add.v{SUB_BLOCK}i32", I32, e.sext(codes, rounded.type))
-    e.write(e.at(packed, BIAS), e.mul(total, I32(-packing.offset)))
+    if packing.sum_type is None:
+        total = _sum_bytes(e, codes, I32)
+        e.write(e.at(packed, BIAS), e.mul(total, I32(-packing.offset)))
+    else:
+        span = packing.format.scale_span
+        for i in range(SUB_BLOCK // span):
+            part = e.pick(codes, codes, packing.format.order[i * span : (i + 1) * span])
+            e.write(e.at(packed, BIAS + 2 * i), _sum_bytes(e, part, packing.sum_type))
     e.write(e.at(packed, VALUES), e.pick(codes, codes, packing.format.order))
+
+
+def _sum_bytes(e: Emitter, codes: Value, kind: ir.Type) -> Value:
+    count = codes.type.count
+    return e.intrinsic(f"vector.reduce.add.v{count}{kind}", kind, e.sext(codes, ir.VectorType(kind, count)))
 
 
 def _clamp(e: Emitter, values: Value, low: float, high: float) -> Value:

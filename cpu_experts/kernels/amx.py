@@ -13,11 +13,12 @@ from itertools import cycle
 from llvmlite import ir
 
 from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I32, I64, Emitter, Number, Value, X86Emitter, like
-from cpu_experts.formats.format import SUB_BLOCK, Bfloat16Shortcut, WeightFormat
+from cpu_experts.formats.format import SUB_BLOCK, Bfloat16Shortcut, SimpleFormat, WeightFormat
 from cpu_experts.kernels import activations
 from cpu_experts.kernels.activations import SCALE, VALUES
 from cpu_experts.kernels.arithmetic import signed_byte
-from cpu_experts.kernels.matrix import Matrix, listed_row, prefetch_share, read_columns
+from cpu_experts.kernels.matrix import Matrix, listed_row, prefetch_share, read_columns, transpose_fours
+from cpu_experts.kernels.unpacking import UnpackedBlock, to_integers
 from cpu_experts.tiers import Tier
 
 LARGE_GROUP = 5  # the fewest tokens for which tiles beat vectors
@@ -120,7 +121,7 @@ class TileProduct:
     """multiply_tiles(matrix, row, next_matrix, next_row, rows, panel, outputs, output_rows, count)
 
     As `Product`, for the tokens of one panel. A band is 16 rows, and a step is a few of its blocks. A tile load waits
-    for stores that are still on their way, so unpacking runs one step ahead, a share of the rows after each product.
+    for stores that are still on their way, so unpacking runs one step ahead, a share of it after each product.
     """
 
     def __init__(self, matrix: Matrix, following: Matrix, output_pitch: int, adds: bool) -> None:
@@ -141,9 +142,13 @@ class TileProduct:
         buffers = e.stack(2 * self._step_tiles * _TILE_BYTES)
         bands = e.udiv(rows, I64(_SIDE))
         last_step = e.at(I64(-1), bands, self._steps)
+        if isinstance(self._matrix.format, SimpleFormat):
+            unpack = partial(self._unpack_rows, e)
+        else:
+            unpack = partial(self._unpack_sub_block, e, UnpackedBlock(e, self._matrix, _SIDE))
         e.claim_tiles()
         with e.repeat(self._step_tiles) as first_share:
-            self._unpack(e, planes, I64(0), buffers, first_share)
+            unpack(planes, I64(0), buffers, first_share)
         with e.repeat(bands) as band:
             targets = e.at(outputs, band, 4 * _SIDE)
             later = self._later_band(e, planes, next_planes, band, bands)
@@ -157,7 +162,7 @@ class TileProduct:
                     tokens = e.at(panel, position, _TILE_BYTES)
                     self._add_sub_block(e, e.at(ready, share, _TILE_BYTES), tokens, count, share)
                     self._prefetch(e, later, position)
-                    self._unpack(e, planes, ahead, filling, share)
+                    unpack(planes, ahead, filling, share)
             self._write_sums(e, targets, output_rows, count)
         e.release_tiles()
         e.ret_void()
@@ -179,12 +184,32 @@ class TileProduct:
         for plane, size in zip(band, self._matrix.format.planes, strict=True):
             prefetch_share(e, plane, _SIDE * size // self._matrix.sub_blocks, position, self._steps * self._step_tiles)
 
-    def _unpack(self, e: TileEmitter, planes: list[Value], step: Value, buffer: Value, share: Number) -> None:
-        """One share of a step's rows. Steps are counted across bands."""
+    def _locate_step(self, e: Emitter, planes: list[Value], step: Value) -> list[Value]:
+        """Steps are counted across bands."""
         matrix = self._matrix
         band = e.udiv(step, I64(self._steps))
         first_block = e.at(e.mul(e.urem(step, I64(self._steps)), I64(self._step_blocks)), band, _SIDE * matrix.blocks)
-        planes = matrix.skip(e, matrix.skip(e, planes, first_block), share, self._share_rows * matrix.blocks)
+        return matrix.skip(e, planes, first_block)
+
+    def _unpack_sub_block(
+        self, e: TileEmitter, unpacked: UnpackedBlock, planes: list[Value], step: Value, buffer: Value, share: Number
+    ) -> None:
+        """For a compound format, a share is one tile. The first of a block unpacks it for the others."""
+        matrix = self._matrix
+        if isinstance(share, int):
+            block, sub_block = divmod(share, matrix.sub_blocks)
+            if sub_block == 0:
+                unpacked.fill(matrix.skip(e, self._locate_step(e, planes, step), block))
+        else:
+            block, sub_block = (divide(share, I64(matrix.sub_blocks)) for divide in (e.udiv, e.urem))
+            with e.if_then(e.icmp_unsigned("==", sub_block, I64(0))):
+                unpacked.fill(matrix.skip(e, self._locate_step(e, planes, step), block))
+        _write_tile(e, matrix, unpacked, sub_block, e.at(buffer, share, _TILE_BYTES))
+
+    def _unpack_rows(self, e: TileEmitter, planes: list[Value], step: Value, buffer: Value, share: Number) -> None:
+        """For a simple format, a share is a few of a step's rows."""
+        matrix = self._matrix
+        planes = matrix.skip(e, self._locate_step(e, planes, step), share, self._share_rows * matrix.blocks)
         buffer = e.at(buffer, share, self._share_rows * CACHE_LINE)
         for i, weights in enumerate(self._to_bfloat16(e, planes)):
             row, tile = divmod(i, self._step_tiles)
@@ -202,6 +227,7 @@ class TileProduct:
             for block in blocks:
                 yield from matrix.format.to_bfloat16(e, *block)
             return
+        assert isinstance(matrix.format, SimpleFormat)
         scales = e.stack(CACHE_LINE)  # float32 [sub-blocks, blocks]. From memory, spreading one over a vector is free
         for sub_block in range(matrix.sub_blocks):
             found = matrix.format.scale(e, partial(self._read_field, e, planes), sub_block)
@@ -252,6 +278,26 @@ class TileProduct:
                 with e.if_then(e.icmp_unsigned("<", token, count)):
                     target = listed_row(e, targets, listed, token, 4 * self._output_pitch)
                     e.write(target, e.fadd(e.read(target, _FLOATS), total) if self._adds else total)
+
+
+def _write_tile(e: Emitter, matrix: Matrix, unpacked: UnpackedBlock, sub_block: Number, tile: Value) -> None:
+    """A sub-block has a row to each lane, and a tile wants each row's weights side by side."""
+    integers = [e.view(each, I32) for each in to_integers(e, matrix, unpacked.read(sub_block).codes, offset=0)]
+    transposed = e.stack(len(integers) * CACHE_LINE)  # int8 [halves of a row, row % 4, row // 4, 16]
+    for i, vector in enumerate(transpose_fours(e, integers[:4]) + transpose_fours(e, integers[4:])):
+        e.write(e.at(transposed, i, CACHE_LINE), vector)
+    _, scales, minimums = unpacked.locate(sub_block)
+    with e.repeat(_SIDE) as row:
+        start = e.at(e.at(transposed, e.urem(row, I64(4)), CACHE_LINE), e.udiv(row, I64(4)), 16)
+        halves = []
+        for half in range(2):
+            span = half * 16 // matrix.format.scale_span
+            floats = e.sitofp(e.read(e.at(start, half, 4 * CACHE_LINE), ir.VectorType(I8, 16)), _FLOATS)
+            weights = e.fmul(floats, e.splat(e.read(e.at(scales[span], row, 4), F32), _SIDE))
+            if minimums:
+                weights = e.fsub(weights, e.splat(e.read(e.at(minimums[span], row, 4), F32), _SIDE))
+            halves.append(weights)
+        e.write(e.at(tile, row, CACHE_LINE), _bfloat16_pairs(e, *halves))
 
 
 def _read_codes(e: Emitter, block: list[Value], plane: int, byte: int) -> Value:

@@ -2,20 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 
 from cpu_experts.compiling.simd import F32, I8, I16, I32, Emitter, Value, X86Emitter, like
 from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
-from cpu_experts.kernels.activations import BIAS, VALUES
+from cpu_experts.kernels.activations import BIAS, VALUES, Packing
 from cpu_experts.kernels.matrix import BY_ONES, BY_TWOS, interleave, read_fours
 from cpu_experts.tiers import Tier
 
 _Pairs: TypeAlias = list[tuple[Any, Value]]  # prepared weights, and the bytes of activations that they meet
-
-_NARROW_INTEGERS = 33  # made unsigned, at most 32: eight products with 127 then fit 16 bits
+ScaledDot: TypeAlias = Callable[[Value], Value]  # from a packed block's address: float32, without the block's own scale
 
 
 class Arithmetic(ABC):
@@ -36,6 +35,12 @@ class Arithmetic(ABC):
     def dot(self, e: Emitter, weights: list[Any], packed: Value) -> Value:
         """A sub-block, prepared from eight vectors of four bytes to a lane, times a packed block. float32, unscaled."""
 
+    @abstractmethod
+    def prepare_scaled(
+        self, e: Emitter, packing: Packing, integers: list[Value], scales: list[Value], minimums: list[Value]
+    ) -> ScaledDot:
+        """`prepare` and `dot` for weights that have a scale, and perhaps a minimum, for each span."""
+
 
 class Portable(Arithmetic):
     lanes = 8
@@ -49,6 +54,15 @@ class Portable(Arithmetic):
             value = e.splat(e.read(e.at(packed, VALUES + 4 * i), F32), self.lanes)
             sums[i % 4] = e.multiply_add(weight, value, sums[i % 4])
         return reduce(e.fadd, sums)
+
+    def prepare_scaled(
+        self, e: Emitter, packing: Packing, integers: list[Value], scales: list[Value], minimums: list[Value]
+    ) -> ScaledDot:
+        span = packing.format.scale_span
+        weights = [e.fmul(weight, scales[i // span]) for i, weight in enumerate(self.prepare(e, integers))]
+        if minimums:
+            weights = [e.fsub(weight, minimums[i // span]) for i, weight in enumerate(weights)]
+        return partial(self.dot, e, weights)
 
 
 class ByteArithmetic(Arithmetic):
@@ -72,6 +86,28 @@ class ByteArithmetic(Arithmetic):
         bias, *values = (self._read_word(e, packed, byte) for byte in range(BIAS, VALUES + SUB_BLOCK, 4))
         total = self._accumulate(e, bias, [(w, e.view(x, I8)) for w, x in zip(weights, values, strict=True)])
         return e.sitofp(total, ir.VectorType(F32, self.lanes))
+
+    def prepare_scaled(
+        self, e: Emitter, packing: Packing, integers: list[Value], scales: list[Value], minimums: list[Value]
+    ) -> ScaledDot:
+        weights = self.prepare(e, integers)
+        words = packing.format.scale_span // 4
+
+        def dot(packed: Value) -> Value:
+            if packing.sum_type is None:
+                return e.fmul(self.dot(e, weights, packed), scales[0])
+            values = [e.view(self._read_word(e, packed, VALUES + byte), I8) for byte in range(0, SUB_BLOCK, 4)]
+            pairs = list(zip(weights, values, strict=True))
+            terms = []
+            for i, scale in enumerate(scales):
+                total = e.sext(e.read(e.at(packed, BIAS + 2 * i), packing.sum_type), I32)
+                bias = e.splat(e.mul(total, I32(-packing.offset)), self.lanes)
+                terms.append((self._accumulate(e, bias, pairs[i * words : (i + 1) * words]), scale))
+                if minimums:
+                    terms.append((e.splat(total, self.lanes), e.fneg(minimums[i])))
+            return _weighted_sum(e, terms)
+
+        return dot
 
     def dot_span(self, e: Emitter, unpack_row: Callable[[int], list[Value]], packed: list[Value]) -> list[Value]:
         """What `dot` gives for each of a span's blocks. `unpack_row(row)` has 16 bytes of each block in each vector.
@@ -109,13 +145,16 @@ class ByteArithmetic(Arithmetic):
 
 
 class NarrowAvx2(ByteArithmetic):
-    """For integers so small that four pairs can be summed in 16 bits."""
+    """For integers so small that the products of `run` vectors can be summed in 16 bits. `dot_span` needs four."""
 
     lanes = 8
 
+    def __init__(self, run: int) -> None:
+        self._run = run
+
     def _accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
-        for four in (pairs[:4], pairs[4:]):
-            total = e.add(total, _widened(e, _short_sums(e, four)))
+        for first in range(0, len(pairs), self._run):
+            total = e.add(total, _widened(e, _short_sums(e, pairs[first : first + self._run])))
         return total
 
     def _sum_two(self, e: Emitter, *rows: _Pairs) -> Value:
@@ -158,13 +197,24 @@ def choose_arithmetic(tier: Tier, weight_format: WeightFormat) -> Arithmetic:
         return Portable()
     if tier is not Tier.AVX2:
         return Avx512()
-    return NarrowAvx2() if len(weight_format.integers) <= _NARROW_INTEGERS else WideAvx2()
+    largest_pair = 2 * 127 * (len(weight_format.integers) - 1)  # of products, with the integers made unsigned
+    runs = [run for run in (8, 4, 2, 1) if run * largest_pair < 2**15]
+    return NarrowAvx2(runs[0]) if runs else WideAvx2()
 
 
 def signed_byte(e: Emitter, words: Value, byte: int) -> Value:
     """One byte of each int32 lane, as float32."""
     integers = e.ashr(e.shl(words, like(words, 24 - 8 * byte)), like(words, 24))
     return e.sitofp(integers, ir.VectorType(F32, words.type.count))
+
+
+def _weighted_sum(e: Emitter, terms: list[tuple[Value, Value]]) -> Value:
+    """Of int32 vectors, each with its float32 factor."""
+    (first, factor), *others = terms
+    total = e.fmul(e.sitofp(first, factor.type), factor)
+    for integers, factor in others:
+        total = e.multiply_add(e.sitofp(integers, factor.type), factor, total)
+    return total
 
 
 def _short_sums(e: Emitter, pairs: _Pairs) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from cpu_experts.compiling.simd import CACHE_LINE, I32, I64, Emitter, Number, Value
+from cpu_experts.compiling.simd import CACHE_LINE, I32, I64, Emitter, Number, Value, like
 from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
 
 # For `interleave`: two vectors' words one by one, or two by two.
@@ -47,6 +47,29 @@ class Matrix:
         return [e.at(plane, count, blocks * size) for plane, size in zip(planes, self.format.planes, strict=True)]
 
 
+class Columns:
+    """Reads the same bytes of each of a tile's rows, with a row to each lane."""
+
+    def __init__(self, e: Emitter, matrix: Matrix, planes: list[Value], lanes: int) -> None:
+        self._e = e
+        self._matrix = matrix
+        self._planes = planes
+        self._lanes = lanes
+        self._transposed: dict[tuple[int, int], list[Value]] = {}
+
+    def word(self, index: int, plane: int, byte: int) -> Value:
+        """One of the four words from `byte` on."""
+        if (plane, byte) not in self._transposed:
+            rows = [byte + row * self._matrix.pitch(plane) for row in range(self._lanes)]
+            self._transposed[plane, byte] = read_columns(self._e, [self._e.at(self._planes[plane], at) for at in rows])
+        return self._transposed[plane, byte][index]
+
+    def field(self, block: int, plane: int, byte: int, size: int) -> Value:
+        byte += block * self._matrix.format.planes[plane]
+        word = self.word(byte % 16 // 4, plane, byte // 16 * 16)
+        return self._e.and_(self._e.lshr(word, like(word, byte % 4 * 8)), like(word, 256**size - 1))
+
+
 def prefetch_share(e: Emitter, start: Value, size: int, share: Value, shares: int) -> None:
     """One of `shares` shares, each of `size` bytes, of the memory from `start` on. It is read in several streams."""
     streams = math.gcd(math.ceil(size / CACHE_LINE), _PREFETCH_STREAMS)
@@ -66,7 +89,12 @@ def listed_row(e: Emitter, rows: Value, listed: Value, index: Value, pitch: int)
 
 def read_columns(e: Emitter, rows: list[Value]) -> list[Value]:
     """Four 32-bit words from each address, as four vectors whose lane r is from row r."""
-    a, b, c, d = (read_fours(e, rows[first::4]) for first in range(4))
+    return transpose_fours(e, [read_fours(e, rows[first::4]) for first in range(4)])
+
+
+def transpose_fours(e: Emitter, vectors: list[Value]) -> list[Value]:
+    """In each group of four lanes, lane i of vector j becomes lane j of vector i."""
+    a, b, c, d = vectors
     pairs = [(interleave(e, a, b, pattern), interleave(e, c, d, pattern)) for pattern in BY_ONES]
     return [interleave(e, *pair, pattern) for pair in pairs for pattern in BY_TWOS]
 

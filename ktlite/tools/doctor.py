@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from cpu_experts import linux
 from cpu_experts.crew import Crew
-from cpu_experts.formats import FORMATS, MXFP4, WeightFormat
+from cpu_experts.formats import FORMATS, MXFP4
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.local import LocalExperts
 from cpu_experts.store import ExpertStore
@@ -133,7 +133,7 @@ def _limits() -> Result:
 
 
 def _huge_pages() -> Result:
-    layout = _small_layout(MXFP4)
+    layout = _small_layout(ExpertFormats(MXFP4, MXFP4, MXFP4))
     with closing(ExpertStore([layout], [1], [None])) as store:
         store.write(0, *random_expert(layout.formats, layout.hidden, layout.inter, np.random.default_rng(0)))
         if store.huge_pages:
@@ -142,26 +142,32 @@ def _huge_pages() -> Result:
 
 
 def _cpu_kernels() -> Result:
-    """The best tier's against the portable one, which computes in float32."""
-    if best_tier() == Tier.PORTABLE:
-        return "ok", "only the portable ones, which the engine's check runs"
-    errors = {name: _error_of_best_tier(weight_format) for name, weight_format in FORMATS.items()}
-    text = " and ".join(f"{error:.1%} in {name}" for name, error in errors.items())
-    passed = all(error < _TIER_TOLERANCE for error in errors.values())
-    return "ok" if passed else "FAILED", f"{best_tier()} differs from float32 by {text}"
+    """Compiling is what takes time, so each expert tries three formats at once."""
+    formats = list(FORMATS.values())
+    experts = [ExpertFormats(*(formats * 2)[first : first + 3]) for first in range(0, len(formats), 3)]
+    errors = {each: _error_of_best_tier(each) for each in experts}
+    wrong = [f"{error:.1%} with {each}" for each, error in errors.items() if not error < _TIER_TOLERANCE]
+    if wrong:
+        return "FAILED", f"{best_tier()} differs from float32 by {'; '.join(wrong)}"
+    return "ok", f"{best_tier()} differs from float32 by at most {max(errors.values()):.1%} in {len(formats)} formats"
 
 
-def _error_of_best_tier(weight_format: WeightFormat) -> float:
+def _error_of_best_tier(formats: ExpertFormats) -> float:
+    """Against numpy, for one token and for several, which take different ways through the kernels."""
     rng = np.random.default_rng(0)
-    layout = _small_layout(weight_format)
-    slots = as_slot(random_expert(layout.formats, layout.hidden, layout.inter, rng))[None]
-    work = rng.standard_normal((7, layout.hidden)), np.zeros((7, 1)), np.ones((7, 1))
-    fast, exact = (LocalExperts(slots, layout, tier, Crew(1)).compute(*work) for tier in (best_tier(), Tier.PORTABLE))
-    return float(np.linalg.norm(fast - exact) / np.linalg.norm(exact))
+    layout = _small_layout(formats)
+    matrices = random_expert(formats, layout.hidden, layout.inter, rng)
+    experts = LocalExperts(as_slot(matrices)[None], layout, best_tier(), Crew(1))
+    x = rng.standard_normal((8, layout.hidden), np.float32)
+    got = [experts.compute(part, np.zeros((len(part), 1)), np.ones((len(part), 1))) for part in (x[:1], x[1:])]
+    gate, up, down = (matrix.decode() for matrix in matrices)
+    gates = np.minimum(x @ gate.T, layout.limit)
+    exact = (gates / (1 + np.exp(-gates)) * np.clip(x @ up.T, -layout.limit, layout.limit)) @ down.T
+    return float(np.linalg.norm(np.concatenate(got) - exact) / np.linalg.norm(exact))
 
 
-def _small_layout(weight_format: WeightFormat) -> ExpertLayout:
-    return ExpertLayout(256, (256,), 10.0, ExpertFormats(weight_format, weight_format, weight_format))
+def _small_layout(formats: ExpertFormats) -> ExpertLayout:
+    return ExpertLayout(256, (256,), 10.0, formats)
 
 
 def _engine(device: str) -> Result:

@@ -3,9 +3,8 @@
 import gguf
 import numpy as np
 
-from cpu_experts.compiling.simd import I8, like
 from cpu_experts.crew import Crew
-from cpu_experts.formats import MXFP4, Q8_0, Quantized, WeightFormat
+from cpu_experts.formats import FORMATS, MXFP4, Q8_0, Quantized
 from cpu_experts.layout import ExpertFormats, matrix_shapes
 from cpu_experts.local import LocalExperts
 from cpu_experts.store import ExpertStore
@@ -13,65 +12,69 @@ from cpu_experts.tiers import Tier
 
 TOLERANCE = {Tier.PORTABLE: 2e-6, Tier.AVX2: 0.03, Tier.AVX512: 0.03, Tier.AMX: 0.03}
 
+Q2_K, IQ2_XXS = FORMATS["Q2_K"], FORMATS["IQ2_XXS"]
+
 ALL_MXFP4 = ExpertFormats(MXFP4, MXFP4, MXFP4)
 ALL_Q8_0 = ExpertFormats(Q8_0, Q8_0, Q8_0)
 MIXED = ExpertFormats(Q8_0, MXFP4, Q8_0)
 OTHERWISE_MIXED = ExpertFormats(MXFP4, Q8_0, MXFP4)
 
 
-class LongBlocks(WeightFormat):
-    """Like GGUF's K types: 256 nibbles, a byte that scales each 32, and a float16. No kernel has heard of it."""
-
-    name = "long blocks"
-    block = 256
-    planes = (128, 8, 2)
-    integers = range(-8, 8)
-
-    def decode(self, codes, factors, scales):
-        nibbles = np.stack([codes.reshape(-1, 16) & 15, codes.reshape(-1, 16) >> 4], 1).reshape(-1, 8, 32)
-        scales = factors.reshape(-1, 8) * scales.view(np.float16).reshape(-1, 1).astype(np.float32)
-        return ((nibbles - np.float32(8)) * scales[..., None]).reshape(len(codes), -1)
-
-    def unpack(self, e, read, sub_block, offset):
-        codes = read(0, 16 * sub_block)
-        halves = (e.view(half, I8) for half in (codes, e.lshr(codes, like(codes, 4))))
-        return [e.add(e.and_(half, like(half, 15)), like(half, offset - 8)) for half in halves]
-
-    def scale(self, e, read, sub_block):
-        scales = e.widen_float16(read(2, 0, 2))
-        return e.fmul(scales, e.sitofp(read(1, sub_block, 1), scales.type))
-
-
-LONG_BLOCKS = LongBlocks()
-
-
 def gguf_blocks(matrix):
     """uint8 [rows, bytes], as a GGUF file has them."""
-    rows = len(matrix.planes[0])
-    codes, scales = (plane.reshape(-1, size) for plane, size in zip(matrix.planes, matrix.format.planes, strict=True))
-    if matrix.format is MXFP4:  # there, byte j has weights j and j + 16
-        nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(-1, 32)
-        codes = nibbles[:, :16] | nibbles[:, 16:] << 4
-    return np.concatenate([scales, codes], 1).reshape(rows, -1)
+    weight_format = matrix.format
+    fields = [plane.reshape(-1, size) for plane, size in zip(matrix.planes, weight_format.planes, strict=True)]
+    if weight_format is MXFP4:  # there, byte j has weights j and j + 16
+        nibbles = np.stack([fields[0] & 15, fields[0] >> 4], -1).reshape(-1, 32)
+        fields[0] = nibbles[:, :16] | nibbles[:, 16:] << 4
+    return np.hstack([fields[i] for i in np.argsort(weight_format.gguf_starts)]).reshape(len(matrix.planes[0]), -1)
+
+
+def gguf_values(weight_format, blocks):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[weight_format.name])
 
 
 def dequantize(matrix):
-    if matrix.format is LONG_BLOCKS:
-        return matrix.decode().astype(np.float64)
-    return gguf.dequantize(gguf_blocks(matrix), gguf.GGMLQuantizationType[matrix.format.name]).astype(np.float64)
+    return gguf_values(matrix.format, gguf_blocks(matrix)).astype(np.float64)
+
+
+def set_float16(weight_format, blocks, values, minimum=False):
+    """In GGUF's blocks, uint8 [n, bytes]: the scale of each, or its minimum."""
+    bits = np.asarray(values, np.float16).reshape(-1, 1).view(np.uint16)
+    shorts = blocks.view(np.uint16)
+    if weight_format.name == "IQ1_M":
+        shorts[:, -4:] = shorts[:, -4:] & 0x0FFF | bits >> np.arange(0, 16, 4, dtype=np.uint16) << 12
+    else:
+        shorts[:, {"Q2_K": 40, "Q3_K": 54, "Q6_K": 104}.get(weight_format.name, 0) + minimum] = bits[:, 0]
+
+
+def random_blocks(rng, weight_format, count, size):
+    """GGUF's blocks of random bytes, but for float16 fields that make the weights about so large."""
+    blocks = rng.integers(0, 256, (count, sum(weight_format.planes)), np.uint8)
+    fields = (False, True) if weight_format.has_minimums else (False,)
+    for minimum in fields:
+        set_float16(weight_format, blocks, 1, minimum)
+    largest = 1.7 * size / gguf_values(weight_format, blocks[:64]).std()
+    for minimum in fields:
+        set_float16(weight_format, blocks, rng.uniform(-largest, largest, count), minimum)
+    return blocks
 
 
 def random_matrix(rng, weight_format, rows, columns):
     """Its outputs are a few times as large as its inputs, so that SwiGLU's clamps matter."""
-    *others, _ = (rng.integers(0, 256, shape, np.uint8) for shape in weight_format.plane_shapes(rows, columns))
     blocks = (rows, columns // weight_format.block)
+    if weight_format not in (MXFP4, Q8_0):
+        stored = random_blocks(rng, weight_format, rows * blocks[1], 3.5 / np.sqrt(columns))
+        return weight_format.from_gguf(stored.reshape(rows, -1))
+    codes, _ = (rng.integers(0, 256, shape, np.uint8) for shape in weight_format.plane_shapes(rows, columns))
     if weight_format is MXFP4:
         exponent = 127 - int(np.log2(columns) / 2)
         scales = rng.integers(exponent - 2, exponent + 2, blocks, np.uint8)
     else:
-        spread = 74 if weight_format is Q8_0 else 680  # of a weight before its scale
+        spread = 74  # of a weight before its scale
         scales = (rng.uniform(-6, 6, blocks) / spread / np.sqrt(columns)).astype(np.float16).view(np.uint8)
-    return Quantized(weight_format, (*others, scales))
+    return Quantized(weight_format, (codes, scales))
 
 
 def random_expert(rng, layout):

@@ -2,7 +2,7 @@ import pytest
 
 from cpu_experts.formats import MXFP4, Q8_0
 from cpu_experts.layout import ExpertFormats, ExpertLayout, split_width
-from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, LONG_BLOCKS
+from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, Q2_K
 
 
 def test_sizes_are_the_checkpoints():
@@ -21,7 +21,7 @@ def test_impossible_layouts_are_refused(arguments):
 
 def test_a_slice_is_whole_blocks_of_its_down():
     with pytest.raises(ValueError, match="multiples of 256 wide"):
-        ExpertLayout(64, (256, 128), 1, ExpertFormats(Q8_0, Q8_0, LONG_BLOCKS))
+        ExpertLayout(64, (256, 128), 1, ExpertFormats(Q8_0, Q8_0, Q2_K))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 from cpu_experts.formats import Quantized, WeightFormat
 from cpu_experts.layout import ExpertFormats, matrix_shapes
 
-_DRAWN_BLOCKS = 1 << 15
+_DRAWN_WEIGHTS = 1 << 20
 _LARGEST_WEIGHTS = (2**-7, 2**-2)  # the range in which a block's largest weight must lie
 
 
@@ -22,7 +22,8 @@ def as_slot(matrices: list[Quantized]) -> np.ndarray:
 
 def _random_matrix(weight_format: WeightFormat, rows: int, columns: int, rng: np.random.Generator) -> Quantized:
     """Made of those blocks of random bytes that decode to weights of a usual size."""
-    blocks = [rng.integers(0, 256, (_DRAWN_BLOCKS, size), np.uint8) for size in weight_format.planes]
+    count = _DRAWN_WEIGHTS // weight_format.block
+    blocks = [rng.integers(0, 256, (count, size), np.uint8) for size in weight_format.planes]
     with np.errstate(all="ignore"):
         largest = np.abs(weight_format.decode(*blocks)).max(1)
     usual = np.flatnonzero((largest >= _LARGEST_WEIGHTS[0]) & (largest <= _LARGEST_WEIGHTS[1]))

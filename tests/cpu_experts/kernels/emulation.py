@@ -6,7 +6,7 @@ from functools import reduce
 import pytest
 from llvmlite import ir
 
-from cpu_experts.compiling.simd import F32, I8, I32, like
+from cpu_experts.compiling.simd import F32, I8, I32, I64, like
 from cpu_experts.kernels import amx, routines
 from cpu_experts.kernels.arithmetic import Avx512
 from cpu_experts.tiers import Tier, supported_tiers
@@ -50,6 +50,7 @@ class Emulator(amx.TileEmitter):
             "x86.avx512.vpdpbusd.512": Emulator.add_byte_products,
             "x86.avx512.pshuf.b.512": Emulator.shuffle_bytes,
             "x86.avx512.permvar.hi.512": Emulator.permute_shorts,
+            "x86.avx512.mask.gather.dpi.512": Emulator.gather_words,
         }
         if name not in emulated:
             return super().intrinsic(name, result, *args)
@@ -67,6 +68,12 @@ class Emulator(amx.TileEmitter):
     def shuffle_bytes(self, tables, indexes):
         halves = ([self.pick(v, v, range(first, first + 32)) for v in (tables, indexes)] for first in (0, 32))
         return self.join([self.intrinsic("x86.avx2.pshuf.b", half[0].type, *half) for half in halves])
+
+    def gather_words(self, others, table, indexes, mask, scale):
+        halves = (self.pick(indexes, indexes, range(first, first + 8)) for first in (0, 8))
+        start = self.ptrtoint(table, I64)
+        found = [self.gather(start, self.udiv(self.mul(half, self.splat(scale, 8)), like(half, 4))) for half in halves]
+        return self.select(mask, self.join(found), others)
 
     def permute_shorts(self, table, indexes):
         found = table

@@ -8,7 +8,7 @@ from cpu_experts.kernels import amx
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.tiers import Tier, supported_tiers
 from tests.cpu_experts.kernels.emulation import every_tier
-from tests.cpu_experts.reference import ALL_MXFP4, LONG_BLOCKS, MIXED, MXFP4, Q8_0, TOLERANCE, Bank, relative_error
+from tests.cpu_experts.reference import ALL_MXFP4, MIXED, MXFP4, Q2_K, Q8_0, TOLERANCE, Bank, relative_error
 
 LAYOUT = ExpertLayout(256, (160,), 10.0, MIXED)
 
@@ -29,7 +29,7 @@ def bank():
     [
         LAYOUT,
         ExpertLayout(32, (32, 64), 1.5, ALL_MXFP4),
-        ExpertLayout(256, (256,), np.inf, ExpertFormats(Q8_0, LONG_BLOCKS, MXFP4)),
+        ExpertLayout(256, (256,), np.inf, ExpertFormats(Q8_0, Q2_K, MXFP4)),
     ],
     ids=str,
 )

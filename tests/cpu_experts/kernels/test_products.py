@@ -11,7 +11,7 @@ from cpu_experts.kernels.matrix import Matrix
 from cpu_experts.kernels.routines import build_expand, compile_routines
 from cpu_experts.tiers import Tier
 from tests.cpu_experts.kernels.emulation import every_tier
-from tests.cpu_experts.reference import LONG_BLOCKS, dequantize, random_matrix
+from tests.cpu_experts.reference import Q2_K, dequantize, random_matrix
 
 ROWS = 32
 
@@ -57,7 +57,7 @@ def assert_as_gguf(tier, weights, x):
 
 
 @pytest.mark.parametrize(
-    ("weight_format", "columns"), [(MXFP4, 640), (MXFP4, 96), (Q8_0, 640), (Q8_0, 96), (LONG_BLOCKS, 1024)], ids=str
+    ("weight_format", "columns"), [(MXFP4, 640), (MXFP4, 96), (Q8_0, 640), (Q8_0, 96), (Q2_K, 1024)], ids=str
 )
 def test_random_weights(tier, weight_format, columns):
     rng = np.random.default_rng(0)

@@ -20,8 +20,8 @@ binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 machine = binding.Target.from_default_triple().create_target_machine(sys.argv[2])
 tier = Tier(sys.argv[1])
-for each in FORMATS.values():
-    gate, down = Matrix(each, 96, 4096), Matrix(each, 4096, 96)
+for each in map(FORMATS.get, ("MXFP4", "Q8_0", "Q2_K", "IQ2_XXS")):  # which name every instruction between them
+    gate, down = Matrix(each, 96, 4096), Matrix(each, 4096, 3 * each.block)
     for module in (build_expand(tier, gate, gate), build_contract(tier, down, 10.0)):
         print(machine.emit_assembly(binding.parse_assembly(str(module))))
 """

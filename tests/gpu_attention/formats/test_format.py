@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from cpu_experts.formats import FORMATS, MXFP4, Q8_0
+from cpu_experts.formats import MXFP4, Q8_0
 from gpu_attention.experts.slot_layout import find_rows
 from gpu_attention.formats.format import gpu_format
 from gpu_attention.formats.unpacking import operand_channel
@@ -14,7 +14,7 @@ from tests.gpu_attention.compilation import compile_launches
 from tests.gpu_attention.formats.matrices import dequantized
 from tests.gpu_attention.products import DEVICE, PRECISIONS, meta, seeded_and_poisoned  # noqa: F401
 
-EVERY_FORMAT = pytest.mark.parametrize("weight_format", FORMATS.values(), ids=str)
+EVERY_FORMAT = pytest.mark.parametrize("weight_format", [MXFP4, Q8_0], ids=str)
 ROWS, COLUMNS, STEP = 16, 480, 512
 EXTREME_SCALES = {
     MXFP4: torch.tensor([70, 100, 120, 126, 127, 128, 160], dtype=torch.uint8),
