@@ -3,16 +3,25 @@
 from pathlib import Path
 
 from ktlite.checkpoint.checkpoint import Checkpoint
+from ktlite.checkpoint.gguf.checkpoint import FindTranslation, GgufCheckpoint
+from ktlite.checkpoint.gguf.splits import first_split
 from ktlite.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
-from ktlite.checkpoint.safetensors.folder import CONFIG, refuse_other_formats
+from ktlite.checkpoint.safetensors.folder import CONFIG, refuse_pickles
 from ktlite.errors import CheckpointError
 
 __all__ = ["Checkpoint", "open_checkpoint"]
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Chooses the implementation for what `locate` found. Only the config is read."""
+def open_checkpoint(path: Path, find_translation: FindTranslation | None = None) -> Checkpoint:
+    """Chooses the implementation for what `locate` found. No weight is read.
+
+    Only a family knows what the keys and names of a GGUF file mean, so `ktlite.models.open_model` passes that in.
+    """
+    if find_translation and (first := first_split(path)):
+        return GgufCheckpoint(first, find_translation)
     if path.exists() and not path.is_dir():
-        refuse_other_formats(path.parent, [path.name])
-        raise CheckpointError(f"{path} is a file. Name the folder that holds {CONFIG} and the safetensors files.")
+        refuse_pickles(path.parent, [path.name])
+        raise CheckpointError(
+            f"{path} is a file. Name the folder that holds {CONFIG} and the safetensors files, or a GGUF file."
+        )
     return SafetensorsCheckpoint(path)

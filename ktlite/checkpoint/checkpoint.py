@@ -11,12 +11,13 @@ import tokenizers
 
 from ktlite.checkpoint.checksums import check_downloads
 from ktlite.checkpoint.files import Stamp
-from ktlite.checkpoint.holes import refuse_hole, refuse_unfilled_ends
+from ktlite.checkpoint.holes import holds_hole, hole_refusal, refuse_unfilled_ends
 from ktlite.checkpoint.settings import Settings, read_settings
 from ktlite.checkpoint.stored import Stored, read_bytes
 from ktlite.errors import CheckpointError
 
 FLOATS = ("BF16", "F16", "F32")
+RELEASE_KEY = "ktlite_release"  # in a config: which of its family's releases this is, where no other key tells
 
 
 class Expected(NamedTuple):
@@ -63,7 +64,7 @@ class Checkpoint(ABC):
     def check_downloads(self) -> None:
         """Holds the files against their publisher's checksums, if there are any. The first time, it reads them all."""
         self.checksums = check_downloads(self.weight_files)
-        refuse_unfilled_ends({name: each for name, each in self.tensors.items() if each.file not in self.checksums})
+        self._refuse_unfilled()
 
     def settings(self, kind: type[Settings]) -> Settings:
         """The config, as a family's typed view of it. A key that the view does not account for is refused."""
@@ -78,7 +79,7 @@ class Checkpoint(ABC):
         for name, want in expected.items():
             if (stored := self.tensors[name]).shape != want.shape:
                 raise CheckpointError(
-                    f"{name} in {stored.file} has the shape {list(stored.shape)}, "
+                    f"{self.name_in_file(name)} in {stored.file} has the shape {list(stored.shape)}, "
                     f"where {self.config_origin.name} calls for {list(want.shape)}. {remedy}"
                 )
         if extra := [name for name in self.tensors if name not in expected and not name.startswith(skipped)]:
@@ -89,13 +90,21 @@ class Checkpoint(ABC):
     def read(self, name: str, index: int | None = None) -> np.ndarray:
         """A tensor's bytes in its shape, the last axis counted in bytes; or those of one `index` of its first axis.
 
+        A quantised matrix of a GGUF file comes in whole blocks.
         Any thread may call this. It refuses a file that has changed, or that has a hole and no checksum.
         """
         stored = self.tensors[name]
         data = read_bytes(name, stored, index)
-        if stored.file not in self.checksums:
-            refuse_hole(self.tensors, name, index, data)
+        if stored.file not in self.checksums and holds_hole(self.tensors, name, index, data):
+            raise hole_refusal(stored.file, self.name_in_file(name))
         return data
+
+    def name_in_file(self, name: str) -> str:
+        """What a message calls the tensor, so that the user finds it in the files."""
+        return name
+
+    def _refuse_unfilled(self) -> None:
+        refuse_unfilled_ends({name: each for name, each in self.tensors.items() if each.file not in self.checksums})
 
     def _verify_formats(self, expected: Mapping[str, Expected]) -> None:
         """Names the kind of misfit that takes most bytes, which tells a release in another format by its experts."""

@@ -6,6 +6,7 @@ the shapes of the tensors, whereas a model's own zeros follow them. These are ta
 - a tensor that is zero from end to end, if it is an expert's matrix, a router, or no weight at all, such as a bias;
 - whole rows of a table over the tokens or the experts;
 - whole rows of another matrix, if they are few or scattered, as dead channels are;
+- in a quantised matrix, a few whole blocks at either end, which a quantiser makes of very small weights;
 - short runs all over a matrix, or a matrix with hardly anything else, as synthetic checkpoints have.
 
 So a hole goes unseen if it fits one of these, or is under 1 KB and inside one tensor.
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cpu_experts.formats import FORMATS
 from ktlite.checkpoint.files import damaged, unchanged
 from ktlite.checkpoint.stored import Stored, is_expert, read_bytes
 from ktlite.errors import CheckpointError
@@ -36,15 +38,16 @@ _MOST_HOLES = 16  # in one matrix. More runs than that are its pattern
 _BAND_BYTES = 1 << 24  # of rows judged at once. For more, numpy would ask for huge pages while RAM is full
 
 
-def refuse_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data: np.ndarray) -> None:
+def holds_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data: np.ndarray) -> bool:
     """`data` has just been read, by this name and index."""
     stored = tensors[name]
-    if has_hole(name, data, may_be_zero=is_expert(name, stored) or bool(_ROUTER.search(name))):
-        raise _refusal(stored.file, name)
+    may_be_zero = is_expert(name, stored) or bool(_ROUTER.search(name))
+    block_bytes = sum(FORMATS[stored.dtype].planes) if stored.dtype in FORMATS else 0
+    if has_hole(name, data, may_be_zero, block_bytes):
+        return True
     codes = name.removesuffix("scale") + "weight"
     has_zero_scale = stored.dtype == "F8_E8M0" and codes in tensors and data.min() == 0
-    if has_zero_scale and _lacks_scales(data, read_bytes(codes, tensors[codes], index)):
-        raise _refusal(stored.file, name)
+    return has_zero_scale and _lacks_scales(data, read_bytes(codes, tensors[codes], index))
 
 
 def refuse_unfilled_ends(tensors: Mapping[str, Stored]) -> None:
@@ -53,20 +56,20 @@ def refuse_unfilled_ends(tensors: Mapping[str, Stored]) -> None:
     for name in sorted(tensors, key=lambda name: -tensors[name].offset):
         last_first[tensors[name].file].append(name)
     for file, names in last_first.items():
-        zeros = next((place for place, name in enumerate(names) if not _ends_in_zeros(tensors[name])), 0)
+        zeros = next((place for place, name in enumerate(names) if not ends_in_zeros(tensors[name])), 0)
         expert = _EXPERT.match(names[zeros])  # of the last tensor that has its bytes
         if zeros > 1 and expert and names[zeros - 1].startswith(expert[0]) and names[zeros].endswith(".weight"):
-            raise _refusal(file, names[zeros - 1])
+            raise hole_refusal(file, names[zeros - 1])
 
 
-def has_hole(name: str, data: np.ndarray, may_be_zero: bool) -> bool:
-    """`data` is as `Checkpoint.read` gives it. Sound weights cost a look at one word in 512 bytes."""
+def has_hole(name: str, data: np.ndarray, may_be_zero: bool, block_bytes: int = 0) -> bool:
+    """`data` is as it lies in the file. Sound weights cost a look at one word in 512 bytes."""
     is_weight = name.endswith(".weight")
     words = data.ravel()[: data.size - data.size % _WORD].view(np.uint64)
     if not words.size or (words[-1] and words[:: _SHORTEST_HOLE // 2 // _WORD].all()):
         return False
     if data.ndim > 2:
-        return any(has_hole(name, matrix, may_be_zero) for matrix in data)
+        return any(has_hole(name, matrix, may_be_zero, block_bytes) for matrix in data)
     if not words.max():
         return is_weight and not may_be_zero
     if data.ndim == 1 and not is_weight:
@@ -74,15 +77,15 @@ def has_hole(name: str, data: np.ndarray, may_be_zero: bool) -> bool:
     is_table = bool(_TOKEN_TABLE.search(name) or _ROUTER.search(name))
     if data.ndim == 2 and data.size > _BAND_BYTES and len(data) > 1:
         bands = np.array_split(data, data.size // _BAND_BYTES + 1)
-        return any(has_hole(name, band, may_be_zero=is_table) for band in bands)
-    return _has_unexplained_run(words, data.shape[-1], is_table)
+        return any(has_hole(name, band, is_table, block_bytes) for band in bands)
+    return _has_unexplained_run(words, data.shape[-1], is_table, block_bytes)
 
 
-def _refusal(file: Path, name: str) -> CheckpointError:
+def hole_refusal(file: Path, name: str) -> CheckpointError:
     return damaged(file, f"is damaged or not fully downloaded: it has a hole of zeros in {name}")
 
 
-def _ends_in_zeros(stored: Stored) -> bool:
+def ends_in_zeros(stored: Stored) -> bool:
     size = min(stored.size, _SHORTEST_HOLE)
     with unchanged(stored.file, stored.stamp) as stream:
         return os.pread(stream.fileno(), size, stored.offset + stored.size - size) == bytes(size)
@@ -94,7 +97,7 @@ def _lacks_scales(scales: np.ndarray, codes: np.ndarray) -> bool:
     return bool(codes.reshape(len(scales), -1).max(axis=1)[zero_rows].any())
 
 
-def _has_unexplained_run(words: np.ndarray, row_bytes: int, is_table: bool) -> bool:
+def _has_unexplained_run(words: np.ndarray, row_bytes: int, is_table: bool, block_bytes: int) -> bool:
     # In bytes: where each run of zeros starts, and where it ends.
     runs = np.flatnonzero(np.diff(words == 0, prepend=False, append=False)).reshape(-1, 2) * _WORD
     stretches_between = np.diff(runs.ravel(), prepend=0, append=words.nbytes)[::2]
@@ -104,13 +107,18 @@ def _has_unexplained_run(words: np.ndarray, row_bytes: int, is_table: bool) -> b
     lengths = runs[:, 1] - runs[:, 0]
     at_edge = (runs[:, 0] == 0) | (runs[:, 1] == words.nbytes)
     is_long = lengths > _FEW_ROWS * row_bytes
+    if block_bytes:
+        at_edge &= (lengths > block_bytes) & ~_is_near_multiple(lengths, block_bytes)
     suspect = lengths >= np.where(at_edge, _SHORTEST_AT_EDGE, _SHORTEST_HOLE - _WORD)
     count = np.count_nonzero(lengths >= _SHORTEST_RUN)
     if count > _MOST_HOLES:
         suspect &= is_long
 
-    columns = runs[suspect] % row_bytes
-    if (np.minimum(columns, row_bytes - columns) > _WORD).any():  # it starts or ends inside a row
+    if not _is_near_multiple(runs[suspect], row_bytes).all():  # it starts or ends inside a row
         return True
     is_scattered = count > 2
     return not (is_table or is_scattered) and bool(is_long[suspect].any())
+
+
+def _is_near_multiple(sizes: np.ndarray, unit: int) -> np.ndarray:
+    return np.minimum(sizes % unit, -sizes % unit) <= _WORD

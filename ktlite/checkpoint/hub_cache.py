@@ -13,6 +13,7 @@ import psutil
 from huggingface_hub import constants, snapshot_download
 
 from ktlite.checkpoint.files import CONFIG
+from ktlite.checkpoint.gguf.names import find_models, split_names
 from ktlite.checkpoint.safetensors.headers import find_tensors
 from ktlite.errors import CheckpointError
 
@@ -25,7 +26,8 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class CachedModel:
     def __init__(self, model: str) -> None:
         self._model = model
-        self._root = Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{model.replace('/', '--')}"
+        self.home = Path(constants.HF_HUB_CACHE).expanduser().resolve()  # of all models
+        self._root = self.home / f"models--{model.replace('/', '--')}"
 
     def whole_snapshot(self) -> Path | None:
         """Any program that asks for one file moves `main` to the newest commit, whose snapshot then has no weights."""
@@ -36,6 +38,17 @@ class CachedModel:
             without_tokenizer = without_tokenizer or folder  # the client does not always know what a commit has
         return without_tokenizer
 
+    def whole_gguf_models(self) -> dict[str, Path]:
+        """The first split of each model that has all its splits here, by its name in the repository."""
+        models: dict[str, Path] = {}
+        for commit in self._commits():
+            folder = self._root / "snapshots" / commit
+            names = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+            for first in find_models(names):
+                if names.issuperset(split_names(first)):
+                    models.setdefault(first, folder / first)
+        return models
+
     def has_blob(self, etag: str | None) -> bool:
         """Commits share the files that they have in common."""
         return etag is not None and (self._root / "blobs" / etag).exists()
@@ -43,7 +56,7 @@ class CachedModel:
     def remove_orphans(self) -> None:
         """The parts that a killed download left. One that goes on holds its blob's lock."""
         for part, blob in self._parts():
-            lock = self._root.parent / ".locks" / self._root.name / f"{blob}.lock"
+            lock = self.home / ".locks" / self._root.name / f"{blob}.lock"
             with suppress(OSError):
                 if lock.exists():
                     with lock.open("rb") as stream:

@@ -22,7 +22,7 @@ _OPTIONS = ("thinking", "temperature", "max_tokens")  # of each request; the oth
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="The longest reply.")
 @config_flags
 def command(system: str | None, model: str | None, **flags: Any) -> None:
-    """Talk to MODEL: the URL of a running server, or a folder or Hugging Face id to load."""
+    """Talk to MODEL: the URL of a running server, or a folder, GGUF file or Hugging Face id to load."""
     settings = given_flags(flags)
     options: dict[str, Any] = {name: settings.pop(name) for name in _OPTIONS if name in settings}
     if model and "://" in model:

@@ -18,9 +18,8 @@ def command(config: Path | None, as_json: bool, **flags: Any) -> None:
     """
     settings = config_from(config, flags)
     start_logging("plan")
-    from ktlite.engine.assumed import assume_machine
-    from ktlite.engine.headers import describe_without_weights
-    from ktlite.plan.summary import as_text, summarize
+    from ktlite.engine.headers import summarize_plan
+    from ktlite.plan.summary import as_text
 
-    summary = summarize(describe_without_weights(settings), settings, assume_machine(settings))
+    summary = summarize_plan(settings)
     click.echo(json.dumps(summary, indent=2) if as_json else as_text(summary))

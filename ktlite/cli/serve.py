@@ -10,7 +10,10 @@ from ktlite.logs import start_logging
 @click.command("serve")
 @config_flags
 def command(config: Path | None, **flags: Any) -> None:
-    """Serve MODEL, a folder or a Hugging Face id, over OpenAI's and Anthropic's APIs."""
+    """Serve MODEL over OpenAI's and Anthropic's APIs.
+
+    MODEL is a folder, a GGUF file, a Hugging Face id, or owner/name:QUANT for GGUF files there.
+    """
     settings = config_from(config, flags)
     start_logging("server")
     from ktlite.launch.serve import serve

@@ -47,6 +47,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     allowed_origin: Annotated[tuple[str, ...], _help("A web origin whose pages may call the server.")] = ()
     max_queue: Annotated[Count, _help("Requests in progress, beyond which more are refused.")] = 256
 
+    release: Annotated[
+        Literal["auto", "first", "0731"], _help("Which DeepSeek-V4 it is, for the wording of reasoning efforts.")
+    ] = "auto"
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _help("auto, cpu or cuda[:N].")] = "auto"
     precision: Annotated[Literal["fast", "reference"], _help("reference is float32 throughout, and slow.")] = "fast"
     gpu_experts: Annotated[Annotated[int, Meta(ge=0)] | Auto, _help("Hot experts for each layer, on average.")] = "auto"

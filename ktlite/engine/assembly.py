@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
-from ktlite.checkpoint import Checkpoint, open_checkpoint
+from ktlite.checkpoint import Checkpoint
 from ktlite.config import Config
 from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.cache.adoption import adopt_entries
 from ktlite.engine.cache.entry_file import digest_identity
 from ktlite.engine.engine import Engine
+from ktlite.engine.gpu_formats import refuse_on_gpu
 from ktlite.engine.identity import Identity, identify
 from ktlite.engine.loading import load_runner, open_experts
 from ktlite.engine.machine import choose_device, confined_to, read_machine
@@ -22,7 +23,7 @@ from ktlite.family.chat.constraint import Constraints
 from ktlite.family.contract import PRECISIONS, Architecture, Numerics
 from ktlite.family.state import State
 from ktlite.messages import Ready
-from ktlite.models import check_config, family_module
+from ktlite.models import check_config, family_module, open_model
 from ktlite.plan import Plan, make_plan
 from ktlite.plan.device import DeviceSizes
 from ktlite.plan.machine import CUDA_RUNTIME, GB
@@ -35,11 +36,12 @@ def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
 
 
 @contextmanager
-def open_engine(config: Config, folder: Path, sockets: Path, numerics: Numerics | None = None) -> Iterator[Engine]:
-    """`folder` holds the checkpoint, and `sockets` is a private folder. `numerics` overrides the precision's."""
+def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | None = None) -> Iterator[Engine]:
+    """`path` is the checkpoint's, and `sockets` is a private folder. `numerics` overrides the precision's."""
     numerics = numerics or PRECISIONS[config.precision]
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_model(path)
     architecture = describe_model(checkpoint, config)
+    refuse_on_gpu(checkpoint, config)
     device = choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)

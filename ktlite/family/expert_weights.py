@@ -1,10 +1,14 @@
 """One matrix of a routed expert, from a checkpoint. Many threads call these at once."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from cpu_experts.formats import MXFP4, Quantized
+from cpu_experts.formats import FORMATS, MXFP4, Q8_0, Quantized, WeightFormat
+from cpu_experts.layout import ExpertFormats
 from cpu_experts.quantize import quantize_q8_0
 from ktlite.checkpoint import Checkpoint
+from ktlite.checkpoint.checkpoint import FLOATS
 from ktlite.family.weights import not_finite
 
 FLOATS_AS_Q8_0 = "Unquantised experts become Q8_0 while loading, which changes their weights by about 0.5%."
@@ -13,11 +17,29 @@ _NAN_SCALE = 0xFF
 _VIEWS = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}  # NumPy has no BF16, so those stay bits
 
 
-def read_mxfp4(checkpoint: Checkpoint, codes_name: str, scales_name: str) -> Quantized:
+def formats_of(checkpoint: Checkpoint, names: Iterable[str]) -> ExpertFormats:
+    """In which an expert is kept, given the tensors that hold its gate, up and down."""
+    return ExpertFormats(*(_format_of(checkpoint.tensors[name].dtype) for name in names))
+
+
+def conversion_of(checkpoint: Checkpoint, experts: Iterable[Iterable[str]]) -> str:
+    """A sentence, if any tensor of these experts is not used as it is stored."""
+    has_floats = any(checkpoint.tensors[name].dtype in FLOATS for names in experts for name in names)
+    return FLOATS_AS_Q8_0 if has_floats else ""
+
+
+def read_matrix(checkpoint: Checkpoint, name: str) -> Quantized:
+    """From GGUF's blocks, from floats, or from MXFP4's codes, which have a `.scale` beside their `.weight`."""
+    dtype = checkpoint.tensors[name].dtype
+    if dtype in FORMATS:
+        return FORMATS[dtype].from_gguf(checkpoint.read(name))
+    if dtype in FLOATS:
+        return read_as_q8_0(checkpoint, name)
+    scales_name = name.removesuffix("weight") + "scale"
     scales = checkpoint.read(scales_name)
     if scales.max() == _NAN_SCALE:
         raise not_finite(checkpoint, scales_name)
-    return Quantized(MXFP4, (checkpoint.read(codes_name), scales))
+    return Quantized(MXFP4, (checkpoint.read(name), scales))
 
 
 def read_as_q8_0(checkpoint: Checkpoint, name: str, index: int | None = None) -> Quantized:
@@ -34,3 +56,9 @@ def halves(matrix: Quantized) -> list[Quantized]:
     return [
         Quantized(matrix.format, planes) for planes in zip(*(np.split(each, 2) for each in matrix.planes), strict=True)
     ]
+
+
+def _format_of(dtype: str) -> WeightFormat:
+    if dtype in FORMATS:
+        return FORMATS[dtype]
+    return Q8_0 if dtype in FLOATS else MXFP4

@@ -21,10 +21,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ktlite.checkpoint import open_checkpoint
 from ktlite.family.chat.constraint import STACK_BYTES, Constraints, GrammarError
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.bounded_cache import BoundedCache
+from ktlite.models import open_model
 from ktlite.server.backend import BackendError
 
 CPU_SECONDS = 4  # for one grammar
@@ -112,7 +112,7 @@ def _stop(popen: subprocess.Popen[bytes]) -> None:
 
 
 def _serve(checkpoint_path: Path) -> None:
-    checkpoint = open_checkpoint(checkpoint_path)
+    checkpoint = open_model(checkpoint_path)
     library = checkpoint.tokenizer()
     assert library is not None
     tokenizer = Tokenizer(library)

@@ -8,24 +8,23 @@ from pathlib import Path
 
 import msgspec
 
-from ktlite.checkpoint import open_checkpoint
 from ktlite.checkpoint.locate import locate
 from ktlite.config import Config
 from ktlite.engine import rehearsal
 from ktlite.errors import ConfigError, KtliteError
 from ktlite.launch.sockets import socket_folder
-from ktlite.models import check_config, family_of
+from ktlite.models import check_config, family_of, open_model
 
 
 def obtain_model(config: Config) -> Path:
     if config.cache_dir and os.path.isfile(cache := Path(config.cache_dir).expanduser()):  # noqa: PTH113 (never raises)
         raise ConfigError(f"The cache folder {cache} is a file. Name a folder, or a path that does not exist yet.")
-    folder = locate(config.model, family_of, before_weights=partial(_rehearse, config))
+    path = locate(config.model, family_of, before_weights=partial(_rehearse, config))
     # A broken file need not wait for torch to be imported.
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_model(path)
     check_config(checkpoint)
     _ = checkpoint.tensors
-    return folder
+    return path
 
 
 def _rehearse(config: Config) -> None:

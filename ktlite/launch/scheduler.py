@@ -28,7 +28,7 @@ _PIPE_BYTES = 1 << 20  # more than a pipe holds, so a read ends with a whole lin
 
 class _Setup(msgspec.Struct):
     config: Config
-    folder: str
+    path: str
     sockets: str
     parent: int  # its pid
     heartbeat: int  # the writing end of a pipe
@@ -36,11 +36,11 @@ class _Setup(msgspec.Struct):
 
 
 class SchedulerProcess:
-    def __init__(self, config: Config, folder: Path, sockets: Path) -> None:
+    def __init__(self, config: Config, path: Path, sockets: Path) -> None:
         self._watchdog = Watchdog()
         self._heartbeats, heartbeat = os.pipe()
         os.set_blocking(self._heartbeats, False)
-        setup = _Setup(config, str(folder), str(sockets), os.getpid(), heartbeat, log.getEffectiveLevel())
+        setup = _Setup(config, str(path), str(sockets), os.getpid(), heartbeat, log.getEffectiveLevel())
         # Ctrl-C reaches the whole group, but the server ends the rest in order. The child inherits the mask.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
@@ -95,8 +95,8 @@ class SchedulerProcess:
 class SchedulerThread:
     """It has no watchdog, because a debugger may hold it for any time."""
 
-    def __init__(self, config: Config, folder: Path, sockets: Path) -> None:
-        self._thread = threading.Thread(target=_run, args=(config, folder, sockets), name="scheduler", daemon=True)
+    def __init__(self, config: Config, path: Path, sockets: Path) -> None:
+        self._thread = threading.Thread(target=_run, args=(config, path, sockets), name="scheduler", daemon=True)
         self._thread.start()
         log.info("Starting the scheduler, as a thread")
 
@@ -116,12 +116,12 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _run(config: Config, folder: Path, sockets: Path) -> None:
+def _run(config: Config, path: Path, sockets: Path) -> None:
     # Spinning OpenMP threads would take the cores from the pools, which work while torch waits.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from ktlite.engine.service import run_engine  # the server's process does without torch
 
-    run_engine(config, folder, sockets)
+    run_engine(config, path, sockets)
 
 
 def _main(setup: _Setup) -> None:
@@ -131,7 +131,7 @@ def _main(setup: _Setup) -> None:
     start_logging("scheduler")
     logging.getLogger().setLevel(setup.log_level)
     start_heartbeat(setup.heartbeat)
-    _run(setup.config, Path(setup.folder), Path(setup.sockets))
+    _run(setup.config, Path(setup.path), Path(setup.sockets))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,7 @@ import time
 from contextlib import closing, nullcontext
 from pathlib import Path
 
-from ktlite.checkpoint import open_checkpoint
-from ktlite.checkpoint.locate import local_folder
+from ktlite.checkpoint.locate import local_path
 from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
@@ -20,6 +19,7 @@ from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
 from ktlite.launch.sockets import socket_folder
 from ktlite.launch.supervision import SHUTDOWN_S, until_scheduler_ends
 from ktlite.messages import Addresses
+from ktlite.models import open_model
 from ktlite.profile.report.page import LiveReports
 from ktlite.server import ServerSettings, create_app
 
@@ -33,20 +33,18 @@ def serve(config: Config) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would wait for the downloads under way
     listener, settings = listen(config)
     with listener:
-        with nullcontext() if local_folder(config.model) else answering_downloading(listener):
-            folder = obtain_model(config)
+        with nullcontext() if local_path(config.model) else answering_downloading(listener):
+            path = obtain_model(config)
         with socket_folder() as sockets:
-            asyncio.run(_serve(config, folder, sockets, listener, settings))
+            asyncio.run(_serve(config, path, sockets, listener, settings))
 
 
-async def _serve(
-    config: Config, folder: Path, sockets: Path, listener: socket.socket, settings: ServerSettings
-) -> None:
+async def _serve(config: Config, path: Path, sockets: Path, listener: socket.socket, settings: ServerSettings) -> None:
     name = config.served_model_name or config.model
     start_scheduler = SchedulerThread if config.in_process else SchedulerProcess
     with (
-        closing(EngineClient(open_checkpoint(folder), name, Addresses.inside(sockets))) as client,
-        closing(start_scheduler(config, folder, sockets)) as scheduler,
+        closing(EngineClient(open_model(path, config.release), name, Addresses.inside(sockets))) as client,
+        closing(start_scheduler(config, path, sockets)) as scheduler,
     ):
         app = create_app(client, settings, LiveReports(client.profile))
         await _Supervisor(client, scheduler, HttpServer(app), listener).run()

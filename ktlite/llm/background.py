@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
-from ktlite.checkpoint import open_checkpoint
 from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
@@ -21,6 +20,7 @@ from ktlite.launch.scheduler import SchedulerProcess
 from ktlite.launch.sockets import socket_folder
 from ktlite.launch.supervision import SHUTDOWN_S, until_scheduler_ends
 from ktlite.messages import Addresses
+from ktlite.models import open_model
 from ktlite.server.backend import BackendError, Event, Finish, Prepared
 from ktlite.server.generation import GenerationJob
 
@@ -28,11 +28,11 @@ from ktlite.server.generation import GenerationJob
 class Background:
     _client: EngineClient
 
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, config: Config, path: Path) -> None:
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._ready: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(config, folder), name="ktlite", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(config, path), name="ktlite", daemon=True)
         self._thread.start()
         try:
             self._ready.result()
@@ -75,15 +75,15 @@ class Background:
         if self._closing.is_set():
             raise KtliteError("This LLM has been closed.")
 
-    def _run(self, config: Config, folder: Path) -> None:
+    def _run(self, config: Config, path: Path) -> None:
         try:
             with (
                 contextlib.closing(self._loop),
                 socket_folder() as sockets,
                 contextlib.closing(
-                    EngineClient(open_checkpoint(folder), config.model, Addresses.inside(sockets))
+                    EngineClient(open_model(path, config.release), config.model, Addresses.inside(sockets))
                 ) as self._client,
-                contextlib.closing(SchedulerProcess(config, folder, sockets)) as scheduler,
+                contextlib.closing(SchedulerProcess(config, path, sockets)) as scheduler,
             ):
                 # Not `asyncio.run`: it starts a thread as it ends, which Python refuses while the program exits.
                 self._loop.run_until_complete(self._serve(scheduler))

@@ -1,18 +1,31 @@
 """Model families. Each is one folder that owns its config, tensor names, forward pass, cache layout and chat format.
 
 A family's `chat` module runs in the front end and its `model` module in the scheduler. They are imported on demand,
-so that the front end never loads torch. Its `config` module has `Config`, a struct that accounts for every key.
+so that the front end never loads torch. Its `config` module has `Config`, a struct that accounts for every key,
+and its `gguf` module has `Translation`, which reads GGUF files as the publisher's release.
 """
 
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from ktlite.checkpoint import Checkpoint
+from ktlite.checkpoint import Checkpoint, open_checkpoint
+from ktlite.checkpoint.checkpoint import RELEASE_KEY
+from ktlite.checkpoint.gguf.translation import GgufTranslation
 from ktlite.errors import CheckpointError
 
-FOLDERS = {"deepseek_v4": "deepseek_v4", "granitemoe": "granite"}
+FOLDERS = {"deepseek_v4": "deepseek_v4", "granitemoe": "granite"}  # by the config's model_type
+GGUF_FOLDERS = {"deepseek4": "deepseek_v4", "granitemoe": "granite"}  # by general.architecture
+
+
+def open_model(path: Path, release: str = "auto") -> Checkpoint:
+    """The checkpoint that `locate` found. A `release` other than "auto" overrides what its files suggest."""
+    checkpoint = open_checkpoint(path, _find_translation)
+    if release != "auto":
+        checkpoint.config[RELEASE_KEY] = release
+    return checkpoint
 
 
 def family_of(config: Mapping[str, Any], source: object = "The model's config") -> str:
@@ -33,3 +46,12 @@ def family_module(config: Mapping[str, Any], part: Literal["chat", "config", "mo
 def check_config(checkpoint: Checkpoint) -> None:
     """Refuses a key that the family does not follow, however its `model` module goes on to read the config."""
     checkpoint.settings(family_module(checkpoint.config, "config").Config)
+
+
+def _find_translation(architecture: str, file: Path) -> type[GgufTranslation]:
+    if architecture not in GGUF_FOLDERS:
+        raise CheckpointError(
+            f"{file} has general.architecture {architecture!r}, an unsupported architecture. "
+            f"Use a GGUF file of one of these: {', '.join(GGUF_FOLDERS)}."
+        )
+    return import_module(f"{__name__}.{GGUF_FOLDERS[architecture]}.gguf").Translation

@@ -23,7 +23,7 @@ class _Index(msgspec.Struct):
 
 def read_config(folder: Path) -> dict[str, Any]:
     if CONFIG not in (names := names_in(folder)):
-        refuse_other_formats(folder, names)
+        refuse_pickles(folder, names)
         below = sorted([*folder.glob(f"*/{CONFIG}"), *folder.glob(f"snapshots/*/{CONFIG}")])
         remedy = f"Did you mean {below[0].parent}?" if below else "Download it, or name the folder that holds it."
         raise CheckpointError(f"{folder / CONFIG} is missing. {remedy}")
@@ -59,22 +59,16 @@ def weight_files(place: Path, names: Collection[str], index: dict[str, str]) -> 
         first = 0 if f"{stem}{0:0{len(number)}}-of-{count}.safetensors" in names else 1
         chosen |= {f"{stem}{each:0{len(number)}}-of-{count}.safetensors" for each in range(first, first + int(count))}
     if not chosen:
-        refuse_other_formats(place, names)
+        refuse_pickles(place, names)
         raise CheckpointError(f"{place} has no {SINGLE_FILE} and no other safetensors file. Download the weights.")
     return sorted(chosen)
 
 
-def refuse_other_formats(place: Path, names: Collection[str]) -> None:
-    if found := _with_suffix(names, ".gguf"):
-        raise gguf_refusal(place / found[0])
+def refuse_pickles(place: Path, names: Collection[str]) -> None:
     if found := _with_suffix(names, ".bin", ".pt", ".pth", ".ckpt", ".pkl"):
         raise CheckpointError(
             f"{place / found[0]} looks like a pickle, which could run code, so ktlite never opens it. {_USE_RELEASE}"
         )
-
-
-def gguf_refusal(file: Path) -> CheckpointError:
-    return CheckpointError(f"{file} is a GGUF file, which ktlite does not read. {_USE_RELEASE}")
 
 
 def _with_suffix(names: Collection[str], *suffixes: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ktlite.checkpoint.files import INDEX, Stamp, damaged, names_in, opened
-from ktlite.checkpoint.safetensors.folder import gguf_refusal, read_index, weight_files
+from ktlite.checkpoint.safetensors.folder import read_index, weight_files
 from ktlite.checkpoint.stored import Stored
 from ktlite.errors import CheckpointError
 
@@ -45,7 +45,7 @@ def _read_header(file: Path) -> dict[str, Stored]:
         stamp = Stamp.of(stream)
         start = stream.read(8)
         if start.startswith(b"GGUF"):
-            raise gguf_refusal(file)
+            raise CheckpointError(f"{file} is a GGUF file under another name. Name that file instead of its folder.")
         length = int.from_bytes(start, "little")
         size = stamp.size
         if length > LONGEST_HEADER:

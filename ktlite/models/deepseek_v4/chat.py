@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 
 from ktlite.checkpoint import Checkpoint
+from ktlite.checkpoint.checkpoint import RELEASE_KEY
 from ktlite.family.chat.chat_format import ChatFormat, Rendered, Sampled, Schemas, Segment, shown_text
 from ktlite.family.chat.lark import Lark
 from ktlite.family.chat.plain_tags import PlainTags
@@ -31,7 +32,9 @@ _FIRST_RELEASE_EFFORTS: dict[Effort, Effort] = {"low": "low", "high": "low", "ma
 
 
 def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:
-    return V4Chat(tokenizer, first_release=not any(key.startswith("dspark_") for key in checkpoint.config))
+    has_dspark = any(key.startswith("dspark_") for key in checkpoint.config)
+    release = checkpoint.config.get(RELEASE_KEY, "0731" if has_dspark else "first")
+    return V4Chat(tokenizer, first_release=release == "first")
 
 
 class V4Chat:

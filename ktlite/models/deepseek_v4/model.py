@@ -1,12 +1,11 @@
 """DeepSeek-V4 as the engine sees it."""
 
-from cpu_experts.formats import MXFP4, Q8_0, Quantized
-from cpu_experts.layout import ExpertFormats
+from cpu_experts.formats import FORMATS, Quantized
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.checkpoint import FLOATS
 from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
-from ktlite.family.expert_weights import FLOATS_AS_Q8_0, read_as_q8_0, read_mxfp4
+from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix
 from ktlite.family.experts import ExpertShape
 from ktlite.family.state import State, StateLayout
 from ktlite.family.weights import WeightReader
@@ -25,21 +24,20 @@ class DeepSeekV4:
         self._config = config = checkpoint.settings(Config)
         self._draft = draft = choose_draft_head(_stored_head(checkpoint, config), speculate)
         self.draft_head: str | None = draft
-        unquantised = {name for name, stored in checkpoint.tensors.items() if stored.dtype in FLOATS}
-        expected = expected_tensors(config, unquantised)
+        unscaled = {name for name, stored in checkpoint.tensors.items() if stored.dtype in (*FLOATS, *FORMATS)}
+        expected = expected_tensors(config, unscaled)
         if draft:
-            expected |= draft_tensors(config, draft, unquantised)
+            expected |= draft_tensors(config, draft, unscaled)
         checkpoint.verify(expected, skipped=(DRAFT_PREFIX,))
-        self._dense_bytes = sum(checkpoint.tensors[name].size for name in expected if ".experts." not in name)
+        dense = (name for name in expected.keys() & checkpoint.tensors.keys() if ".experts." not in name)
+        self._dense_bytes = sum(checkpoint.tensors[name].size for name in dense)
         self.vocab_size = config.vocab_size
         self.max_positions = config.max_position_embeddings
-        formats = tuple(
-            ExpertFormats(*(Q8_0 if f"{name}.weight" in unquantised else MXFP4 for name in self._matrices(layer, 0)))
-            for layer in range(config.draft_layers.stop if draft else config.num_hidden_layers)
-        )
-        self.conversion = FLOATS_AS_Q8_0 if any(Q8_0 in each for each in formats) else ""
+        layers = range(config.draft_layers.stop if draft else config.num_hidden_layers)
+        first_experts = [self._matrices(layer, 0) for layer in layers]
+        self.conversion = conversion_of(checkpoint, first_experts)
         self.experts = ExpertShape(
-            formats=formats,
+            formats=tuple(formats_of(checkpoint, names) for names in first_experts),
             per_layer=config.n_routed_experts,
             top_k=config.num_experts_per_tok,
             hidden=config.hidden_size,
@@ -65,18 +63,13 @@ class DeepSeekV4:
         )
 
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:
-        return [
-            read_mxfp4(self._checkpoint, f"{name}.weight", f"{name}.scale")
-            if weight_format is MXFP4
-            else read_as_q8_0(self._checkpoint, f"{name}.weight")
-            for name, weight_format in zip(self._matrices(layer, expert), self.experts.formats[layer], strict=True)
-        ]
+        return [read_matrix(self._checkpoint, name) for name in self._matrices(layer, expert)]
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
         return Network(Parts(self._config, weights, kernels, state), numerics.activations, self._draft)
 
     def _matrices(self, layer: int, expert: int) -> list[str]:
-        return [f"{self._config.name_of(layer)}.ffn.experts.{expert}.{matrix}" for matrix in EXPERT_MATRICES]
+        return [f"{self._config.name_of(layer)}.ffn.experts.{expert}.{matrix}.weight" for matrix in EXPERT_MATRICES]
 
 
 def _stored_head(checkpoint: Checkpoint, config: Config) -> DraftKind | None:

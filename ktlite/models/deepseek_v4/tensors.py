@@ -13,16 +13,16 @@ EXPERT_MATRICES = ("w1", "w3", "w2")  # gate, up, down
 Tensors = dict[str, Expected]
 
 
-def expected_tensors(config: Config, unquantised: Container[str] = ()) -> Tensors:
-    """`unquantised` names the tensors that are floats. A layer's first expert decides the formats of the others."""
+def expected_tensors(config: Config, unscaled: Container[str] = ()) -> Tensors:
+    """`unscaled` names the tensors without a `.scale`. A layer's first expert decides the formats of the others."""
     table = (config.vocab_size, config.hidden_size)
     tensors = _floats({"embed.weight": table, "head.weight": table}) | _collapse(config.hidden_size)
     for layer in range(config.num_hidden_layers):
-        tensors |= _under(config.name_of(layer), _layer(config, layer, unquantised))
+        tensors |= _under(config.name_of(layer), _layer(config, layer, unscaled))
     return tensors
 
 
-def draft_tensors(config: Config, kind: DraftKind, unquantised: Container[str] = ()) -> Tensors:
+def draft_tensors(config: Config, kind: DraftKind, unscaled: Container[str] = ()) -> Tensors:
     hidden = config.hidden_size
     rank = config.dspark_markov_rank
     layers = config.draft_layers
@@ -37,7 +37,7 @@ def draft_tensors(config: Config, kind: DraftKind, unquantised: Container[str] =
         last |= _floats({"confidence_head.proj.weight": (1, hidden + rank)})
     tensors = _under(config.name_of(layers[0]), first) | _under(config.name_of(layers[-1]), last)
     for layer in layers:
-        tensors |= _under(config.name_of(layer), _layer(config, layer, unquantised))
+        tensors |= _under(config.name_of(layer), _layer(config, layer, unscaled))
     return tensors
 
 
@@ -47,10 +47,10 @@ def _collapse(hidden: int) -> Tensors:
     )
 
 
-def _layer(config: Config, layer: int, unquantised: Container[str]) -> Tensors:
+def _layer(config: Config, layer: int, unscaled: Container[str]) -> Tensors:
     hidden = config.hidden_size
     tensors = _under("attn", _attention(config, config.compress_ratios[layer]))
-    tensors |= _under("ffn", _experts(config, layer, unquantised))
+    tensors |= _under("ffn", _experts(config, layer, unscaled))
     for part in ("attn", "ffn"):
         shapes = {"fn": (24, 4 * hidden), "base": (24,), "scale": (3,)}
         tensors |= _floats({f"hc_{part}_{name}": shape for name, shape in shapes.items()})
@@ -89,7 +89,7 @@ def _compressor(hidden: int, ratio: int, width: int) -> Tensors:
     )
 
 
-def _experts(config: Config, layer: int, unquantised: Container[str]) -> Tensors:
+def _experts(config: Config, layer: int, unscaled: Container[str]) -> Tensors:
     hidden = config.hidden_size
     inter = config.moe_intermediate_size
     count = config.n_routed_experts
@@ -100,7 +100,7 @@ def _experts(config: Config, layer: int, unquantised: Container[str]) -> Tensors
         tensors["gate.bias"] = Expected((count,))
     for name, shape in zip(EXPERT_MATRICES, matrix_shapes(hidden, inter), strict=True):
         tensors |= _fp8(f"shared_experts.{name}", *shape)
-        if f"{config.name_of(layer)}.ffn.experts.0.{name}.weight" in unquantised:
+        if f"{config.name_of(layer)}.ffn.experts.0.{name}.weight" in unscaled:
             parts = {"weight": Expected(shape)}
         else:
             codes, scales = MXFP4.plane_shapes(*shape)

@@ -91,7 +91,7 @@ DAMAGE = {
     "dangling index": (INDEX, dangle, "blobs/0123", "cp -rL"),
     "dangling config": (CONFIG, dangle, "blobs/0123", "cp -rL"),
     "pipe": (SHARD, make_pipe, "is missing", "Download"),
-    "renamed GGUF": (SHARD, lambda file: file.write_bytes(b"GGUF\3\0\0\0" + bytes(99)), "GGUF", "safetensors release"),
+    "renamed GGUF": (SHARD, lambda file: file.write_bytes(b"GGUF\3\0\0\0" + bytes(99)), "GGUF", "Name that file"),
     "header of no text": (SHARD, lambda file: file.write_bytes(b'\6\0\0\0\0\0\0\0{"\xff":1'), "broken", "Download"),
     "negative offset": (SHARD, header(data_offsets=[-24, 0]), "broken header", "Download"),
     "overlap": (SHARD, header(data_offsets=[8, 32]), "overlaps", "Download"),
@@ -145,13 +145,6 @@ def test_a_base_model_is_refused_for_its_experts(folder):
         edit_tensors(file, as_in_base)
     message = refusal(folder)
     assert all(word in message for word in ("experts.0.w1.weight", "F8_E4M3", "unsupported", "base models"))
-
-
-@pytest.mark.parametrize("keep_config", [False, True])
-def test_gguf(folder, keep_config):
-    remove(folder, "model*", *[CONFIG] * (not keep_config))
-    (file := folder / "v4-Q4_K_M.gguf").write_bytes(b"GGUF")
-    assert f"{file} is a GGUF file" in refusal(folder) == refusal(file)
 
 
 def test_the_folder_that_was_meant_is_suggested(folder):

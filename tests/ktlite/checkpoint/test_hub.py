@@ -17,24 +17,9 @@ from ktlite.config import Config
 from ktlite.engine.headers import describe_without_weights
 from ktlite.errors import CheckpointError
 from ktlite.models import family_of
-from tests.ktlite.checkpoint.stand_in_hub import MODEL, serving_hub
+from tests.ktlite.checkpoint.stand_in_hub import MODEL
 
 SHARD = "model-00002-of-00004.safetensors"
-
-
-@pytest.fixture
-def hub(v4_folder, tmp_path, monkeypatch):
-    with serving_hub(v4_folder) as hub:
-        for name, value in {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        yield hub
 
 
 def contents(folder):
@@ -74,7 +59,6 @@ def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["Q4/model.gguf"], "owner/model/Q4/model.gguf is a GGUF file"),
         (["config.json", "pytorch_model.bin"], "looks like a pickle"),
         (["config.json", "model.safetensors.index.json", SHARD], "lacks its file model-00001"),
         (["README.md"], "has no config.json"),

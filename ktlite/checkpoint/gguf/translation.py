@@ -1,0 +1,63 @@
+"""What a family says about its GGUF files. Its `gguf` module has a `Translation` of that name."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+
+from ktlite.checkpoint.files import damaged
+from ktlite.checkpoint.gguf.metadata import Metadata
+from ktlite.checkpoint.gguf.splits import Splits
+from ktlite.checkpoint.stored import Stored
+
+Size = Annotated[int, Meta(gt=0)]
+ExpertCount = Annotated[int, Meta(gt=0, le=4096)]  # each expert is listed, so a damaged count must not be followed
+
+_IN_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,5})\.(.+)")
+
+
+class GgufTranslation(ABC):
+    """From GGUF's keys, names and order of rows to those of the publisher's release."""
+
+    config: dict[str, Any]  # under transformers' keys
+
+    @abstractmethod
+    def __init__(self, splits: Splits, keys: Metadata, vocab_size: int) -> None:
+        """`keys` are the architecture's. It has to read or fix each of them, or call it harmless."""
+
+    @abstractmethod
+    def official_tensors(self, layer: int | None, name: str, stored: Stored) -> Mapping[str, Stored]:
+        """What one of GGUF's tensors holds, or nothing if it is unknown. `name` lacks the `blk.N.` of a layer."""
+
+    def restore_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Puts the rows of the tensor with this official name back in their official order."""
+        return rows
+
+
+def layer_and_name(name: str) -> tuple[int | None, str]:
+    match = _IN_LAYER.fullmatch(name)
+    return (int(match[1]), match[2]) if match else (None, name)
+
+
+def unstack(name: str, stack: Stored, count: int) -> list[Stored]:
+    """Each expert's matrix."""
+    if len(stack.shape) != 3 or stack.shape[0] != count:
+        raise damaged(stack.file, f"has {name} in the shape {list(stack.shape)}, which is not {count} experts")
+    size = stack.size // count
+    return [stack._replace(shape=stack.shape[1:], offset=stack.offset + at * size, size=size) for at in range(count)]
+
+
+def cut_rows(name: str, matrix: Stored, heights: Sequence[int]) -> list[Stored]:
+    """The matrices that were joined into this one."""
+    if len(matrix.shape) != 2 or matrix.shape[0] != sum(heights):
+        raise damaged(matrix.file, f"has {name} in the shape {list(matrix.shape)}, which is not {sum(heights)} rows")
+    row_bytes = matrix.size // matrix.shape[0]
+    parts = []
+    offset = matrix.offset
+    for height in heights:
+        parts.append(matrix._replace(shape=(height, matrix.shape[1]), offset=offset, size=height * row_bytes))
+        offset += height * row_bytes
+    return parts

@@ -1,0 +1,34 @@
+"""Whether the GPU's kernels can multiply all of a checkpoint's weights. The CPU's can."""
+
+import torch
+
+from cpu_experts.formats import FORMATS
+from gpu_attention.formats.format import gpu_format
+from ktlite.checkpoint import Checkpoint
+from ktlite.checkpoint.stored import is_expert
+from ktlite.config import Config
+from ktlite.errors import ConfigError
+
+
+def why_not_on_gpu(checkpoint: Checkpoint) -> str:
+    """Empty if nothing keeps the model off a GPU."""
+    for name, stored in checkpoint.tensors.items():
+        if stored.dtype in FORMATS and not _multiplies(stored.dtype, is_expert(name, stored)):
+            return (
+                f"The GPU's kernels cannot yet multiply {checkpoint.name_in_file(name)}, which is stored as "
+                f"{stored.dtype}. This model runs only with --device cpu."
+            )
+    return ""
+
+
+def refuse_on_gpu(checkpoint: Checkpoint, config: Config) -> None:
+    if config.device != "cpu" and (reason := why_not_on_gpu(checkpoint)) and torch.cuda.is_available():
+        raise ConfigError(reason)
+
+
+def _multiplies(dtype: str, as_expert: bool) -> bool:
+    try:
+        gpu_format(FORMATS[dtype])
+    except ValueError:
+        return False
+    return as_expert  # only the experts' products take a format
