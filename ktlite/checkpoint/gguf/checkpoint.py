@@ -11,7 +11,8 @@ import tokenizers
 
 from cpu_experts.formats import FORMATS
 from ktlite.checkpoint.checkpoint import FLOATS, Checkpoint, Expected, Template
-from ktlite.checkpoint.files import Stamp
+from ktlite.checkpoint.files import Stamp, damaged
+from ktlite.checkpoint.gguf.scales import has_finite_scales
 from ktlite.checkpoint.gguf.splits import Splits
 from ktlite.checkpoint.gguf.translation import GgufTranslation, Size, layer_and_name
 from ktlite.checkpoint.gguf.vocabulary import Vocabulary
@@ -71,7 +72,11 @@ class GgufCheckpoint(Checkpoint):
         super().verify(as_gguf, skipped)
 
     def read(self, name: str, index: int | None = None) -> np.ndarray:
-        return self._translation.restore_rows(name, super().read(name, index))
+        stored = self.tensors[name]
+        rows = super().read(name, index)
+        if stored.dtype in FORMATS and not has_finite_scales(stored.dtype, rows):
+            raise damaged(stored.file, f"holds NaN or infinity in {self.name_in_file(name)}")
+        return self._translation.restore_rows(name, rows)
 
     def name_in_file(self, name: str) -> str:
         in_file = next((own for own, parts in self._parts.items() if name in parts), None)

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file
+from tokenizers.decoders import ByteLevel
 
 from ktlite import LLM
 from ktlite.config import Config
@@ -44,11 +45,14 @@ def test_golden_logits_with_promotion_and_two_pools(shared_data, name, ending):
         assert harness.engine.status().promotions > 0
 
 
-def test_a_model_without_merges_or_chat_tokens_completes_text(granite_gguf, tmp_path):
-    granite_gguf.write(tmp_path / "m.gguf", per_split=8)
-    with LLM(str(tmp_path), device="cpu", cpu_threads=1, max_model_len=256) as llm:
-        reply = llm.generate("Hello", max_tokens=3, temperature=0)
-    assert reply.text == "ooo"  # with a tied head, the model repeats its last token
+def test_a_model_without_merges_or_chat_tokens_completes_text(tmp_path):
+    folder = write_granite(tmp_path / "official", vocab_size=258)
+    model = granite_as_gguf(folder)
+    model.write(tmp_path / "splits/m.gguf", per_split=8)
+    tokens = model.keys["tokenizer.ggml.tokens"]
+    best = transformers_logits(folder, [tokens.index(letter) for letter in "Hello"])[-1].argmax()
+    with LLM(str(tmp_path / "splits"), device="cpu", precision="reference", cpu_threads=1, max_model_len=256) as llm:
+        assert llm.generate("Hello", max_tokens=1, temperature=0).text == ByteLevel().decode([tokens[best]]) != ""
 
 
 def test_a_gpu_refuses_what_its_kernels_lack_and_a_plan_says_so(granite_gguf, v4_gguf, tmp_path, monkeypatch):

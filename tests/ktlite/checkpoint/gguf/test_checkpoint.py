@@ -115,6 +115,11 @@ def test_a_dead_expert_and_dead_blocks_are_no_hole(file):
     assert load(file)[EXPERT.format(9)] == bytes(dead.size)
 
 
+def test_a_scale_that_is_nan_is_named(file):
+    overwrite(file, open_model(file).tensors[EXPERT.format(4)].offset + 5 * 34, np.float16("nan").tobytes())
+    assert f"holds NaN or infinity in {STACK} ({EXPERT.format(4)})" in refusal(file)
+
+
 @pytest.mark.parametrize("damaged", [0, 2])
 def test_each_split_is_held_against_its_sha256(splits, tmp_path, monkeypatch, damaged):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
