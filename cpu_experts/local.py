@@ -38,11 +38,13 @@ class LocalExperts:
         x = _plain(x, np.float32)
         slots = _plain(slots, np.int32)
         weights = _plain(weights, np.float32)
-        parts = np.empty((len(self._jobs), *x.shape), np.float32)
-        for job, out in zip(self._jobs, parts, strict=True):
+        parts = []
+        for job in self._jobs:
+            out = np.empty_like(x)
             if not _compute(self.crew.signals, job, x, slots, weights, out):
                 raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
-        return parts[0] if len(parts) == 1 else parts.sum(0)
+            parts.append(out)
+        return sum(parts[1:], parts[0])
 
     def _reserve(self, tokens: int, top_k: int) -> None:
         self._tokens = tokens

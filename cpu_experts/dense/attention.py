@@ -47,8 +47,18 @@ def attend(
     scratch = np.empty((crew.size, _TOKENS * members, PAGE_ROWS + width + STEP), np.float32)
     out = np.empty((tokens, groups * members, width), np.float32)
     heads = np.array(heads, np.float32, order="C")
-    paging = (pages.ctypes.data, *pages.strides)
-    _attend(crew.signals, heads, paging, scale, frequencies, tuple(places), queries, scratch, out)
+    _attend(
+        crew.signals,
+        heads,
+        pages.view(np.uint8),
+        pages.itemsize,
+        scale,
+        frequencies,
+        tuple(places),
+        queries,
+        scratch,
+        out,
+    )
     return out
 
 
@@ -171,11 +181,13 @@ _share = together(_work)
 
 @entry
 def _attend(
-    signals: np.ndarray, heads: np.ndarray, paging: tuple, scale: float, frequencies: np.ndarray, places: tuple,
-    queries: np.ndarray, scratch: np.ndarray, out: np.ndarray,
+    signals: np.ndarray, heads: np.ndarray, pages: np.ndarray, itemsize: int, scale: float, frequencies: np.ndarray,
+    places: tuple, queries: np.ndarray, scratch: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
     positions, _, _, lanes, page_table = places
-    base, page_bytes, pitch, itemsize = paging
+    base = np.int64(pages.ctypes.data)
+    page_bytes, pitch, _ = pages.strides
+    paging = base, page_bytes, pitch, itemsize
     groups = len(queries)
     members = out.shape[1] // groups
     for token in range(len(heads)):

@@ -24,6 +24,19 @@ def add_rms_norm(
 
 
 @entry
+def sum_pairs(pair_outputs: np.ndarray, written: np.ndarray, out: np.ndarray) -> None:
+    """Add to `out` [T, D] those rows of `pair_outputs` [T × k, D] that are `written` [T, k]."""
+    tokens, top_k = written.shape
+    for token in range(tokens):
+        total = out[token]
+        for k in range(top_k):
+            if written[token, k]:
+                row = pair_outputs[token * top_k + k]
+                for i in range(len(total)):
+                    total[i] += row[i]
+
+
+@entry
 def route_by_softmax(
     logits: np.ndarray, total: float, slot_of: np.ndarray, experts: np.ndarray, places: np.ndarray, weights: np.ndarray
 ) -> None:

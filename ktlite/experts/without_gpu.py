@@ -33,6 +33,8 @@ from gpu_attention.tokens import PADDING_LANE, Tokens
 log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 128  # beyond these, expanding a matrix for torch's product pays
+_PIECE_PAIRS = 512
+_VIEW = "numpy_view"  # the attribute in which a tensor keeps it
 _BITS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}  # of the types that NumPy lacks
 
 
@@ -47,6 +49,7 @@ def with_cpu_kernels(kernels: Kernels, crew: Crew, tier: Tier, local: LocalByFor
         paged_attention=dense.paged_attention,
         add_rms_norm=_add_rms_norm,
         route=_route,
+        sum_pairs=_sum_pairs,
         mix_experts=partial(_mix_experts, local),
         grouped_experts=partial(_grouped_experts, local),
     )
@@ -74,8 +77,8 @@ class _Dense:
                 "The CPU has no kernel for heads of %d channels, so they are several times slower.", heads.shape[2]
             )
             return paged_attention_twin(heads, pages, scale, frequencies, tokens)
-        places = Places(*(getattr(tokens, name).numpy() for name in Places._fields))
-        out = attend(self._crew, _floats(heads), _stored(pages), float(scale), frequencies.numpy(), places)
+        places = Places(*(_array(getattr(tokens, name)) for name in Places._fields))
+        out = attend(self._crew, _floats(heads), _array(pages), float(scale), _array(frequencies), places)
         return _tensor(out, heads.dtype)
 
     def _product(self, x: np.ndarray, matrix: AnyMatrix, groups: int) -> np.ndarray:
@@ -84,9 +87,10 @@ class _Dense:
         if isinstance(matrix, StackedMatrix) and groups == 1:
             return np.concatenate([self._product(x, part, groups) for part in matrix.parts], 1)
         if isinstance(matrix, Matrix) and len(x) <= _MOST_TOKENS:
-            if matrix.shape[1] % STEP == 0:
-                scales = None if matrix.scales is None else matrix.scales.numpy()
-                return multiply(self._crew, x, _stored(matrix.values), scales, groups)
+            values = _array(matrix.values)
+            if values.shape[1] % STEP == 0:
+                scales = None if matrix.scales is None else _array(matrix.scales)
+                return multiply(self._crew, x, values, scales, groups)
             self._warn_once("The CPU has no kernel for rows of %d, so they are many times slower.", matrix.shape[1])
         return linear_twin(torch.from_numpy(x), matrix, None, groups).numpy()
 
@@ -101,17 +105,17 @@ def _add_rms_norm(
     residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The norm stays float32 whatever `dtype` is: every kernel that reads it would only widen it again."""
-    inputs = residual.numpy(), _floats(update), float(multiplier), weight.numpy(), float(eps)
+    inputs = _array(residual), _floats(update), float(multiplier), _array(weight), float(eps)
     total = np.empty_like(inputs[0])
     normed = np.empty_like(inputs[0])
     tokenwise.add_rms_norm(*inputs, total, normed)
-    return torch.from_numpy(total), torch.from_numpy(normed)
+    return _tensor(total), _tensor(normed)
 
 
 def _route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
     if router.scoring == "softmax" and router.bias is router.by_token is None and PADDING_LANE not in lanes.tolist():
-        outputs = (each.numpy() for each in out)
-        tokenwise.route_by_softmax(logits.numpy(), float(router.total), slot_of.numpy(), *outputs)
+        outputs = (_array(each) for each in out)
+        tokenwise.route_by_softmax(_array(logits), float(router.total), _array(slot_of), *outputs)
     else:
         route_twin(logits, router, ids, lanes, slot_of, out)
 
@@ -119,27 +123,43 @@ def _route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: 
 def _mix_experts(
     local: LocalByFormats, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> None:
-    if len(slots.memory):
-        sums = out.numpy()
-        sums += local[slots.formats].compute(_floats(x), places.numpy(), weights.numpy())
+    if slots.memory.numel():
+        sums = _array(out)
+        sums += local[slots.formats].compute(_floats(x), _array(places), _array(weights))
 
 
 def _grouped_experts(
     local: LocalByFormats, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> None:
-    places = np.repeat(blocks.numpy()[:, :1], blocks.numpy()[:, 2], 0)
-    inputs = x[pairs // weights.shape[1]]
-    shares = weights.view(-1, 1)[pairs]
-    out[pairs] = _tensor(local[slots.formats].compute(_floats(inputs), places, shares.numpy()), out.dtype)
+    """A piece at a time, so that the copies of its inputs and outputs stay in the caches."""
+    places = np.repeat(_array(blocks)[:, :1], _array(blocks)[:, 2], 0)
+    inputs = _floats(x)
+    for first in range(0, len(places), _PIECE_PAIRS):
+        piece = slice(first, first + _PIECE_PAIRS)
+        tokens, choices = np.divmod(_array(pairs)[piece], weights.shape[1])
+        shares = _array(weights)[tokens, choices, None]
+        outputs = local[slots.formats].compute(inputs[tokens], places[piece], shares)
+        _array(out)[_array(pairs)[piece]] = _array(_tensor(outputs, out.dtype))
+
+
+def _sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
+    tokenwise.sum_pairs(_floats(pair_outputs), _array(written), _array(out))
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """The same memory. The tensor keeps this view, since making one costs more than some of the kernels."""
+    array = tensor.__dict__.get(_VIEW)
+    if array is None:
+        stored = tensor.view(_BITS[tensor.dtype]) if tensor.dtype in _BITS else tensor
+        array = tensor.__dict__[_VIEW] = stored.numpy()
+    return array
 
 
 def _floats(tensor: Tensor) -> np.ndarray:
-    return (tensor if tensor.dtype is torch.float32 else tensor.float()).numpy()
+    return _array(tensor if tensor.dtype is torch.float32 else tensor.float())
 
 
-def _stored(tensor: Tensor) -> np.ndarray:
-    return tensor.view(_BITS.get(tensor.dtype, tensor.dtype)).numpy()
-
-
-def _tensor(floats: np.ndarray, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(floats) if dtype is torch.float32 else torch.from_numpy(floats).to(dtype)
+def _tensor(floats: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
+    tensor = torch.from_numpy(floats)
+    tensor.__dict__[_VIEW] = floats
+    return tensor if dtype is torch.float32 else tensor.to(dtype)

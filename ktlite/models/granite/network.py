@@ -65,9 +65,10 @@ class Network:
     def _attend(self, layer: Layer, x: Tensor, batch: Batch) -> Tensor:
         config = self._config
         kernels = self._kernels
-        heads = kernels.linear(x, layer.heads).unflatten(1, (-1, config.head_dim))
+        heads = kernels.linear(x, layer.heads).view(x.shape[0], -1, config.head_dim)
+        parts = [heads] if len(batch.tiles) == 1 else batch.split(heads)
         attended = [
             kernels.paged_attention(part, layer.pages, config.attention_multiplier, self._frequencies, tile.tokens)
-            for part, tile in zip(batch.split(heads), batch.tiles, strict=True)
+            for part, tile in zip(parts, batch.tiles, strict=True)
         ]
         return kernels.linear(batch.join(attended).flatten(1), layer.out, torch.float32)

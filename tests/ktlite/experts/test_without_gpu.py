@@ -117,3 +117,14 @@ def test_route(kernels, top_k, changes, lane):
     kernels.route(*arguments, got)
     TWINS.route(*arguments, want)
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_sum_pairs_leaves_out_rows_that_are_not_written(kernels, dtype):
+    written = torch.randint(0, 2, (7, 3), dtype=torch.int32)
+    rows = normal(21, 40, dtype=dtype)
+    rows[written.flatten() == 0] = torch.nan
+    got, want = torch.ones(2, 7, 40)
+    kernels.sum_pairs(rows, written, got)
+    TWINS.sum_pairs(rows, written, want)
+    assert_near(got, want)
