@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from itertools import groupby
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,6 @@ from ktlite.checkpoint.checkpoint import FLOATS
 from ktlite.checkpoint.files import damaged
 from ktlite.errors import CheckpointError
 
-_CHECKED_ROWS = 64  # that are expanded at a time
 _DTYPES = {
     "F32": torch.float32,
     "BF16": torch.bfloat16,
@@ -87,12 +85,9 @@ class WeightReader:
 
     def _read_blocks(self, name: str) -> Quantized:
         stored = self._checkpoint.tensors[name]
-        rows = self._checkpoint.read(name)
-        matrix = FORMATS[stored.dtype].from_gguf(rows.reshape(-1, rows.shape[-1]))
-        if not _has_finite_scales(matrix):
-            raise not_finite(self._checkpoint, name)
+        rows = self._checkpoint.read(name)  # which refuses a scale that is not finite
         self._advance(stored.size)
-        return matrix
+        return FORMATS[stored.dtype].from_gguf(rows.reshape(-1, rows.shape[-1]))
 
 
 def not_finite(checkpoint: Checkpoint, name: str) -> CheckpointError:
@@ -109,12 +104,3 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.dtype == torch.uint8:  # E8M0 scales, in which 0xFF is NaN
         return int(tensor.max()) < 0xFF
     return all(bool(extreme.isfinite()) for extreme in tensor.aminmax())
-
-
-def _has_finite_scales(matrix: Quantized) -> bool:
-    for first in range(0, len(matrix.planes[0]), _CHECKED_ROWS):
-        with np.errstate(all="ignore"):
-            values = matrix.format.decode(*(plane[first : first + _CHECKED_ROWS] for plane in matrix.planes))
-        if not np.isfinite(values).all():
-            return False
-    return True

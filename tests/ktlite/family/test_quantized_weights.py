@@ -16,7 +16,7 @@ from gpu_attention.dense.linear import swiglu
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint.stored import Stored
 from ktlite.engine.runner.kernel_checker import KernelChecker
-from ktlite.errors import CheckpointError, KtliteError
+from ktlite.errors import KtliteError
 from ktlite.experts.without_gpu import with_cpu_kernels
 from ktlite.family.weights import WeightReader
 from tests.cpu_experts.dense.blocks import random_rows, weights_of
@@ -93,15 +93,6 @@ def test_products_are_exact_in_the_portable_tier(types, tokens):
         assert relative_difference(grouped, torch.cat([x[0] @ first.T, x[1] @ second.T], 1)) < 2e-6
         gated = kernels.gated_linear(x[0], file.matrix(), 1.5)
         assert relative_difference(gated, swiglu(x[0] @ first.T, x[0] @ second.T, 1.5)) < 2e-6
-
-
-@pytest.mark.parametrize("read", [WeightReader.matrix, lambda reader, name: reader.floats(f"{name}.weight")])
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_scale_that_is_not_finite_is_refused_by_name(name, read):
-    file = Matrices(name)
-    file.rows["0.weight"][-1, -FORMATS[name].matrix_bytes(1, FORMATS[name].block) :] = 0xFF
-    with pytest.raises(CheckpointError, match=r"model\.gguf holds NaN or infinity in 0\.weight"):
-        read(file.reader, "0")
 
 
 def test_the_gpu_says_that_it_has_no_kernel():
