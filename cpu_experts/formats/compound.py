@@ -34,12 +34,17 @@ class Block(ABC):
     def where(self, condition: Index, if_true: Words, if_false: Words) -> Words:
         """The condition depends only on the sub-block's number."""
 
+    @abstractmethod
+    def move(self, words: Words, source: Index, target: int) -> Words:
+        """Shifted either way, so that bit `source` of each byte comes to bit `target`."""
+
     def word(self, plane: int, index: Index) -> Words:
         return self.bits(plane, 32 * index, 32)
 
-    def packed_codes(self, plane: int, run: Index, first: Index, count: int) -> list[Words]:
-        """From each of a run of 32 bytes, `count` bits from bit `first` on."""
-        return [self.word(plane, 8 * run + i) >> first & EACH_BYTE * (2**count - 1) for i in WORDS]
+    def packed_codes(self, plane: int, run: Index, first: Index, count: int, to: int = 0) -> list[Words]:
+        """From each of a run of 32 bytes, `count` bits from bit `first` on, moved to bit `to`."""
+        mask = EACH_BYTE * (2**count - 1) << to
+        return [self.move(self.word(plane, 8 * run + i), first, to) & mask for i in WORDS]
 
 
 class CompoundFormat(WeightFormat):
@@ -115,3 +120,6 @@ class _ArrayBlock(Block):
 
     def where(self, condition: Index, if_true: Words, if_false: Words) -> Words:
         return np.where(condition, if_true, if_false)
+
+    def move(self, words: Words, source: Index, target: int) -> Words:
+        return words >> source << target

@@ -10,7 +10,7 @@ from cpu_experts.formats.format import Bfloat16Shortcut, ReadCodes, ReadField
 
 DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]  # twice each code's value
 
-_CACHED_BLOCKS = 1 << 13  # that are rearranged at a time, so that the steps between stay in the L2 cache
+_CACHED_BLOCKS = 1 << 15  # that are rearranged at a time, so that what the steps pass on stays in the cache
 
 
 class Mxfp4(Bfloat16Shortcut):

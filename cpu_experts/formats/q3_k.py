@@ -14,8 +14,8 @@ class Q3K(CompoundFormat):
 
     def codes(self, block: Block, sub_block: Index) -> list[Words]:
         low = block.packed_codes(0, sub_block // 4, sub_block % 4 * 2, 2)
-        high = block.packed_codes(1, 0, sub_block, 1)
-        return [a | b << 2 for a, b in zip(low, high, strict=True)]
+        high = block.packed_codes(1, 0, sub_block, 1, to=2)
+        return [a | b for a, b in zip(low, high, strict=True)]
 
     def scale(self, block: Block, span: Index) -> Words:
         low = block.bits(2, span % 8 * 8 + span // 8 * 4, 4)

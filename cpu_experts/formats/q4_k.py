@@ -38,8 +38,8 @@ class Q5K(Q4K):
     values = range(32)
 
     def codes(self, block: Block, sub_block: Index) -> list[Words]:
-        high = block.packed_codes(1, 0, sub_block, 1)
-        return [a | b << 4 for a, b in zip(super().codes(block, sub_block), high, strict=True)]
+        high = block.packed_codes(1, 0, sub_block, 1, to=4)
+        return [a | b for a, b in zip(super().codes(block, sub_block), high, strict=True)]
 
 
 Q4_K = Q4K()

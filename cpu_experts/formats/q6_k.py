@@ -15,8 +15,8 @@ class Q6K(CompoundFormat):
     def codes(self, block: Block, sub_block: Index) -> list[Words]:
         half, quarter = divmod(sub_block, 4)
         low = block.packed_codes(0, 2 * half + quarter % 2, quarter // 2 * 4, 4)
-        high = block.packed_codes(1, half, 2 * quarter, 2)
-        return [a | b << 4 for a, b in zip(low, high, strict=True)]
+        high = block.packed_codes(1, half, 2 * quarter, 2, to=4)
+        return [a | b for a, b in zip(low, high, strict=True)]
 
     def scale(self, block: Block, span: Index) -> Words:
         return signed(block.bits(2, 8 * span, 8), 8)

@@ -32,11 +32,9 @@ class Packing(NamedTuple):
     offset: int  # that the tier adds to each of the format's integers. The bias takes it away again
 
     @property
-    def sum_type(self) -> ir.Type | None:
-        """Of the sums that stand in place of the bias, if they do."""
-        if self.format.scale_span < SUB_BLOCK:
-            return I16
-        return I32 if self.format.has_minimums else None
+    def has_sums(self) -> bool:
+        """In place of the bias."""
+        return self.format.has_minimums or self.format.scale_span < SUB_BLOCK
 
 
 def block_bytes(tier: Tier) -> int:
@@ -82,14 +80,15 @@ def _pack_block(e: Emitter, packing: Packing, values: Value, packed: Value) -> N
     inverse = e.fdiv(F32(127), e.intrinsic("maxnum.f32", F32, top, F32(1e-36)))
     rounded = e.view(e.multiply_add(values, e.splat(inverse, SUB_BLOCK), like(values, _ROUNDER)), I32)
     codes = e.trunc(rounded, ir.VectorType(I8, SUB_BLOCK))
-    if packing.sum_type is None:
+    if not packing.has_sums:
         total = _sum_bytes(e, codes, I32)
         e.write(e.at(packed, BIAS), e.mul(total, I32(-packing.offset)))
     else:
         span = packing.format.scale_span
+        kind = I32 if span == SUB_BLOCK else I16
         for i in range(SUB_BLOCK // span):
             part = e.pick(codes, codes, packing.format.order[i * span : (i + 1) * span])
-            e.write(e.at(packed, BIAS + 2 * i), _sum_bytes(e, part, packing.sum_type))
+            e.write(e.at(packed, BIAS + 2 * i), _sum_bytes(e, part, kind))
     e.write(e.at(packed, VALUES), e.pick(codes, codes, packing.format.order))
 
 

@@ -94,17 +94,17 @@ class ByteArithmetic(Arithmetic):
         words = packing.format.scale_span // 4
 
         def dot(packed: Value) -> Value:
-            if packing.sum_type is None:
+            if not packing.has_sums:
                 return e.fmul(self.dot(e, weights, packed), scales[0])
             values = [e.view(self._read_word(e, packed, VALUES + byte), I8) for byte in range(0, SUB_BLOCK, 4)]
             pairs = list(zip(weights, values, strict=True))
+            sums = self._read_word(e, packed, BIAS)
             terms = []
             for i, scale in enumerate(scales):
-                total = e.sext(e.read(e.at(packed, BIAS + 2 * i), packing.sum_type), I32)
-                bias = e.splat(e.mul(total, I32(-packing.offset)), self.lanes)
+                bias = _times_short(e, sums, i, -packing.offset)
                 terms.append((self._accumulate(e, bias, pairs[i * words : (i + 1) * words]), scale))
                 if minimums:
-                    terms.append((e.splat(total, self.lanes), e.fneg(minimums[i])))
+                    terms.append((sums if len(scales) == 1 else _times_short(e, sums, i, 1), e.fneg(minimums[i])))
             return _weighted_sum(e, terms)
 
         return dot
@@ -206,6 +206,15 @@ def signed_byte(e: Emitter, words: Value, byte: int) -> Value:
     """One byte of each int32 lane, as float32."""
     integers = e.ashr(e.shl(words, like(words, 24 - 8 * byte)), like(words, 24))
     return e.sitofp(integers, ir.VectorType(F32, words.type.count))
+
+
+def _times_short(e: Emitter, words: Value, short: int, factor: int) -> Value:
+    """The first or second int16 of each int32 lane, times a constant."""
+    if factor == 0:
+        return like(words, 0)
+    name = "x86.avx2.pmadd.wd" if words.type.count == 8 else "x86.avx512.pmaddw.d.512"
+    factors = like(words, factor % 2**16 << 16 * short)
+    return e.intrinsic(name, words.type, e.view(words, I16), e.view(factors, I16))
 
 
 def _weighted_sum(e: Emitter, terms: list[tuple[Value, Value]]) -> Value:

@@ -91,6 +91,9 @@ class VectorBlock(Block):
     def where(self, condition: bool, if_true: _Words, if_false: _Words) -> _Words:
         return if_true if condition else if_false
 
+    def move(self, words: _Words, source: int, target: int) -> _Words:
+        return words >> source - target if source > target else words << target - source
+
     def _times(self, floats: Value, integers: _Words) -> Value:
         return self._e.fmul(floats, self._e.sitofp(integers.vector, floats.type))
 

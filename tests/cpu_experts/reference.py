@@ -1,5 +1,7 @@
 """Random experts, and what they compute in float64, with weights as the gguf library reads them."""
 
+from functools import cache
+
 import gguf
 import numpy as np
 
@@ -37,6 +39,15 @@ def gguf_values(weight_format, blocks):
 
 def dequantize(matrix):
     return gguf_values(matrix.format, gguf_blocks(matrix)).astype(np.float64)
+
+
+@cache
+def real_blocks(shared_data):
+    """For each format in a tiny model that llama.cpp quantised: one tensor's blocks, uint8 [n, bytes]."""
+    paths = sorted((shared_data / "gguf").glob("tiny-v4-*.gguf"))
+    assert paths
+    tensors = {each.tensor_type.name: each.data for path in paths for each in gguf.GGUFReader(path).tensors}
+    return {name: data.reshape(-1, sum(FORMATS[name].planes)) for name, data in tensors.items() if name in FORMATS}
 
 
 def set_float16(weight_format, blocks, values, minimum=False):

@@ -10,6 +10,7 @@ from tests.cpu_experts.kernels.emulation import every_tier
 from tests.cpu_experts.reference import (
     ALL_MXFP4,
     ALL_Q8_0,
+    IQ2_XXS,
     MIXED,
     MXFP4,
     OTHERWISE_MIXED,
@@ -46,6 +47,7 @@ def experts(bank, tier):
         ExpertLayout(32, (32,), 1.5, OTHERWISE_MIXED),
         ExpertLayout(1024, (512,), np.inf, ALL_Q8_0),
         ExpertLayout(4096, (256,), 10.0, ExpertFormats(MXFP4, MXFP4, Q2_K)),
+        ExpertLayout(256, (256, 256), 10.0, ExpertFormats(IQ2_XXS, IQ2_XXS, Q2_K)),
         ExpertLayout(544, (1120,), 10.0, ALL_MXFP4),
     ],
     ids=str,

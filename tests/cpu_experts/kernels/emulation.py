@@ -51,6 +51,7 @@ class Emulator(amx.TileEmitter):
             "x86.avx512.pshuf.b.512": Emulator.shuffle_bytes,
             "x86.avx512.permvar.hi.512": Emulator.permute_shorts,
             "x86.avx512.mask.gather.dpi.512": Emulator.gather_words,
+            "x86.avx512.pmaddw.d.512": Emulator.add_short_products,
         }
         if name not in emulated:
             return super().intrinsic(name, result, *args)
@@ -64,6 +65,10 @@ class Emulator(amx.TileEmitter):
         wide = ir.VectorType(I32, 64)
         products = self.mul(self.zext(self.view(unsigned, I8), wide), self.sext(self.view(signed, I8), wide))
         return reduce(self.add, (self.pick(products, products, range(byte, 64, 4)) for byte in range(4)), total)
+
+    def add_short_products(self, *sides):
+        products = self.mul(*(self.sext(side, ir.VectorType(I32, 32)) for side in sides))
+        return self.add(*(self.pick(products, products, range(short, 32, 2)) for short in range(2)))
 
     def shuffle_bytes(self, tables, indexes):
         halves = ([self.pick(v, v, range(first, first + 32)) for v in (tables, indexes)] for first in (0, 32))

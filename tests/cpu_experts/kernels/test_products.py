@@ -5,15 +5,43 @@ import ctypes
 import numpy as np
 import pytest
 
-from cpu_experts.formats import MXFP4, Q8_0
+from cpu_experts.compiling.simd import I8, like
+from cpu_experts.formats import FORMATS, MXFP4, Q8_0, Quantized
+from cpu_experts.formats.format import SimpleFormat
 from cpu_experts.kernels import activations, amx
 from cpu_experts.kernels.matrix import Matrix
 from cpu_experts.kernels.routines import build_expand, compile_routines
 from cpu_experts.tiers import Tier
 from tests.cpu_experts.kernels.emulation import every_tier
-from tests.cpu_experts.reference import Q2_K, dequantize, random_matrix
+from tests.cpu_experts.reference import dequantize, gguf_blocks, gguf_values, random_matrix, real_blocks, set_float16
 
 ROWS = 32
+COLUMNS = 512  # wherever it can be, so that a format is compiled once for each tier
+OTHER_FORMATS = [each for each in FORMATS.values() if each not in (MXFP4, Q8_0)]
+EACH_OTHER_FORMAT = pytest.mark.parametrize("weight_format", OTHER_FORMATS, ids=str)
+
+
+class LongBlocks(SimpleFormat):
+    """256 nibbles, a byte that scales each 32, and a float16. No kernel has heard of it."""
+
+    name = "long blocks"
+    block = 256
+    planes = (128, 8, 2)
+    integers = range(-8, 8)
+
+    def decode(self, codes, factors, scales):
+        nibbles = np.stack([codes.reshape(-1, 16) & 15, codes.reshape(-1, 16) >> 4], 1).reshape(-1, 8, 32)
+        scales = factors.reshape(-1, 8) * scales.view(np.float16).reshape(-1, 1).astype(np.float32)
+        return ((nibbles - np.float32(8)) * scales[..., None]).reshape(len(codes), -1)
+
+    def unpack(self, e, read, sub_block, offset):
+        codes = read(0, 16 * sub_block)
+        halves = (e.view(half, I8) for half in (codes, e.lshr(codes, like(codes, 4))))
+        return [e.add(e.and_(half, like(half, 15)), like(half, offset - 8)) for half in halves]
+
+    def scale(self, e, read, sub_block):
+        scales = e.widen_float16(read(2, 0, 2))
+        return e.fmul(scales, e.sitofp(read(1, sub_block, 1), scales.type))
 
 
 @pytest.fixture(params=list(Tier))
@@ -47,9 +75,15 @@ def multiply(tier, weights, x):
     return out
 
 
-def assert_as_gguf(tier, weights, x):
+def whole_tokens(rng, columns):
+    x = rng.integers(-127, 128, (20, columns)).astype(np.float32)
+    x[:, 3::32] = 127
+    return x * 2 ** rng.integers(0, 3, (20, columns // 32)).repeat(32, 1).astype(np.float32)
+
+
+def assert_as_gguf(tier, weights, x, values=None):
     """Each token alone, and all together."""
-    values = dequantize(weights)
+    values = dequantize(weights) if values is None else values
     got = multiply(tier, weights, x)
     bound = (2**-8 if tier is Tier.AMX else 1e-6) * (abs(x) @ abs(values).T)  # tiles round weights to BF16
     assert (abs(got - x @ values.T) <= bound).all()
@@ -57,14 +91,15 @@ def assert_as_gguf(tier, weights, x):
 
 
 @pytest.mark.parametrize(
-    ("weight_format", "columns"), [(MXFP4, 640), (MXFP4, 96), (Q8_0, 640), (Q8_0, 96), (Q2_K, 1024)], ids=str
+    ("weight_format", "columns"),
+    [(MXFP4, 640), (MXFP4, 96), (Q8_0, 640), (Q8_0, 96), (FORMATS["Q5_0"], 96)]
+    + [(each, COLUMNS) for each in OTHER_FORMATS],
+    ids=str,
 )
 def test_random_weights(tier, weight_format, columns):
     rng = np.random.default_rng(0)
     weights = random_matrix(rng, weight_format, ROWS, columns)
-    x = rng.integers(-127, 128, (20, columns)).astype(np.float32)
-    x[:, 3::32] = 127
-    assert_as_gguf(tier, weights, x * 2 ** rng.integers(0, 3, (20, columns // 32)).repeat(32, 1).astype(np.float32))
+    assert_as_gguf(tier, weights, whole_tokens(rng, columns))
     assert_as_gguf(tier, weights, 127 * np.eye(columns, dtype=np.float32)[np.arange(32) * 33 % columns])
 
 
@@ -73,6 +108,59 @@ def test_the_largest_sums_do_not_saturate(tier, weight_format, codes):
     weights = random_matrix(np.random.default_rng(0), weight_format, ROWS, 640)
     weights.planes[0][::2], weights.planes[0][1::2] = codes
     assert_as_gguf(tier, weights, np.array([[127], [-127]], np.float32).repeat(640, 1))
+
+
+@EACH_OTHER_FORMAT
+def test_extreme_codes_do_not_saturate(tier, weight_format):
+    rows = np.repeat(np.array([0x00, 0x0F, 0x7F, 0xFF], np.uint8), weight_format.matrix_bytes(ROWS // 4, COLUMNS))
+    blocks = rows.reshape(-1, sum(weight_format.planes))
+    set_float16(weight_format, blocks, 1)
+    if weight_format.has_minimums:
+        set_float16(weight_format, blocks, 2, minimum=True)
+    x = np.array([[127], [-127]], np.float32).repeat(COLUMNS, 1)
+    assert_as_gguf(tier, weight_format.from_gguf(rows.reshape(ROWS, -1)), x)
+
+
+def test_real_weights(shared_data, tier):
+    for name, blocks in real_blocks(shared_data).items():
+        if FORMATS[name] in OTHER_FORMATS:
+            rows = np.resize(blocks, (ROWS, FORMATS[name].matrix_bytes(1, COLUMNS)))
+            x = whole_tokens(np.random.default_rng(0), COLUMNS)
+            assert_as_gguf(tier, FORMATS[name].from_gguf(rows), x, gguf_values(FORMATS[name], rows).astype(np.float64))
+
+
+def test_a_simple_format_may_have_long_blocks(tier):
+    rng = np.random.default_rng(0)
+    codes, factors = (rng.integers(0, 256, (ROWS, 4 * size), np.uint8) for size in (128, 8))
+    scales = rng.uniform(-1, 1, (ROWS, 4)).astype(np.float16).view(np.uint8)
+    weights = Quantized(LongBlocks(), (codes, factors, scales))
+    assert_as_gguf(tier, weights, whole_tokens(rng, 1024), weights.decode().astype(np.float64))
+
+
+@EACH_OTHER_FORMAT
+def test_a_float16_that_is_not_finite_spoils_its_own_row_only(tier, weight_format):
+    """Even where it meets only zeros."""
+    rng = np.random.default_rng(0)
+    rows = gguf_blocks(random_matrix(rng, weight_format, ROWS, COLUMNS))
+    x = whole_tokens(rng, COLUMNS)[:2]
+    x[1] = 0
+    want = multiply(tier, weight_format.from_gguf(rows), x)
+    spoilt = rows[:, -sum(weight_format.planes) :].copy()
+    set_float16(weight_format, spoilt[:3], [np.nan, np.inf, -np.inf])
+    set_float16(weight_format, spoilt[3:6], [np.nan, np.inf, -np.inf], minimum=weight_format.has_minimums)
+    rows[:, -sum(weight_format.planes) :] = spoilt
+    want[:, :6] = np.nan
+    np.testing.assert_array_equal(multiply(tier, weight_format.from_gguf(rows), x), want)
+    np.testing.assert_array_equal(multiply(tier, weight_format.from_gguf(rows), x[1:]), want[1:])
+
+
+@EACH_OTHER_FORMAT
+def test_avx2_and_avx512_give_the_same_bits(weight_format):
+    rng = np.random.default_rng(0)
+    weights = random_matrix(rng, weight_format, ROWS, COLUMNS)
+    x = rng.standard_normal((3, COLUMNS), np.float32)
+    with every_tier():
+        np.testing.assert_array_equal(multiply(Tier.AVX2, weights, x), multiply(Tier.AVX512, weights, x))
 
 
 def test_every_float16_scale(tier):
