@@ -10,8 +10,6 @@ def test_kernels_that_differ_from_a_decoder_fail_by_name(monkeypatch, factor):
     assert doctor._cpu_kernels()[0] == "ok"
     compute = doctor.LocalExperts.compute
     monkeypatch.setattr(doctor.LocalExperts, "compute", lambda *arguments: compute(*arguments) * factor)
-        type(Q8_0), "decode", lambda self, *planes: decode(self, *planes) * (factor if len(planes[0]) == 256 else 1)
-    )
     verdict, text = doctor._cpu_kernels()
     assert verdict == "FAILED"
     assert "Q8_0" in text

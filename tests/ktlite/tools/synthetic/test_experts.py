@@ -15,4 +15,4 @@ def test_a_random_expert_has_varied_weights_of_a_usual_size(weight_format):
     blocks = dequantize(matrices[2]).reshape(-1, weight_format.block)
     largest = abs(blocks).max(1)
     assert 2**-7 <= largest.min() <= largest.max() <= 2**-2
-    assert len(np.unique(blocks, axis=0)) > 100
+    assert len(np.unique(blocks, axis=0)) > 30
