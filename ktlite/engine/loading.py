@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ from ktlite.experts.hybrid import HybridExperts
 from ktlite.experts.placement import Placement, Quota
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
-from ktlite.experts.without_gpu import with_cpu_kernels
+from ktlite.experts.without_gpu import CpuSlots, with_cpu_kernels
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import State
 from ktlite.family.transfer import Uploader
@@ -63,6 +64,8 @@ def open_experts(
         if device.type == "cuda":
             host.pin(plan.host.cache_ram)
         with closing(Slots(host, placement, plan.device.staging_slots, device)) as slots:
+            if device.type == "cpu":
+                slots.classes = [replace(own, weights=CpuSlots(**vars(own.weights))) for own in slots.classes]
             for experts, own in zip(placement.fixed_experts, slots.classes, strict=True):
                 host.load_into_slots(experts, architecture.read_expert, threads, own.weights.memory)
             yield host, slots
