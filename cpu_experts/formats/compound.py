@@ -113,7 +113,7 @@ class _ArrayBlock(Block):
         return words >> first % 32 & 2**count - 1
 
     def word(self, plane: int, index: Index) -> Words:
-        return self._planes[plane].take(np.atleast_1d(index), 1)
+        return self._planes[plane].take(np.atleast_1d(index), 1)  # `bits` in fewer steps
 
     def gather(self, table: np.ndarray, indexes: Words) -> Words:
         return table.take(indexes)

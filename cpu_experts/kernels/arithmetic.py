@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 from cpu_experts.compiling.simd import F32, I8, I16, I32, Emitter, Value, X86Emitter, like
-from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
+from cpu_experts.formats.format import SUB_BLOCK, SimpleFormat, WeightFormat
 from cpu_experts.kernels.activations import BIAS, VALUES, Packing
 from cpu_experts.kernels.matrix import BY_ONES, BY_TWOS, interleave, read_fours
 from cpu_experts.tiers import Tier
@@ -198,7 +198,8 @@ def choose_arithmetic(tier: Tier, weight_format: WeightFormat) -> Arithmetic:
     if tier is not Tier.AVX2:
         return Avx512()
     largest_pair = 2 * 127 * (len(weight_format.integers) - 1)  # of products, with the integers made unsigned
-    runs = [run for run in (8, 4, 2, 1) if run * largest_pair < 2**15]
+    usable = (8, 4) if isinstance(weight_format, SimpleFormat) else (8, 4, 2, 1)
+    runs = [run for run in usable if run * largest_pair < 2**15]
     return NarrowAvx2(runs[0]) if runs else WideAvx2()
 
 

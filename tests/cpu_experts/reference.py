@@ -57,7 +57,8 @@ def set_float16(weight_format, blocks, values, minimum=False):
     if weight_format.name == "IQ1_M":
         shorts[:, -4:] = shorts[:, -4:] & 0x0FFF | bits >> np.arange(0, 16, 4, dtype=np.uint16) << 12
     else:
-        shorts[:, {"Q2_K": 40, "Q3_K": 54, "Q6_K": 104}.get(weight_format.name, 0) + minimum] = bits[:, 0]
+        scale = {"Q2_K": 40, "Q3_K": 54, "Q6_K": 104}.get(weight_format.name, 0)
+        shorts[:, scale + 1 if minimum else scale] = bits[:, 0]
 
 
 def random_blocks(rng, weight_format, count, size):
