@@ -162,7 +162,7 @@ _V4_RENAMES = {
 
 
 def v4_as_gguf(folder):
-    """In the mainline dialect, and exact: the experts stay MXFP4, and FP8 becomes BF16."""
+    """In the mainline dialect, and exact: the experts stay MXFP4, and FP8 becomes BF16. A draft head is `mtp.N.*`."""
     config = json.loads((folder / "config.json").read_text())
     keys = {f"deepseek4.{key}": (config | config["rope_scaling"])[name] for key, name in _V4_KEYS.items()}
     limits = [config["swiglu_limit"]] * config["num_hidden_layers"]

@@ -65,6 +65,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cache_dir_size: Annotated[Gigabytes, _help("The most that --cache-dir may hold.")] = 32
 
     speculate: Annotated[Literal["auto", "off", "dspark", "mtp", "lookup"], _help("Where drafts come from.")] = "auto"
+    draft: Annotated[str | None, _PATH, _help("GGUF file with an MTP or DSpark head for a GGUF model.")] = None
     placement: Annotated[Literal["dynamic", "static"], _help("Whether hot experts follow the routing.")] = "dynamic"
     profile: Annotated[
         str | None, _PATH, _help("File that keeps routing and timing, for reports and the next start.")

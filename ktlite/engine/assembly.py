@@ -39,7 +39,7 @@ def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
 def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | None = None) -> Iterator[Engine]:
     """`path` is the checkpoint's, and `sockets` is a private folder. `numerics` overrides the precision's."""
     numerics = numerics or PRECISIONS[config.precision]
-    checkpoint = open_model(path)
+    checkpoint = open_model(path, draft=config.draft)
     architecture = describe_model(checkpoint, config)
     refuse_on_gpu(checkpoint, config)
     device = choose_device(config.device)

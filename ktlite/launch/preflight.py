@@ -21,7 +21,7 @@ def obtain_model(config: Config) -> Path:
         raise ConfigError(f"The cache folder {cache} is a file. Name a folder, or a path that does not exist yet.")
     path = locate(config.model, family_of, before_weights=partial(_rehearse, config))
     # A broken file need not wait for torch to be imported.
-    checkpoint = open_model(path)
+    checkpoint = open_model(path, draft=config.draft)
     check_config(checkpoint)
     _ = checkpoint.tensors
     return path

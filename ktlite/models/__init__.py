@@ -20,9 +20,9 @@ FOLDERS = {"deepseek_v4": "deepseek_v4", "granitemoe": "granite"}  # by the conf
 GGUF_FOLDERS = {"deepseek4": "deepseek_v4", "granitemoe": "granite"}  # by general.architecture
 
 
-def open_model(path: Path, release: str = "auto") -> Checkpoint:
-    """The checkpoint that `locate` found. A `release` other than "auto" overrides what its files suggest."""
-    checkpoint = open_checkpoint(path, _find_translation)
+def open_model(path: Path, release: str = "auto", draft: str | None = None) -> Checkpoint:
+    """The checkpoint that `locate` found. `release` and `draft` are the settings of those names."""
+    checkpoint = open_checkpoint(path, _find_translation, Path(draft).expanduser() if draft else None)
     if release != "auto":
         checkpoint.config[RELEASE_KEY] = release
     return checkpoint

@@ -15,6 +15,7 @@ def has_finite_scales(dtype: str, rows: np.ndarray) -> bool:
     if dtype == "MXFP4":
         return bool(blocks[:, 0].max() < _NAN_E8M0)
     words = blocks.view(np.uint16)
+    scales: list[np.ndarray]
     if dtype == "IQ1_M":  # the top nibbles of its last four words make up the scale, whose exponent is in two of them
         scales = [words[:, -1] & 0xF000 | (words[:, -2] & 0xF000) >> 4]
     else:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ktlite.checkpoint.files import damaged
 from ktlite.checkpoint.gguf.metadata import Metadata
 from ktlite.checkpoint.gguf.splits import Splits
 from ktlite.checkpoint.stored import Stored
+from ktlite.errors import CheckpointError, ConfigError
 
 Size = Annotated[int, Meta(gt=0)]
 ExpertCount = Annotated[int, Meta(gt=0, le=4096)]  # each expert is listed, so a damaged count must not be followed
@@ -32,14 +33,25 @@ class GgufTranslation(ABC):
     def official_tensors(self, layer: int | None, name: str, stored: Stored) -> Mapping[str, Stored]:
         """What one of GGUF's tensors holds, or nothing if it is unknown. `name` lacks the `blk.N.` of a layer."""
 
-    def restore_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Puts the rows of the tensor with this official name back in their official order."""
-        return rows
+    def read(self, name: str, read_stored: Callable[[str], np.ndarray]) -> np.ndarray:
+        """The tensor with this official name, with its rows in their official order."""
+        return read_stored(name)
+
+    def add_draft(self, draft: Splits) -> dict[str, Mapping[str, Stored]]:
+        """Extends the config by a draft head. Returns what each of its tensors holds, by GGUF's name."""
+        raise ConfigError(f"This model cannot use a draft head such as {draft.first}. Leave --draft out.")
 
 
 def layer_and_name(name: str) -> tuple[int | None, str]:
     match = _IN_LAYER.fullmatch(name)
     return (int(match[1]), match[2]) if match else (None, name)
+
+
+def unknown_tensor(name: str, stored: Stored) -> CheckpointError:
+    return CheckpointError(
+        f"{stored.file} holds {name}, for which the model has no use, so its dialect is unknown. "
+        "Use a file that llama.cpp's own converter made of the publisher's release."
+    )
 
 
 def unstack(name: str, stack: Stored, count: int) -> list[Stored]:

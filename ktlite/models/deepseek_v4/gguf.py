@@ -1,15 +1,19 @@
 """DeepSeek-V4 in GGUF files, as mainline llama.cpp and antirez's fork write them. The two differ only in a few keys."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
+
+import numpy as np
 
 from ktlite.checkpoint.checkpoint import RELEASE_KEY
 from ktlite.checkpoint.gguf.metadata import Metadata
 from ktlite.checkpoint.gguf.splits import Splits
-from ktlite.checkpoint.gguf.translation import ExpertCount, GgufTranslation, Size, unstack
+from ktlite.checkpoint.gguf.translation import ExpertCount, GgufTranslation, Size
 from ktlite.checkpoint.stored import Stored
 from ktlite.errors import CheckpointError
+from ktlite.models.deepseek_v4.gguf_draft import DraftFile
+from ktlite.models.deepseek_v4.gguf_names import OUTSIDE_LAYERS, layer_tensors
 
 # GGUF's key, and the config's with its type.
 _KEYS: dict[str, tuple[str, Any]] = {
@@ -51,38 +55,6 @@ _FIXED = {
     "expert_gating_func": 4,  # sqrtsoftplus
 }
 
-_OUTSIDE_LAYERS = {
-    "token_embd.weight": "embed.weight",
-    "output.weight": "head.weight",
-    "output_norm.weight": "norm.weight",
-    **{f"output_hc_{part}.weight": f"hc_head_{part}" for part in ("fn", "base", "scale")},
-}
-_COMPRESSOR = {"kv": "wkv.weight", "gate": "wgate.weight", "ape": "ape", "norm": "norm.weight"}
-_IN_LAYERS = {
-    **{f"hc_{of}_{part}.weight": f"hc_{of}_{part}" for of in ("attn", "ffn") for part in ("fn", "base", "scale")},
-    "attn_norm.weight": "attn_norm.weight",
-    "attn_q_a.weight": "attn.wq_a.weight",
-    "attn_q_b.weight": "attn.wq_b.weight",
-    "attn_kv.weight": "attn.wkv.weight",
-    "attn_output_a.weight": "attn.wo_a.weight",
-    "attn_output_b.weight": "attn.wo_b.weight",
-    "attn_q_a_norm.weight": "attn.q_norm.weight",
-    "attn_kv_a_norm.weight": "attn.kv_norm.weight",
-    "attn_sinks.weight": "attn.attn_sink",
-    **{f"attn_compressor_{part}.weight": f"attn.compressor.{name}" for part, name in _COMPRESSOR.items()},
-    **{f"indexer_compressor_{part}.weight": f"attn.indexer.compressor.{name}" for part, name in _COMPRESSOR.items()},
-    "indexer.attn_q_b.weight": "attn.indexer.wq_b.weight",
-    "indexer.proj.weight": "attn.indexer.weights_proj.weight",
-    "ffn_norm.weight": "ffn_norm.weight",
-    "ffn_gate_inp.weight": "ffn.gate.weight",
-    "exp_probs_b.bias": "ffn.gate.bias",
-    "ffn_gate_tid2eid.weight": "ffn.gate.tid2eid",
-    "ffn_gate_shexp.weight": "ffn.shared_experts.w1.weight",
-    "ffn_up_shexp.weight": "ffn.shared_experts.w3.weight",
-    "ffn_down_shexp.weight": "ffn.shared_experts.w2.weight",
-}
-_STACKS = {"ffn_gate_exps.weight": "w1", "ffn_up_exps.weight": "w3", "ffn_down_exps.weight": "w2"}
-
 _EARLY_PORT = ("attn_kv_latent", "attn_compress_", "indexer.compress_", "hc_head_")
 _SAYS_0731 = re.compile(r"(?<![0-9a-f])0731|0731(?![0-9a-f])")  # but not inside a hash
 _DSPARK_BLOCKS = 3  # 0731's draft head, whose ratios follow the layers'. The first release's has one block
@@ -91,6 +63,7 @@ _DSPARK_BLOCKS = 3  # 0731's draft head, whose ratios follow the layers'. The fi
 class Translation(GgufTranslation):
     def __init__(self, splits: Splits, keys: Metadata, vocab_size: int) -> None:
         _refuse_early_port(splits)
+        self._draft: DraftFile | None = None
         config = {name: keys.get(key, kind) for key, (name, kind) in _KEYS.items()}
         layers = config["num_hidden_layers"]
         ratios = keys.get("attention.compress_ratios", list[int])
@@ -112,11 +85,16 @@ class Translation(GgufTranslation):
 
     def official_tensors(self, layer: int | None, name: str, stored: Stored) -> Mapping[str, Stored]:
         if layer is None:
-            return {_OUTSIDE_LAYERS[name]: stored} if name in _OUTSIDE_LAYERS else {}
-        if name in _STACKS:
-            experts = enumerate(unstack(f"blk.{layer}.{name}", stored, self.config["n_routed_experts"]))
-            return {f"layers.{layer}.ffn.experts.{expert}.{_STACKS[name]}.weight": each for expert, each in experts}
-        return {f"layers.{layer}.{_IN_LAYERS[name]}": stored} if name in _IN_LAYERS else {}
+            return {OUTSIDE_LAYERS[name]: stored} if name in OUTSIDE_LAYERS else {}
+        return layer_tensors(f"layers.{layer}", name, stored, self.config["n_routed_experts"])
+
+    def add_draft(self, draft: Splits) -> dict[str, Mapping[str, Stored]]:
+        self._draft = DraftFile(draft, self.config)
+        self.config.update(self._draft.config)
+        return self._draft.tensors
+
+    def read(self, name: str, read_stored: Callable[[str], np.ndarray]) -> np.ndarray:
+        return self._draft.read(name, read_stored) if self._draft else read_stored(name)
 
 
 def _refuse_early_port(splits: Splits) -> None:

@@ -1,6 +1,6 @@
 """Granite MoE in GGUF files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -94,8 +94,9 @@ class Translation(GgufTranslation):
                 tensors.update(zip(names[:2], halves, strict=True))
         return tensors
 
-    def restore_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
+    def read(self, name: str, read_stored: Callable[[str], np.ndarray]) -> np.ndarray:
         """llama.cpp's RoPE rotates neighbours: in each head, rows 2i and 2i + 1 are the official i and i + d/2."""
+        rows = read_stored(name)
         if not name.endswith(("q_proj.weight", "k_proj.weight")):
             return rows
         pairs = rows.reshape(-1, self._head_dim // 2, 2, rows.shape[-1])
