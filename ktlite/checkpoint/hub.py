@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ktlite.checkpoint.gguf import hub as gguf_hub
-from ktlite.checkpoint.gguf.names import ends_with_quant, find_models
+from ktlite.checkpoint.gguf.names import ends_with_quant, find_models, prefers_safetensors
 from ktlite.checkpoint.hub_cache import CachedModel
 from ktlite.checkpoint.hub_client import list_files
 from ktlite.checkpoint.safetensors import hub as safetensors_hub
@@ -66,8 +66,7 @@ def _find(model: str, quant: str, check: Check) -> Path | _Remote:
         if len(matches) != 1:
             raise
         return cached[matches[0]]
-    has_safetensors = any(name.endswith(".safetensors") for name in names)
-    if not quant and (has_safetensors or not find_models(names)):
+    if not quant and (prefers_safetensors(names) or not find_models(names)):
         return _Remote(names, None)
     first = gguf_hub.choose(model, quant, names)
     return cached.get(first) or _Remote(names, first)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
+from ktlite.checkpoint.files import CONFIG
 from ktlite.errors import CheckpointError
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!00000)\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -13,6 +14,11 @@ _NO_MODEL = re.compile(r"^(\.|imatrix|mtp-|dspark-)|mmproj|\.imatrix\.", re.IGNO
 
 def is_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def prefers_safetensors(names: Collection[str]) -> bool:
+    """Whether these files make up the publisher's release, which then wins over any GGUF file among them."""
+    return CONFIG in names and any(name.endswith(".safetensors") for name in names)
 
 
 def split_names(name: str) -> list[str]:

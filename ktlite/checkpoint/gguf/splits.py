@@ -6,7 +6,7 @@ from pathlib import Path
 from ktlite.checkpoint.files import Stamp, names_in, opened
 from ktlite.checkpoint.gguf.header import MAGIC, Header, read_header
 from ktlite.checkpoint.gguf.metadata import Metadata
-from ktlite.checkpoint.gguf.names import find_models, is_gguf_name, only_model, split_names
+from ktlite.checkpoint.gguf.names import find_models, is_gguf_name, only_model, prefers_safetensors, split_names
 from ktlite.checkpoint.stored import Stored
 from ktlite.errors import CheckpointError
 
@@ -16,7 +16,7 @@ _SAME_MODEL = "Download all the splits of one model, and keep their names."
 def first_split(path: Path) -> Path | None:
     """Of the GGUF model that a file belongs to, or that a folder holds. None for a checkpoint of another kind."""
     if path.is_dir():
-        if any(name.endswith(".safetensors") for name in names_in(path)):
+        if prefers_safetensors(names_in(path)):
             return None
         # Repositories keep the splits of each quantisation in a folder.
         models = find_models(str(file.relative_to(path)) for file in [*path.glob("*"), *path.glob("*/*")])

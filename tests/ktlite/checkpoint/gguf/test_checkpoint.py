@@ -58,9 +58,11 @@ def test_a_folder_of_several_models_lists_them(file):
     assert refusal(file.parent).endswith(f"Name one:\n  {file}\n  {other}")
 
 
-def test_safetensors_beside_a_gguf_file_win(file, granite_folder):
+def test_safetensors_beside_a_gguf_file_win_if_they_have_a_config(file, granite_folder):
     folder = shutil.copytree(granite_folder, file.parent, dirs_exist_ok=True)
     assert open_model(locate(str(folder))).path == folder
+    (folder / "config.json").unlink()
+    assert locate(str(folder)) == file
 
 
 def test_a_missing_short_renamed_or_foreign_split(splits, granite_gguf, tmp_path):
