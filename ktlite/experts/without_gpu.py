@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 128  # beyond these, expanding a matrix for torch's product pays
 _PIECE_PAIRS = 512
-_VIEW = "numpy_view"  # the attribute in which a tensor keeps it
+_VIEW = "numpy_view"  # the attribute in which a tensor keeps the result of `_array`
 _BITS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}  # of the types that NumPy lacks
 
 
@@ -148,13 +148,13 @@ def _grouped_experts(
 ) -> None:
     """A piece at a time, so that the copies of its inputs and outputs stay in the caches."""
     places = np.repeat(_array(blocks)[:, :1], _array(blocks)[:, 2], 0)
-    inputs = _floats(x)
     for first in range(0, len(places), _PIECE_PAIRS):
         piece = slice(first, first + _PIECE_PAIRS)
-        tokens, choices = np.divmod(_array(pairs)[piece], weights.shape[1])
-        shares = _array(weights)[tokens, choices, None]
-        outputs = local[slots.formats].compute(inputs[tokens], places[piece], shares)
-        _array(out)[_array(pairs)[piece]] = _array(_tensor(outputs, out.dtype))
+        chosen = pairs[piece].long()
+        inputs = x.index_select(0, chosen // weights.shape[1])
+        shares = weights.view(-1, 1)[chosen]
+        outputs = local[slots.formats].compute(_floats(inputs), places[piece], _array(shares))
+        out.index_copy_(0, chosen, _tensor(outputs, out.dtype))
 
 
 def _sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:

@@ -7,8 +7,8 @@ from cpu_experts.crew import Crew
 from cpu_experts.dense.quantized import QuantizedProducts, join_planes, memory_bytes
 from cpu_experts.formats import FORMATS
 from cpu_experts.tiers import Tier, best_tier
-from tests.cpu_experts.dense.blocks import random_rows, weights_of
 from tests.cpu_experts.kernels.emulation import every_tier
+from tests.cpu_experts.reference import dequantize, random_matrix
 
 ROWS, COLUMNS = 3 * 211, 512  # neither the rows nor a third of them are whole tiles
 
@@ -16,10 +16,10 @@ ROWS, COLUMNS = 3 * 211, 512  # neither the rows nor a third of them are whole t
 class Case:
     def __init__(self, name, tier, rows=ROWS, threads=3):
         self.rng = np.random.default_rng(0)
-        stored = random_rows(self.rng, name, rows, COLUMNS)
-        self.weights = weights_of(name, stored).astype(np.float64)
+        parts = [random_matrix(self.rng, FORMATS[name], height, COLUMNS) for height in (2, rows - 2)]
+        self.weights = np.vstack([dequantize(part) for part in parts])
         self.memory = np.empty(memory_bytes(FORMATS[name], rows, COLUMNS), np.uint8)
-        join_planes([FORMATS[name].from_gguf(part) for part in np.split(stored, [2])], self.memory)
+        join_planes(parts, self.memory)
         self.products = QuantizedProducts(tier, Crew(threads))
         self.matrix = self.products.describe(FORMATS[name], rows, COLUMNS, self.memory)
         self.tolerance = 1e-6 if tier is Tier.PORTABLE else 0.01

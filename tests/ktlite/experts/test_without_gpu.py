@@ -2,16 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from cpu_experts.crew import Crew
-from cpu_experts.tiers import best_tier
+from cpu_experts.formats import FORMATS
+from cpu_experts.layout import ExpertFormats, ExpertLayout
+from cpu_experts.tiers import Tier, best_tier
 from gpu_attention.dense.linear import Matrix
+from gpu_attention.experts.products import pair_blocks
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PADDING_LANE
-from ktlite.experts.without_gpu import with_cpu_kernels
+from ktlite.experts.without_gpu import CpuSlots, with_cpu_kernels
+from tests.cpu_experts.reference import Bank, relative_error
 from tests.gpu_attention import batches
 from tests.gpu_attention.batches import BF16, F32, assert_near, assert_only_nan, normal
 
@@ -128,3 +133,17 @@ def test_sum_pairs_leaves_out_rows_that_are_not_written(kernels, dtype):
     kernels.sum_pairs(rows, written, got)
     TWINS.sum_pairs(rows, written, want)
     assert_near(got, want)
+
+
+def test_grouped_experts_and_their_twin_in_formats_that_the_gpu_lacks():
+    layout = ExpertLayout(256, (256, 256), 10.0, ExpertFormats(FORMATS["Q4_K"], FORMATS["Q4_K"], FORMATS["Q2_K"]))
+    bank = Bank([layout], [3])
+    slots = CpuSlots(torch.from_numpy(bank.slots()), layout.hidden, layout.widths, layout.limit, layout.formats)
+    x, experts, weights = bank.batch(400, 2)  # more pairs than one piece holds
+    experts = experts.clip(0)
+    pairs = np.argsort(experts, axis=None).astype(np.int32)
+    blocks = pair_blocks(np.arange(3), np.bincount(experts.reshape(-1)))
+    for each in (TWINS, with_cpu_kernels(TWINS, Crew(1), Tier.PORTABLE, {layout.formats: bank.local(Tier.PORTABLE)})):
+        out = torch.empty(len(pairs), layout.hidden)
+        each.grouped_experts(*map(torch.from_numpy, (x, pairs, blocks, weights)), slots, out)
+        assert relative_error(out.view(len(x), 2, -1).sum(1).numpy(), bank.expected(x, experts, weights)) < 1e-5

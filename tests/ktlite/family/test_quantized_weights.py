@@ -19,7 +19,7 @@ from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.errors import KtliteError
 from ktlite.experts.without_gpu import with_cpu_kernels
 from ktlite.family.weights import WeightReader
-from tests.cpu_experts.dense.blocks import random_rows, weights_of
+from tests.cpu_experts.reference import gguf_blocks, random_matrix
 
 ROWS, COLUMNS = 18, 256
 MIXTURE = ("Q8_0", "Q8_0", "F16", "MXFP4", "F32", "BF16")
@@ -35,7 +35,7 @@ class Matrices:
         self.tensors = {}
         for name, dtype in zip(self.names, types, strict=True):
             if dtype in FORMATS:
-                rows = random_rows(rng, dtype, ROWS, COLUMNS)
+                rows = gguf_blocks(random_matrix(rng, FORMATS[dtype], ROWS, COLUMNS))
             else:
                 floats = rng.standard_normal((ROWS, COLUMNS), np.float32) / 8
                 rows = gguf.quantize(floats, gguf.GGMLQuantizationType[dtype]).view(np.uint8)
@@ -48,7 +48,8 @@ class Matrices:
         return self.rows[name].copy()
 
     def weights(self):
-        return torch.from_numpy(np.vstack([weights_of(self.tensors[key].dtype, self.rows[key]) for key in self.rows]))
+        types = (gguf.GGMLQuantizationType[each.dtype] for each in self.tensors.values())
+        return torch.from_numpy(np.vstack(list(map(gguf.dequantize, self.rows.values(), types))))
 
     def matrix(self):
         return self.reader.matrix(*self.names)
