@@ -5,8 +5,10 @@ and only then sleeps. As in a pool's team, nobody waits for a helper that has no
 """
 
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import Thread
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -23,12 +25,15 @@ from cpu_experts.kernels.job import WORD_PITCH, aligned_zeros
 _ROUND, _INSIDE, _ASLEEP, _DISBANDED, _CLAIMED, _TASK = np.arange(6) * WORD_PITCH
 _LINGER_SPINS = 8192  # a few hundred microseconds
 
+Call: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its arguments
+
 
 class Crew:
     """The calling thread and `size - 1` helpers, who end when this object is dropped. For one caller at a time."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self._calls: list[Call] | None = None
         self.signals = aligned_zeros(6 * WORD_PITCH, np.int32)
         if size > 1:
             # Compiled here, because a helper that compiled would hold up the caller, and so would a finalizer.
@@ -38,6 +43,29 @@ class Crew:
             weakref.finalize(self, _disband, self.signals)
         for thread in range(1, size):
             Thread(target=_assist, args=(self.signals, thread), name=f"crew{thread}", daemon=True).start()
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Whatever reads or writes a kernel's arrays goes through here, so that a recording holds all of its work."""
+        if self._calls is not None:
+            self._calls.append((function, arguments))
+        function(*arguments)
+
+    def plain(self, array: np.ndarray, dtype: type) -> np.ndarray:
+        """The array or a copy: contiguous, writable and of this type. Any other kind would make numba compile again."""
+        if array.dtype == dtype and array.flags.carray:
+            return array
+        copy: np.ndarray = np.empty(array.shape, dtype)
+        self.run(np.copyto, copy, array)
+        return copy
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Call]]:
+        """Gives the calls that are run meanwhile. Made again, they do the same work on what their arrays then hold."""
+        self._calls = []
+        try:
+            yield self._calls
+        finally:
+            self._calls = None
 
 
 def together(work: Any) -> Any:

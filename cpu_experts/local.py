@@ -35,16 +35,20 @@ class LocalExperts:
         tokens, top_k = slots.shape
         if tokens > self._tokens or top_k > self._top_k:
             self._reserve(max(tokens, self._tokens), max(top_k, self._top_k))
-        x = _plain(x, np.float32)
-        slots = _plain(slots, np.int32)
-        weights = _plain(weights, np.float32)
-        parts = []
-        for job in self._jobs:
-            out = np.empty_like(x)
-            if not _compute(self.crew.signals, job, x, slots, weights, out):
-                raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
-            parts.append(out)
-        return sum(parts[1:], parts[0])
+        crew = self.crew
+        inputs = crew.plain(x, np.float32), crew.plain(slots, np.int32), crew.plain(weights, np.float32)
+        parts = [np.empty(x.shape, np.float32) for _ in self._jobs]
+        for job, out in zip(self._jobs, parts, strict=True):
+            crew.run(self._compute_slice, job, *inputs, out)
+        for part in parts[1:]:
+            crew.run(np.add, parts[0], part, parts[0])
+        return parts[0]
+
+    def _compute_slice(
+        self, job: PoolJob, x: np.ndarray, slots: np.ndarray, weights: np.ndarray, out: np.ndarray
+    ) -> None:
+        if not _compute(self.crew.signals, job, x, slots, weights, out):
+            raise ValueError(f"slots must be -1 or below {len(self._memory)}, not {slots.min()} to {slots.max()}")
 
     def _reserve(self, tokens: int, top_k: int) -> None:
         self._tokens = tokens
@@ -53,11 +57,6 @@ class LocalExperts:
         for part, start in enumerate(accumulate(self._layout.slice_bytes[:-1], initial=0)):
             slices = Slices(self._layout, self._memory[:, start:])
             self._jobs.append(create_job([slices], part, self._tier, self.crew.size, tokens, top_k))
-
-
-def _plain(array: np.ndarray, dtype: type) -> np.ndarray:
-    """Any other kind of array would make numba compile again."""
-    return array if array.dtype == dtype and array.flags.carray else np.array(array, dtype, order="C")
 
 
 @inner

@@ -46,19 +46,10 @@ def attend(
     queries = np.empty((groups, tokens * members, width), np.float32)
     scratch = np.empty((crew.size, _TOKENS * members, PAGE_ROWS + width + STEP), np.float32)
     out = np.empty((tokens, groups * members, width), np.float32)
-    heads = np.array(heads, np.float32, order="C")
-    _attend(
-        crew.signals,
-        heads,
-        pages.view(np.uint8),
-        pages.itemsize,
-        scale,
-        frequencies,
-        tuple(places),
-        queries,
-        scratch,
-        out,
-    )
+    rotated = np.empty(heads.shape, np.float32)
+    crew.run(np.copyto, rotated, heads)
+    stored = pages.view(np.uint8), pages.itemsize
+    crew.run(_attend, crew.signals, rotated, *stored, scale, frequencies, tuple(places), queries, scratch, out)
     return out
 
 

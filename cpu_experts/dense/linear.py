@@ -32,7 +32,7 @@ def multiply(
     needs_decoding = scales is not None or weights.dtype == np.float16
     decoded = np.empty((crew.size, _DECODED_ROWS, width if needs_decoding else 0), np.float32)
     stored = weights.view(np.uint8), _NO_SCALES if scales is None else scales
-    _multiply(crew.signals, np.ascontiguousarray(x, np.float32), *stored, groups, decoded, y)
+    crew.run(_multiply, crew.signals, crew.plain(x, np.float32), *stored, groups, decoded, y)
     return y
 
 

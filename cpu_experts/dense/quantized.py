@@ -72,8 +72,8 @@ class QuantizedProducts:
         if size > len(self._scratch):
             self._scratch = aligned_zeros(size, np.uint8)
         y = np.empty((len(x), rows), np.float32)
-        x = np.ascontiguousarray(x, np.float32)
-        _multiply(self._crew.signals, matrix, x, self._scratch, self._identity, self._sums, y)
+        x = self._crew.plain(x, np.float32)
+        self._crew.run(_multiply, self._crew.signals, matrix, x, self._scratch, self._identity, self._sums, y)
         return y
 
 

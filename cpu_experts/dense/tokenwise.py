@@ -38,8 +38,9 @@ def sum_pairs(pair_outputs: np.ndarray, written: np.ndarray, out: np.ndarray) ->
 
 @entry
 def route_by_softmax(
-    logits: np.ndarray, total: float, slot_of: np.ndarray, experts: np.ndarray, places: np.ndarray, weights: np.ndarray
-) -> None:
+    logits: np.ndarray, total: float, lanes: np.ndarray, padding_lane: int, slot_of: np.ndarray, experts: np.ndarray,
+    places: np.ndarray, weights: np.ndarray,
+) -> None:  # fmt: skip
     """Fill in the best experts [T, k], of equals the first, their slots, and their softmax scaled to sum to `total`."""
     top_k = experts.shape[1]
     for token in range(len(logits)):
@@ -60,3 +61,6 @@ def route_by_softmax(
         for k in range(top_k):
             weights[token, k] *= total / denominator
             places[token, k] = slot_of[chosen[k]]
+        if lanes[token] == padding_lane:
+            chosen[:] = -1
+            places[token] = -1

@@ -7,8 +7,10 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from cpu_experts import linux
 from cpu_experts.crew import Crew
 from cpu_experts.local import LocalExperts
 from gpu_attention.experts.doorbell import collect_answers_twin, post_misses_twin
@@ -17,6 +19,7 @@ from gpu_attention.tokens import pages_for
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
 from ktlite.config import Config
+from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
 from ktlite.engine.profiling import EarlierUsage
 from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.engine.runner.runner import Runner
@@ -68,7 +71,15 @@ def open_experts(
                 slots.classes = [replace(own, weights=CpuSlots(**vars(own.weights))) for own in slots.classes]
             for experts, own in zip(placement.fixed_experts, slots.classes, strict=True):
                 host.load_into_slots(experts, architecture.read_expert, threads, own.weights.memory)
+            if device.type == "cpu" and host.store.huge_pages:
+                _use_huge_pages(slots.memory.numpy())
             yield host, slots
+
+
+def _use_huge_pages(memory: np.ndarray) -> None:
+    """As far as the system gives them. Experts are read a tenth faster from those."""
+    aligned = memory[-memory.ctypes.data % linux.HUGE_PAGE :]
+    linux.advise(aligned[: len(aligned) // linux.HUGE_PAGE * linux.HUGE_PAGE], linux.MADV_COLLAPSE)
 
 
 def load_runner(
@@ -84,7 +95,8 @@ def load_runner(
     on_gpu = device.type == "cuda"
     speculate = architecture.draft_head or ("off" if config.speculate == "off" else "lookup")
     log.info("Speculative decoding: %s", speculate)
-    checker = KernelChecker(_choose_kernels(host, slots, on_gpu), config.debug_numerics)
+    crew = None if on_gpu else Crew(host.pools.threads)
+    checker = KernelChecker(_choose_kernels(host, slots, crew), config.debug_numerics)
     kernels = checker.kernels
     layout = architecture.state_layout(numerics)
     lanes = config.max_num_seqs + 1  # with the one for padding
@@ -121,15 +133,17 @@ def load_runner(
             runner.decoder.warm_up(capture=True)
         else:
             log.warning("Decode will be several times slower: CUDA graphs need the doorbell, and no --debug-numerics")
+    elif crew and slots.holds_all and isinstance(model, Replayable) and not config.debug_numerics:
+        model.forward = CpuGraphs(model, crew, experts.decode).forward  # type: ignore[method-assign]
     return runner
 
 
-def _choose_kernels(host: HostExperts, slots: Slots, on_gpu: bool) -> Kernels:
-    if on_gpu and not host.mailbox_pinned:
+def _choose_kernels(host: HostExperts, slots: Slots, crew: Crew | None) -> Kernels:
+    """The CPU's on `crew`, or without one the GPU's."""
+    if crew is None and not host.mailbox_pinned:
         return Kernels.triton().replacing(post_misses=post_misses_twin, collect_answers=collect_answers_twin)
-    if on_gpu:
+    if crew is None:
         return Kernels.triton()
-    crew = Crew(host.pools.threads)
     local = {
         tuple(layout.formats): LocalExperts(own.weights.memory.numpy(), layout, host.tier, crew)
         for layout, own in zip(host.store.layouts, slots.classes, strict=True)

@@ -1,7 +1,8 @@
 """The CPU device's kernels: compiled code in place of the twins that would take most of a step.
 
 Each call finds the caches flushed by the weights before it, and a small torch operation then costs ten microseconds
-or more. So these functions use as few as they can.
+or more. So these functions use as few as they can. They work on arrays only through `Crew.run`, so that a
+decode step can be recorded and replayed.
 """
 
 import logging
@@ -62,10 +63,10 @@ def with_cpu_kernels(kernels: Kernels, crew: Crew, tier: Tier, local: LocalByFor
         linear=dense.linear,
         gated_linear=dense.gated_linear,
         paged_attention=dense.paged_attention,
-        add_rms_norm=_add_rms_norm,
-        route=_route,
-        sum_pairs=_sum_pairs,
-        mix_experts=partial(_mix_experts, local),
+        add_rms_norm=partial(_add_rms_norm, crew),
+        route=partial(_route, crew),
+        sum_pairs=partial(_sum_pairs, crew),
+        mix_experts=partial(_mix_experts, crew, local),
         grouped_experts=partial(_grouped_experts, local),
     )
 
@@ -100,7 +101,9 @@ class _Dense:
         if isinstance(matrix, QuantizedMatrix):
             return self._products.multiply(x, self._describe(matrix), groups)
         if isinstance(matrix, StackedMatrix) and groups == 1:
-            return np.concatenate([self._product(x, part, groups) for part in matrix.parts], 1)
+            y = np.empty((len(x), matrix.shape[0]), np.float32)
+            self._crew.run(np.concatenate, [self._product(x, part, groups) for part in matrix.parts], 1, y)
+            return y
         if isinstance(matrix, Matrix) and len(x) <= _MOST_TOKENS:
             values = _array(matrix.values)
             if values.shape[1] % STEP == 0:
@@ -117,30 +120,32 @@ class _Dense:
 
 
 def _add_rms_norm(
-    residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
+    crew: Crew, residual: Tensor, update: Tensor, multiplier: float, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The norm stays float32 whatever `dtype` is: every kernel that reads it would only widen it again."""
     inputs = _array(residual), _floats(update), float(multiplier), _array(weight), float(eps)
     total = np.empty_like(inputs[0])
     normed = np.empty_like(inputs[0])
-    tokenwise.add_rms_norm(*inputs, total, normed)
+    crew.run(tokenwise.add_rms_norm, *inputs, total, normed)
     return _tensor(total), _tensor(normed)
 
 
-def _route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing) -> None:
-    if router.scoring == "softmax" and router.bias is router.by_token is None and PADDING_LANE not in lanes.tolist():
-        outputs = (_array(each) for each in out)
-        tokenwise.route_by_softmax(_array(logits), float(router.total), _array(slot_of), *outputs)
+def _route(
+    crew: Crew, logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing
+) -> None:
+    if router.scoring == "softmax" and router.bias is router.by_token is None:
+        inputs = _array(logits), float(router.total), _array(lanes), PADDING_LANE, _array(slot_of)
+        crew.run(tokenwise.route_by_softmax, *inputs, *map(_array, out))
     else:
         route_twin(logits, router, ids, lanes, slot_of, out)
 
 
 def _mix_experts(
-    local: LocalByFormats, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
+    crew: Crew, local: LocalByFormats, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> None:
     if slots.memory.numel():
-        sums = _array(out)
-        sums += local[slots.formats].compute(_floats(x), _array(places), _array(weights))
+        mixed = local[slots.formats].compute(_floats(x), _array(places), _array(weights))
+        crew.run(np.add, _array(out), mixed, _array(out))
 
 
 def _grouped_experts(
@@ -157,8 +162,8 @@ def _grouped_experts(
         out.index_copy_(0, chosen, _tensor(outputs, out.dtype))
 
 
-def _sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
-    tokenwise.sum_pairs(_floats(pair_outputs), _array(written), _array(out))
+def _sum_pairs(crew: Crew, pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
+    crew.run(tokenwise.sum_pairs, _floats(pair_outputs), _array(written), _array(out))
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -43,10 +43,15 @@ class Network:
         self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=dtype)
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
+        return (yield from self.run_layers(self.embed(batch.ids), batch))
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._embedding.look_up(ids).float()
+
+    def run_layers(self, update: Tensor, batch: Batch) -> Generator[None, None, Tensor]:
+        """The embeddings are the first `update`, to an empty residual."""
         kernels = self._kernels
         multiplier = self._config.residual_multiplier
-        # The embedding is the first update to an empty residual.
-        update = self._embedding.look_up(batch.ids).float()
         scale = self._config.embedding_multiplier
         residual = torch.zeros_like(update)
         for index, layer in enumerate(self._layers):
