@@ -67,6 +67,10 @@ class GpuFormat:
         return self.decode(*(plane.view(rows, -1) for plane in planes))
 
 
+def has_kernels(name: str) -> bool:
+    return name in _MODULES
+
+
 def gpu_format(stored: WeightFormat) -> GpuFormat:
     """Equal formats give the same object."""
     return _gpu_format(stored.name, stored.block, stored.planes)

@@ -3,7 +3,7 @@
 import torch
 
 from cpu_experts.formats import FORMATS
-from gpu_attention.formats.format import gpu_format
+from gpu_attention.formats.format import has_kernels
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.stored import is_expert
 from ktlite.config import Config
@@ -13,7 +13,8 @@ from ktlite.errors import ConfigError
 def why_not_on_gpu(checkpoint: Checkpoint) -> str:
     """Empty if nothing keeps the model off a GPU."""
     for name, stored in checkpoint.tensors.items():
-        if stored.dtype in FORMATS and not _multiplies(stored.dtype, is_expert(name, stored)):
+        # Only the experts' products take a format.
+        if stored.dtype in FORMATS and not (has_kernels(stored.dtype) and is_expert(name, stored)):
             return (
                 f"The GPU's kernels cannot yet multiply {checkpoint.name_in_file(name)}, which is stored as "
                 f"{stored.dtype}. This model runs only with --device cpu."
@@ -24,11 +25,3 @@ def why_not_on_gpu(checkpoint: Checkpoint) -> str:
 def refuse_on_gpu(checkpoint: Checkpoint, config: Config) -> None:
     if config.device != "cpu" and (reason := why_not_on_gpu(checkpoint)) and torch.cuda.is_available():
         raise ConfigError(reason)
-
-
-def _multiplies(dtype: str, as_expert: bool) -> bool:
-    try:
-        gpu_format(FORMATS[dtype])
-    except ValueError:
-        return False
-    return as_expert  # only the experts' products take a format
