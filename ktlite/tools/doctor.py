@@ -159,7 +159,9 @@ def _error_of_best_tier(formats: ExpertFormats) -> float:
     matrices = random_expert(formats, layout.hidden, layout.inter, rng)
     experts = LocalExperts(as_slot(matrices)[None], layout, best_tier(), Crew(1))
     x = rng.standard_normal((8, layout.hidden), np.float32)
-    got = [experts.compute(part, np.zeros((len(part), 1)), np.ones((len(part), 1))) for part in (x[:1], x[1:])]
+    got = [
+        experts.compute(part, np.zeros((len(part), 1), np.int32), np.ones((len(part), 1))) for part in (x[:1], x[1:])
+    ]
     gate, up, down = (matrix.decode() for matrix in matrices)
     gates = np.minimum(x @ gate.T, layout.limit)
     exact = (gates / (1 + np.exp(-gates)) * np.clip(x @ up.T, -layout.limit, layout.limit)) @ down.T
