@@ -85,3 +85,13 @@ def test_it_is_saved_while_serving_and_again_at_the_end(path):
         assert read_profile(path).run.routed == 40
     keeper.close()
     assert read_profile(path).run.routed == read_profile(path).run.what_if.routed == 80
+
+
+def test_a_profile_from_before_size_classes_opens_whole(tmp_path):
+    profile = recorded()
+    stored = json.loads(encode(profile))
+    del stored["setup"]["size_classes"]
+    (tmp_path / "profile").write_text(json.dumps(stored))
+    opened = read_profile(tmp_path / "profile")
+    assert (opened.usage, opened.run) == (profile.usage, profile.run)
+    assert earlier_usage(tmp_path / "profile", SHAPE) == profile.usage
