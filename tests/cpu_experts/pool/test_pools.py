@@ -104,7 +104,7 @@ def test_batches_match_float64(rig):
 
 
 def test_threads_in_place_of_processes(bank):
-    before = threading.active_count()
+    before = set(threading.enumerate())  # earlier tests' threads may end meanwhile
     with running(bank, Tier.PORTABLE, in_process=True) as rig:
         assert relative_error(rig.compute(9), bank.expected(*rig.batch)) < TOLERANCE[Tier.PORTABLE]
         assert not rig.pools.revive()
@@ -112,7 +112,7 @@ def test_threads_in_place_of_processes(bank):
         rig.load(2)
         rig.ring(1)
         rig.answer()
-    eventually(lambda: threading.active_count() == before)
+    eventually(lambda: set(threading.enumerate()) <= before)
 
 
 def test_doorbell_takes_tickets_in_any_order(rig):
