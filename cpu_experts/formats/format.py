@@ -9,10 +9,15 @@ import numpy as np
 from cpu_experts.compiling.simd import Emitter, Value, X86Emitter
 
 SUB_BLOCK = 32  # weights that the kernels unpack at a time, and multiply in whole numbers
+_FLOAT16_EXPONENT = 0x7C00
 
 # How a simple format sees a block. A vector's lanes come from many rows or blocks, so each must be treated on its own.
 ReadCodes: TypeAlias = Callable[[int, int], Value]  # (plane, byte): the 16 bytes from there on, as int32 lanes
 ReadField: TypeAlias = Callable[[int, int, int], Value]  # (plane, byte, size): an aligned unsigned number, as int32
+
+
+def are_finite_float16(bits: np.ndarray) -> bool:
+    return bool((bits & _FLOAT16_EXPONENT).max() < _FLOAT16_EXPONENT)
 
 
 class WeightFormat(ABC):
@@ -29,6 +34,7 @@ class WeightFormat(ABC):
     block: int  # weights in a block: one sub-block or several
     planes: tuple[int, ...]  # a block's bytes in each plane
     gguf_starts: tuple[int, ...]  # where each plane's bytes lie in GGUF's block
+    gguf_scales: tuple[int, ...] = (0,)  # and where its float16 scales do
     integers: range  # that a weight can unpack to, within int8
     order: Sequence[int] = range(SUB_BLOCK)  # in which a sub-block's weights unpack
     unit = 1.0  # a factor of all weights, which costs nothing because the activations take it
@@ -58,6 +64,11 @@ class WeightFormat(ABC):
         planes = self.split_blocks(np.ascontiguousarray(rows).reshape(-1, block_bytes))
         shapes = self.plane_shapes(len(rows), rows.shape[1] // block_bytes * self.block)
         return Quantized(self, tuple(plane.reshape(shape) for plane, shape in zip(planes, shapes, strict=True)))
+
+    def has_finite_scales(self, rows: np.ndarray) -> bool:
+        """Of bytes as a GGUF file holds them. Only a scale can be NaN or infinite, so nothing is decoded."""
+        shorts = rows.reshape(-1, sum(self.planes)).view(np.uint16)
+        return all(are_finite_float16(shorts[:, start // 2]) for start in self.gguf_scales)
 
     @abstractmethod
     def decode(self, *planes: np.ndarray) -> np.ndarray:

@@ -3,7 +3,10 @@
 from functools import reduce
 from operator import or_
 
+import numpy as np
+
 from cpu_experts.formats.compound import Block, Index, Words
+from cpu_experts.formats.format import are_finite_float16
 from cpu_experts.formats.grid import SIGN_BITS, GridFormat
 
 
@@ -39,6 +42,11 @@ class Iq1M(Iq1):
     planes = (32, 16, 8)
     gguf_starts = (0, 32, 48)
     scale_span = 16
+
+    def has_finite_scales(self, rows: np.ndarray) -> bool:
+        """The float16's exponent lies in the last two of its four nibbles."""
+        shorts = rows.reshape(-1, sum(self.planes)).view(np.uint16)
+        return are_finite_float16(shorts[:, -1] & 0xF000 | (shorts[:, -2] & 0xF000) >> 4)
 
     def nibbles(self, block: Block, group: Index) -> Words:
         return self._look_up(block, group, block.bits(1, 4 * group, 3), block.bits(1, 4 * group + 3, 1))

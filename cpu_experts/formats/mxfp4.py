@@ -8,6 +8,7 @@ from llvmlite import ir
 from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I16, I64, Emitter, Value, X86Emitter, like
 from cpu_experts.formats.format import Bfloat16Shortcut, ReadCodes, ReadField
 
+NAN_SCALE = 0xFF
 DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]  # twice each code's value
 
 _CACHED_BLOCKS = 1 << 15  # that are rearranged at a time, so that what the steps pass on stays in the cache
@@ -36,6 +37,9 @@ class Mxfp4(Bfloat16Shortcut):
             part.view(np.uint64)[:, :1] = low.view(np.uint64)
             part.view(np.uint64)[:, 1:] = high.view(np.uint64)
         return codes, scales
+
+    def has_finite_scales(self, rows: np.ndarray) -> bool:
+        return bool(rows.reshape(-1, sum(self.planes))[:, 0].max() < NAN_SCALE)
 
     def decode(self, *planes: np.ndarray) -> np.ndarray:
         codes, scales = planes

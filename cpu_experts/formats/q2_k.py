@@ -9,6 +9,7 @@ class Q2K(CompoundFormat):
     name = "Q2_K"
     planes = (64, 16, 4)
     gguf_starts = (16, 0, 80)
+    gguf_scales = (80, 82)
     values = range(4)
     scale_span = 16
     has_minimums = True

@@ -9,6 +9,7 @@ class Q3K(CompoundFormat):
     name = "Q3_K"
     planes = (64, 32, 12, 2)
     gguf_starts = (32, 0, 96, 108)
+    gguf_scales = (108,)
     values = range(-4, 4)
     scale_span = 16
 

@@ -9,6 +9,7 @@ class Q4K(CompoundFormat):
     name = "Q4_K"
     planes: tuple[int, ...] = (128, 16)
     gguf_starts: tuple[int, ...] = (16, 0)
+    gguf_scales = (0, 2)
     values = range(16)
     has_minimums = True
 

@@ -9,6 +9,7 @@ class Q6K(CompoundFormat):
     name = "Q6_K"
     planes = (128, 64, 16, 2)
     gguf_starts = (0, 128, 192, 208)
+    gguf_scales = (208,)
     values = range(-32, 32)
     scale_span = 16
 

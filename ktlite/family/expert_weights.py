@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from cpu_experts.formats import FORMATS, MXFP4, Q8_0, Quantized, WeightFormat
+from cpu_experts.formats.mxfp4 import NAN_SCALE
 from cpu_experts.layout import ExpertFormats
 from cpu_experts.quantize import quantize_q8_0
 from ktlite.checkpoint import Checkpoint
@@ -13,7 +14,6 @@ from ktlite.family.weights import not_finite
 
 FLOATS_AS_Q8_0 = "Unquantised experts become Q8_0 while loading, which changes their weights by about 0.5%."
 
-_NAN_SCALE = 0xFF
 _VIEWS = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}  # NumPy has no BF16, so those stay bits
 
 
@@ -37,7 +37,7 @@ def read_matrix(checkpoint: Checkpoint, name: str) -> Quantized:
         return read_as_q8_0(checkpoint, name)
     scales_name = name.removesuffix("weight") + "scale"
     scales = checkpoint.read(scales_name)
-    if scales.max() == _NAN_SCALE:
+    if scales.max() == NAN_SCALE:
         raise not_finite(checkpoint, scales_name)
     return Quantized(MXFP4, (checkpoint.read(name), scales))
 

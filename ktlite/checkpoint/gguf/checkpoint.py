@@ -12,7 +12,6 @@ import tokenizers
 from cpu_experts.formats import FORMATS
 from ktlite.checkpoint.checkpoint import FLOATS, Checkpoint, Expected, Template
 from ktlite.checkpoint.files import Stamp, damaged
-from ktlite.checkpoint.gguf.scales import has_finite_scales
 from ktlite.checkpoint.gguf.splits import Splits
 from ktlite.checkpoint.gguf.translation import GgufTranslation, Size, layer_and_name, unknown_tensor
 from ktlite.checkpoint.gguf.vocabulary import Vocabulary
@@ -98,7 +97,7 @@ class GgufCheckpoint(Checkpoint):
     def _read_stored(self, name: str) -> np.ndarray:
         stored = self.tensors[name]
         rows = super().read(name)
-        if stored.dtype in FORMATS and not has_finite_scales(stored.dtype, rows):
+        if stored.dtype in FORMATS and not FORMATS[stored.dtype].has_finite_scales(rows):
             raise damaged(stored.file, f"holds NaN or infinity in {self.name_in_file(name)}")
         return rows
 
