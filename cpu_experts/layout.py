@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cpu_experts.activation import Activation
 from cpu_experts.formats import WeightFormat
 
 
@@ -39,7 +40,7 @@ class ExpertLayout:
 
     hidden: int
     widths: tuple[int, ...]  # one for each pool
-    limit: float  # SwiGLU's clamp; inf for none
+    activation: Activation
     formats: ExpertFormats
 
     def __post_init__(self) -> None:
@@ -48,8 +49,8 @@ class ExpertLayout:
             raise ValueError(f"a hidden size of {self.hidden} is not whole blocks of {gate} and {up}")
         if not self.widths or any(width <= 0 or width % down.block for width in self.widths):
             raise ValueError(f"slices of {down} must be positive multiples of {down.block} wide, not {self.widths}")
-        if not self.limit > 0:
-            raise ValueError(f"SwiGLU's limit must be positive, or inf for none, not {self.limit}")
+        if not self.activation.limit > 0:
+            raise ValueError(f"SwiGLU's limit must be positive, or inf for none, not {self.activation.limit}")
 
     @property
     def inter(self) -> int:

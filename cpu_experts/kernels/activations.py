@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from cpu_experts.activation import Activation
 from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I16, I32, Emitter, Value, like
 from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
 from cpu_experts.tiers import Tier
@@ -56,14 +57,18 @@ def define_pack(module: ir.Module, packing: Packing, length: int) -> None:
     e.ret_void()
 
 
-def define_activate(module: ir.Module, packing: Packing, width: int, limit: float) -> None:
+def define_activate(module: ir.Module, packing: Packing, width: int, activation: Activation) -> None:
     """activate(gates, ups, weights, packed, count): float32 [count, 32] twice, to one block of `count` packed rows."""
     e = Emitter.define(module, "activate", 5)
     gates, ups, weights, packed, count = e.function.args
+    limit, alpha, up_offset = activation
     with e.repeat(count) as row:
         gate = _clamp(e, e.read(e.at(gates, row, _FLOAT_BYTES), _FLOATS), -math.inf, limit)
         up = _clamp(e, e.read(e.at(ups, row, _FLOAT_BYTES), _FLOATS), -limit, limit)
-        silu = e.fdiv(gate, e.fadd(like(gate, 1.0), exp(e, e.fneg(gate))))
+        if up_offset != 0:
+            up = e.fadd(up, like(up, float(up_offset)))
+        exponent = e.fneg(gate) if alpha == 1 else e.fmul(gate, like(gate, -float(alpha)))
+        silu = e.fdiv(gate, e.fadd(like(gate, 1.0), exp(e, exponent)))
         weight = e.splat(e.read(e.at(weights, row, 4), F32), SUB_BLOCK)
         _pack_block(e, packing, e.fmul(e.fmul(silu, up), weight), e.at(packed, row, row_bytes(packing.tier, width)))
     e.ret_void()

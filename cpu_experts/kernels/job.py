@@ -133,7 +133,7 @@ def _describe_matrices(slices: Slices, part: int, tier: Tier) -> np.ndarray:
         engines = (
             compile_routines(build_expand, tier, gate, up),
             compile_routines(build_expand, tier, up, gate),
-            compile_routines(build_contract, tier, down, layout.limit),
+            compile_routines(build_contract, tier, down, layout.activation),
         )
         for name in _ROUTINES:
             records[name] = [engine.get_function_address(name) for engine in engines]

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
+from cpu_experts.activation import Activation
 from cpu_experts.formats.format import SUB_BLOCK
 from cpu_experts.kernels.activations import Packing, define_activate, define_pack
 from cpu_experts.kernels.amx import TileProduct, define_gather
@@ -26,11 +27,11 @@ def build_expand(tier: Tier, matrix: Matrix, following: Matrix) -> ir.Module:
     return module
 
 
-def build_contract(tier: Tier, down: Matrix, limit: float) -> ir.Module:
+def build_contract(tier: Tier, down: Matrix, activation: Activation) -> ir.Module:
     """For down: the products, and `activate`, which makes their inputs."""
     module = ir.Module("contract")
     packing = _define_products(module, tier, down, down, output_pitch=down.rows, adds=True)
-    define_activate(module, packing, down.columns, limit)
+    define_activate(module, packing, down.columns, activation)
     return module
 
 

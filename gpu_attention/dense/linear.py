@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
+from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.linear_kernels import matrix_product, vector_product
 from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.formats.numbers import expand_scales
@@ -77,14 +78,10 @@ def linear_twin(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None = None, 
     return y
 
 
-def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
-    return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
-
-
-def gated_linear_twin(x: Tensor, matrix: AnyMatrix, limit: float) -> Tensor:
+def gated_linear_twin(x: Tensor, matrix: AnyMatrix, activation: Activation) -> Tensor:
     """SwiGLU of a matrix that holds the gate's rows and then as many up rows."""
     gate, up = linear_twin(x, matrix, torch.float32).chunk(2, 1)
-    return swiglu(gate, up, limit).to(x.dtype)
+    return swiglu(gate, up, activation).to(x.dtype)
 
 
 def _rounds_inputs(x: Tensor, matrix: AnyMatrix, *_: Any) -> bool:
@@ -105,18 +102,18 @@ def linear(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None = None, group
     return _product(x, matrix, dtype or x.dtype, groups, None)
 
 
-def _gated_examples(random: RandomInputs, x: Tensor, matrix: AnyMatrix, limit: float) -> Iterator[Arguments]:
+def _gated_examples(random: RandomInputs, x: Tensor, matrix: AnyMatrix, activation: Activation) -> Iterator[Arguments]:
     if _rounds_inputs(x, matrix):
-        yield random.exact_in_int8(x).mul_(CLAMPED_GAIN), matrix, limit
-    elif math.isfinite(limit):
-        yield random.like(x).mul_(CLAMPED_GAIN), matrix, limit
+        yield random.exact_in_int8(x).mul_(CLAMPED_GAIN), matrix, activation
+    elif math.isfinite(activation.limit):
+        yield random.like(x).mul_(CLAMPED_GAIN), matrix, activation
 
 
 @kernel(
     gated_linear_twin, Check(by_rows=True, examples=_gated_examples, only_examples=_rounds_inputs, tolerance=ROUNDING)
 )
-def gated_linear(x: Tensor, matrix: AnyMatrix, limit: float) -> Tensor:
-    return _product(x, matrix, x.dtype, 1, float(limit))
+def gated_linear(x: Tensor, matrix: AnyMatrix, activation: Activation) -> Tensor:
+    return _product(x, matrix, x.dtype, 1, activation)
 
 
 class VectorTile(NamedTuple):
@@ -185,12 +182,12 @@ def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
     return rows, columns
 
 
-def _product(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype, groups: int, limit: float | None) -> Tensor:
+def _product(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype, groups: int, activation: Activation | None) -> Tensor:
     if not isinstance(matrix, Matrix):
         raise NotImplementedError("The GPU has no kernels for dense matrices in GGUF's types. Use --device cpu.")
     rows, width = matrix.values.shape
     count = len(x)
-    parts = 1 if limit is None else 2  # a gated matrix has gate and up
+    parts = 1 if activation is None else 2  # a gated matrix has gate and up
     if x.shape[1:] != (groups * width,) or rows % (groups * parts):
         raise ValueError(f"inputs {list(x.shape)} do not fit weights {[rows, width]} in {groups * parts} share(s)")
     if x.stride(1) != 1 or not matrix.values.is_contiguous():
@@ -200,7 +197,7 @@ def _product(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype, groups: int, limi
     y = torch.empty(count, groups * outputs, dtype=dtype, device=x.device)
     tile = _vector_tile(matrix, parts) if count == 1 else _matrix_tile(x, matrix)
     tiles = -(-outputs * parts // tile.rows)
-    operands = x, matrix.values, matrix.scales, y, limit
+    operands = x, matrix.values, matrix.scales, y, activation
     alike = math.gcd(block[0], outputs, tile.rows // parts) if block else 1
     shape = outputs, width, block, alike, tile.rows
     if isinstance(tile, VectorTile):

@@ -2,21 +2,14 @@
 
 A program owns ROWS rows of the weights. OUT counts a group's outputs, and BLOCK is the shape that one scale covers.
 Runs of ALIKE outputs in a tile share their scales.
-`limit` is None unless the product is gated; then a tile's rows alternate between gate and up.
+ACTIVATION is None unless the product is gated; then a tile's rows alternate between gate and up.
 """
 
 import triton
 import triton.language as tl
 
+from gpu_attention.dense.activation import activate
 from gpu_attention.formats.unpacking import HEADROOM, expand_scales, fp8_operand, load_columns, load_flat
-
-
-@triton.jit
-def clamped_swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    # Comparisons let a NaN through, where a minimum would replace it.
-    gate = tl.where(gate > limit, limit, gate)
-    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    return gate / (1 + tl.exp(-gate)) * up
 
 
 @triton.jit
@@ -45,11 +38,11 @@ def _to_every_row(scales: tl.tensor, PARTS: tl.constexpr, EVERY: tl.constexpr) -
 
 @triton.jit
 def _store(
-    y: tl.tensor, live: tl.tensor, sums: tl.tensor, tile: tl.tensor, limit: tl.tensor, OUT: tl.constexpr
+    y: tl.tensor, live: tl.tensor, sums: tl.tensor, tile: tl.tensor, ACTIVATION: tl.constexpr, OUT: tl.constexpr
 ) -> None:
-    if limit is not None:
+    if ACTIVATION is not None:
         gate, up = split_neighbours(sums)
-        sums = clamped_swiglu(gate, up, limit)
+        sums = activate(gate, up, ACTIVATION)
     outputs = tile * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     tl.store(y + outputs, sums, live & (outputs < OUT))
 
@@ -72,7 +65,7 @@ def vector_product(
     values: tl.tensor,
     scales: tl.tensor,
     y: tl.tensor,
-    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
     OUT: tl.constexpr,
     IN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -84,7 +77,7 @@ def vector_product(
     """One token, without tensor cores. A thread reads CHUNK neighbouring weights: 16 with a scale, or else 8."""
     tile = tl.program_id(0)
     group = tl.program_id(1)
-    PARTS: tl.constexpr = 1 if limit is None else 2
+    PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
     CHUNKS: tl.constexpr = STEP // CHUNK
     x += group * IN
     values += _rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None] * IN
@@ -103,7 +96,7 @@ def vector_product(
             chunks = start + tl.arange(0, CHUNKS)[None, :] * CHUNK
             exponents = load_flat(scales + chunks // BLOCK[1], (chunks < IN) | (IN % STEP == 0))
             sums += dots * _to_every_row(expand_scales(exponents), PARTS, ALIKE)
-    _store(y + group * OUT, True, tl.sum(sums, 1)[None, :], tile, limit, OUT)
+    _store(y + group * OUT, True, tl.sum(sums, 1)[None, :], tile, ACTIVATION, OUT)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -112,7 +105,7 @@ def matrix_product(
     values: tl.tensor,
     scales: tl.tensor,
     y: tl.tensor,
-    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
     count: tl.tensor,
     x_stride: tl.tensor,
     OUT: tl.constexpr,
@@ -131,7 +124,7 @@ def matrix_product(
     tile = tl.program_id(1)
     group = tl.program_id(2)
     tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    PARTS: tl.constexpr = 1 if limit is None else 2
+    PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
     x += tokens * x_stride + group * IN
     values += _rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None] * IN
     if scales is not None:
@@ -163,4 +156,4 @@ def matrix_product(
         sums = tl.sum(sums, 0)
     if scales is not None:
         sums *= HEADROOM
-    _store(y + (tokens * tl.num_programs(2) + group) * OUT, tokens < count, sums.T, tile, limit, OUT)
+    _store(y + (tokens * tl.num_programs(2) + group) * OUT, tokens < count, sums.T, tile, ACTIVATION, OUT)

@@ -6,7 +6,8 @@ A program owns ROWS rows of the weights, and each of its threads takes one of GR
 import triton
 import triton.language as tl
 
-from gpu_attention.dense.linear_kernels import clamped_swiglu, split_neighbours
+from gpu_attention.dense.activation import activate
+from gpu_attention.dense.linear_kernels import split_neighbours
 from gpu_attention.experts.slot_layout import GROUP, find_rows, find_slice, matrix_bytes
 
 
@@ -27,7 +28,7 @@ def token_gate_up(
     places: tl.tensor,
     weights: tl.tensor,
     activations: tl.tensor,
-    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
     memory: tl.tensor,
     SLOT_BYTES: tl.constexpr,
     D: tl.constexpr,
@@ -56,7 +57,7 @@ def token_gate_up(
         rows = tl.arange(0, ROWS // 2)[:, None]
         gate = _multiply(find_rows(matrix, width, D, first, rows, GATE), x, D, GROUPS, GATE)
         up = _multiply(find_rows(matrix + gate_bytes, width, D, first, rows, UP), x, D, GROUPS, UP)
-    values = clamped_swiglu(gate, up, limit) * weight
+    values = activate(gate, up, ACTIVATION) * weight
     tl.store(activations + choice * WIDTH + column + tl.arange(0, ROWS // 2)[None, :], values)
 
 

@@ -7,7 +7,8 @@ channels are padded with zeros and stand in operand order. A launch serves the b
 import triton
 import triton.language as tl
 
-from gpu_attention.dense.linear_kernels import clamped_swiglu, split_neighbours
+from gpu_attention.dense.activation import activate
+from gpu_attention.dense.linear_kernels import split_neighbours
 from gpu_attention.experts.slot_layout import PADDING, find_rows, find_slice, matrix_bytes
 from gpu_attention.formats.unpacking import in_operand_order, load_columns, operand_channel
 
@@ -118,7 +119,7 @@ def pairs_gate_up(
     blocks: tl.tensor,
     weights: tl.tensor,
     activations: tl.tensor,
-    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
     memory: tl.tensor,
     SLOT_BYTES: tl.constexpr,
     D: tl.constexpr,
@@ -156,7 +157,7 @@ def pairs_gate_up(
         up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), inputs, live, D, STEP, UP)
     pair_weights = tl.load(weights + tl.load(pairs + first + members, live, 0))
     columns = tl.arange(0, ROWS // 2)[None, :]
-    values = tl.where(operand_channel(place + columns) < width, clamped_swiglu(gate, up, limit) * pair_weights, 0.0)
+    values = tl.where(operand_channel(place + columns) < width, activate(gate, up, ACTIVATION) * pair_weights, 0.0)
     tl.store(activations + (block * ROOM + members) * WIDTH + column + columns, values, live)
 
 

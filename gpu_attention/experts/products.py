@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
-from gpu_attention.dense.linear import swiglu
+from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.experts import one_token, pair_kernels
 from gpu_attention.experts.slot_layout import GROUP, padded
 from gpu_attention.formats.format import GpuFormat, WeightFormat, gpu_format
@@ -35,7 +35,7 @@ class ExpertSlots:
     memory: Tensor  # uint8 [slots, bytes]
     hidden: int
     widths: tuple[int, ...]  # multiples of 32, and of down's block
-    limit: float  # SwiGLU's clamp, or infinity
+    activation: Activation
     formats: tuple[WeightFormat, WeightFormat, WeightFormat]  # of gate, up and down
 
     @cached_property
@@ -69,7 +69,7 @@ def _expert(x: Tensor, weights: Tensor, slots: ExpertSlots, slot: int) -> Tensor
     x = x.float()
     y = torch.zeros_like(x)
     for gate, up, down in slots.expand(slot):
-        y += (weights[:, None] * swiglu(x @ gate.T, x @ up.T, slots.limit)) @ down.T
+        y += (weights[:, None] * swiglu(x @ gate.T, x @ up.T, slots.activation)) @ down.T
     return y
 
 
@@ -133,7 +133,7 @@ def _clamped_mix(
     random: RandomInputs, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> Iterator[Arguments]:
     """On just one of the call's experts, since the twin has to expand each."""
-    if math.isfinite(slots.limit) and (slot := int(places.max())) >= 0:
+    if math.isfinite(slots.activation.limit) and (slot := int(places.max())) >= 0:
         first_choice = torch.full_like(places, -1)
         first_choice[:, 0] = slot
         yield random.like(x).mul_(CLAMPED_GAIN), first_choice, torch.ones_like(weights), slots, torch.zeros_like(out)
@@ -142,7 +142,7 @@ def _clamped_mix(
 def _clamped_groups(
     random: RandomInputs, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> Iterator[Arguments]:
-    if math.isfinite(slots.limit):
+    if math.isfinite(slots.activation.limit):
         yield random.like(x).mul_(CLAMPED_GAIN), pairs, blocks, weights, slots, torch.zeros_like(out)
 
 
@@ -230,7 +230,7 @@ def _mix_one_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlot
     activations = x.new_empty(choices, width)
     tile = _GATE_UP_TILE
     one_token.token_gate_up[2 * width // tile.rows, choices](
-        x, places, weights, activations, float(slots.limit), *gate_up, width, tile.rows, 32 * tile.warps,
+        x, places, weights, activations, slots.activation, *gate_up, width, tile.rows, 32 * tile.warps,
         num_warps=tile.warps,
     )  # fmt: skip
     tile = _DOWN_TILE
@@ -258,7 +258,7 @@ def _run_blocks(
     for wanted in tiles:
         tile = _fit_tile(wanted, slots.gpu_formats[:2], (slots.hidden,))
         pair_kernels.pairs_gate_up[2 * width // tile.rows, len(blocks)](
-            inputs, pairs, blocks, weights, activations, float(slots.limit), *gate_up, width, room, fewest,
+            inputs, pairs, blocks, weights, activations, slots.activation, *gate_up, width, room, fewest,
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         tile = _fit_tile(wanted, slots.gpu_formats[2:], slots.widths)

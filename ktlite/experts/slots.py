@@ -100,7 +100,7 @@ class Slots:
             first = -((start - staging_start) // size) if self.staging_count else count
             staging = range(first, first + self.staging_count)
             memory = self.memory[start : start + staging.stop * size].view(staging.stop, size)
-            weights = ExpertSlots(memory, layout.hidden, layout.widths, layout.limit, layout.formats)
+            weights = ExpertSlots(memory, layout.hidden, layout.widths, layout.activation, layout.formats)
             classes.append(ClassSlots(weights, staging))
             start += count * size
         return classes

@@ -25,7 +25,8 @@ from cpu_experts.layout import matrix_shapes
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier
 from gpu_attention.attention.paged_attention import paged_attention_twin
-from gpu_attention.dense.linear import AnyMatrix, Matrix, StackedMatrix, linear_twin, swiglu
+from gpu_attention.dense.activation import Activation, swiglu
+from gpu_attention.dense.linear import AnyMatrix, Matrix, StackedMatrix, linear_twin
 from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.experts.products import ExpertSlots
 from gpu_attention.experts.router import Router, Routing, route_twin
@@ -81,9 +82,9 @@ class _Dense:
     def linear(self, x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None = None, groups: int = 1) -> Tensor:
         return _tensor(self._product(_floats(x), matrix, groups), dtype or x.dtype)
 
-    def gated_linear(self, x: Tensor, matrix: AnyMatrix, limit: float) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: AnyMatrix, activation: Activation) -> Tensor:
         gate, up = self.linear(x, matrix, torch.float32).chunk(2, 1)
-        return swiglu(gate, up, limit).to(x.dtype)
+        return swiglu(gate, up, activation).to(x.dtype)
 
     def paged_attention(
         self, heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens

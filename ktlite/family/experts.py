@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from cpu_experts.activation import Activation
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 
 _LEAST_SLICE = 32  # channels; the products take no fewer at a time
@@ -29,7 +30,7 @@ class ExpertShape:
     top_k: int
     hidden: int
     inter: int
-    limit: float  # SwiGLU's clamp, or infinity
+    activation: Activation
     table_layers: int = 0  # the first of the layers, which route by a table on the token id
     draft_layers: int = 0  # the last of the layers, which belong to a draft head
 
@@ -87,4 +88,4 @@ class ExpertShape:
 
     def layouts(self, widths: tuple[int, ...]) -> list[ExpertLayout]:
         """Of each class, cut into slices of these widths."""
-        return [ExpertLayout(self.hidden, widths, self.limit, each.formats) for each in self.classes]
+        return [ExpertLayout(self.hidden, widths, self.activation, each.formats) for each in self.classes]

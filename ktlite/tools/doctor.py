@@ -15,6 +15,7 @@ import torch
 from msgspec.structs import replace
 
 from cpu_experts import linux
+from cpu_experts.activation import Activation
 from cpu_experts.crew import Crew
 from cpu_experts.formats import FORMATS, MXFP4
 from cpu_experts.layout import ExpertFormats, ExpertLayout
@@ -163,13 +164,14 @@ def _error_of_best_tier(formats: ExpertFormats) -> float:
         experts.compute(part, np.zeros((len(part), 1), np.int32), np.ones((len(part), 1))) for part in (x[:1], x[1:])
     ]
     gate, up, down = (matrix.decode() for matrix in matrices)
-    gates = np.minimum(x @ gate.T, layout.limit)
-    exact = (gates / (1 + np.exp(-gates)) * np.clip(x @ up.T, -layout.limit, layout.limit)) @ down.T
+    limit = layout.activation.limit
+    gates = np.minimum(x @ gate.T, limit)
+    exact = (gates / (1 + np.exp(-gates)) * np.clip(x @ up.T, -limit, limit)) @ down.T
     return float(np.linalg.norm(np.concatenate(got) - exact) / np.linalg.norm(exact))
 
 
 def _small_layout(formats: ExpertFormats) -> ExpertLayout:
-    return ExpertLayout(256, (256,), 10.0, formats)
+    return ExpertLayout(256, (256,), Activation(10.0), formats)
 
 
 def _engine(device: str) -> Result:

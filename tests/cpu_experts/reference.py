@@ -125,9 +125,10 @@ class Bank:
         out = np.zeros(x.shape)
         for place, (layout, matrices) in enumerate(zip(self.layouts, self.matrices, strict=True)):
             w1, w3, w2 = map(dequantize, matrices)
-            gate = np.minimum(x @ w1.T, layout.limit)
-            up = np.clip(x @ w3.T, -layout.limit, layout.limit)
-            silu = gate * np.exp(-np.logaddexp(0, -gate))
+            limit, alpha, up_offset = layout.activation
+            gate = np.minimum(x @ w1.T, limit)
+            up = np.clip(x @ w3.T, -limit, limit) + up_offset
+            silu = gate * np.exp(-np.logaddexp(0, -alpha * gate))
             out += np.where(experts == place, weights, 0).sum(1, np.float64)[:, None] * (silu * up) @ w2.T
         return out
 

@@ -1,12 +1,13 @@
 import pytest
 
+from cpu_experts.activation import Activation
 from cpu_experts.formats import MXFP4, Q8_0
 from cpu_experts.layout import ExpertFormats, ExpertLayout, split_width
 from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, Q2_K
 
 
 def test_sizes_are_the_checkpoints():
-    layout = ExpertLayout(4096, (1536, 512), 10.0, ALL_MXFP4)
+    layout = ExpertLayout(4096, (1536, 512), Activation(10.0), ALL_MXFP4)
     assert (layout.inter, layout.expert_bytes) == (2048, 13_369_344)
     assert layout.slice_bytes == (10_027_008, 3_342_336)
     assert ALL_Q8_0.expert_bytes(4096, 2048) == 26_738_688
@@ -15,13 +16,14 @@ def test_sizes_are_the_checkpoints():
 
 @pytest.mark.parametrize("arguments", [(48, (32,), 1), (32, (), 1), (32, (0,), 1), (32, (40,), 1), (32, (32,), 0)])
 def test_impossible_layouts_are_refused(arguments):
+    hidden, widths, limit = arguments
     with pytest.raises(ValueError, match=r"must be positive|not whole blocks"):
-        ExpertLayout(*arguments, ALL_MXFP4)
+        ExpertLayout(hidden, widths, Activation(limit), ALL_MXFP4)
 
 
 def test_a_slice_is_whole_blocks_of_its_down():
     with pytest.raises(ValueError, match="multiples of 256 wide"):
-        ExpertLayout(64, (256, 128), 1, ExpertFormats(Q8_0, Q8_0, Q2_K))
+        ExpertLayout(64, (256, 128), Activation(1), ExpertFormats(Q8_0, Q8_0, Q2_K))
 
 
 @pytest.mark.parametrize(

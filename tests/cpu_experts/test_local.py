@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import cpu_experts.local
+from cpu_experts.activation import Activation
 from cpu_experts.crew import Crew
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.local import LocalExperts
@@ -20,7 +21,7 @@ from tests.cpu_experts.reference import (
     relative_error,
 )
 
-LAYOUT = ExpertLayout(256, (160, 128, 96), 10.0, MIXED)
+LAYOUT = ExpertLayout(256, (160, 128, 96), Activation(10.0), MIXED)
 
 
 @pytest.fixture(params=list(Tier))
@@ -44,11 +45,11 @@ def experts(bank, tier):
     "layout",
     [
         LAYOUT,
-        ExpertLayout(32, (32,), 1.5, OTHERWISE_MIXED),
-        ExpertLayout(1024, (512,), np.inf, ALL_Q8_0),
-        ExpertLayout(4096, (256,), 10.0, ExpertFormats(MXFP4, MXFP4, Q2_K)),
-        ExpertLayout(256, (256, 256), 10.0, ExpertFormats(IQ2_XXS, IQ2_XXS, Q2_K)),
-        ExpertLayout(544, (1120,), 10.0, ALL_MXFP4),
+        ExpertLayout(32, (32,), Activation(1.5, alpha=1.702, up_offset=1.0), OTHERWISE_MIXED),
+        ExpertLayout(1024, (512,), Activation(), ALL_Q8_0),
+        ExpertLayout(4096, (256,), Activation(10.0), ExpertFormats(MXFP4, MXFP4, Q2_K)),
+        ExpertLayout(256, (256, 256), Activation(10.0), ExpertFormats(IQ2_XXS, IQ2_XXS, Q2_K)),
+        ExpertLayout(544, (1120,), Activation(10.0), ALL_MXFP4),
     ],
     ids=str,
 )
@@ -103,7 +104,7 @@ def test_zeros_and_empty_batches(bank, experts):
 
 
 def test_size_classes_share_a_crew(tier):
-    bank = Bank([LAYOUT, ExpertLayout(256, LAYOUT.widths, 10.0, ALL_Q8_0)], [2, 2])
+    bank = Bank([LAYOUT, ExpertLayout(256, LAYOUT.widths, Activation(10.0), ALL_Q8_0)], [2, 2])
     crew = Crew(3)
     for size_class, layout in enumerate(bank.store.layouts):
         batch = bank.batch(9, 2)

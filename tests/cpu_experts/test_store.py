@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from cpu_experts import linux, store
+from cpu_experts.activation import Activation
 from cpu_experts.formats import Quantized
 from cpu_experts.layout import ExpertLayout
 from cpu_experts.store import ExpertStore
 from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, MIXED, random_expert
 
-LAYOUTS = [ExpertLayout(1024, (352, 160), 10.0, formats) for formats in (ALL_MXFP4, ALL_Q8_0, MIXED)]
+LAYOUTS = [ExpertLayout(1024, (352, 160), Activation(10.0), formats) for formats in (ALL_MXFP4, ALL_Q8_0, MIXED)]
 LAYOUT = LAYOUTS[0]
 
 
@@ -80,7 +81,12 @@ def test_bad_writes_are_refused_before_a_byte_changes():
     ("layouts", "counts", "nodes", "reason"),
     [
         ([], [], [None], "share their hidden size and widths"),
-        ([LAYOUT, ExpertLayout(1024, (256, 256), 10.0, MIXED)], [1, 1], [None, None], "share their hidden size"),
+        (
+            [LAYOUT, ExpertLayout(1024, (256, 256), Activation(10.0), MIXED)],
+            [1, 1],
+            [None, None],
+            "share their hidden size",
+        ),
         ([LAYOUT], [1], [None], "as many NUMA nodes"),
         ([LAYOUT], [1, 1], [None, None], "cannot hold"),
         ([LAYOUT], [-1], [None, None], "cannot hold"),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cpu_experts.activation import Activation
 from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection, Streams
 from gpu_attention.experts.router import Router
 from gpu_attention.kernels import Kernels
@@ -74,7 +75,7 @@ class Layer:
         name = parts.config.name_of(layer)
         self._layer = layer
         self._kernels = parts.kernels
-        self._swiglu_limit = config.swiglu_limit
+        self._activation = Activation(config.swiglu_limit)
         self.to_attention = parts.hyper_connection(f"{name}.hc_attn", f"{name}.attn_norm")
         self.attention = attention(config, layer, weights, parts.kernels, parts.state)
         self._to_experts = parts.hyper_connection(f"{name}.hc_ffn", f"{name}.ffn_norm")
@@ -115,7 +116,7 @@ class Layer:
         kernels = self._kernels
         batch.experts.start(self._layer, x, kernels.linear(x, self._gate, torch.float32), self._router, batch)
         out = kernels.linear(
-            kernels.gated_linear(x, self._shared_gate_up, self._swiglu_limit), self._shared_down, torch.float32
+            kernels.gated_linear(x, self._shared_gate_up, self._activation), self._shared_down, torch.float32
         )
         batch.experts.finish(out)
         return out

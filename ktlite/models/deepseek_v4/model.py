@@ -1,5 +1,6 @@
 """DeepSeek-V4 as the engine sees it."""
 
+from cpu_experts.activation import Activation
 from cpu_experts.formats import FORMATS, Quantized
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint import Checkpoint
@@ -42,7 +43,7 @@ class DeepSeekV4:
             top_k=config.num_experts_per_tok,
             hidden=config.hidden_size,
             inter=config.moe_intermediate_size,
-            limit=config.swiglu_limit,
+            activation=Activation(config.swiglu_limit),
             table_layers=min(config.num_hash_layers, config.num_hidden_layers),
             draft_layers=len(config.draft_layers) if draft else 0,
         )

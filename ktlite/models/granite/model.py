@@ -1,7 +1,6 @@
 """Granite MoE as the engine sees it."""
 
-import math
-
+from cpu_experts.activation import Activation
 from cpu_experts.formats import Quantized
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PAGE_TOKENS
@@ -38,7 +37,7 @@ class Granite:
             top_k=config.num_experts_per_tok,
             hidden=config.hidden_size,
             inter=config.intermediate_size,
-            limit=math.inf,
+            activation=Activation(),
         )
 
     def state_layout(self, numerics: Numerics) -> StateLayout:

@@ -44,7 +44,7 @@ class Trials:
         wanted = max(_SAMPLE_BYTES * len(machine.topology.nodes), least_experts * timed.expert_bytes)
         size = min(wanted, machine.topology.available_memory // 2)
         count = max(min(size // timed.expert_bytes, shape.count), shape.top_k)
-        self._shape = ExpertShape((timed.formats,), count, shape.top_k, shape.hidden, shape.inter, shape.limit)
+        self._shape = ExpertShape((timed.formats,), count, shape.top_k, shape.hidden, shape.inter, shape.activation)
         self.expert_bytes = timed.expert_bytes
         self._matrices = random_expert(timed.formats, shape.hidden, shape.inter, np.random.default_rng(0))
 

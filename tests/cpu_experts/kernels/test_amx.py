@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from cpu_experts import tiers
+from cpu_experts.activation import Activation
 from cpu_experts.kernels import amx
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.tiers import Tier, supported_tiers
 from tests.cpu_experts.kernels.emulation import every_tier
 from tests.cpu_experts.reference import ALL_MXFP4, MIXED, MXFP4, Q2_K, Q8_0, TOLERANCE, Bank, relative_error
 
-LAYOUT = ExpertLayout(256, (160,), 10.0, MIXED)
+LAYOUT = ExpertLayout(256, (160,), Activation(10.0), MIXED)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -28,8 +29,8 @@ def bank():
     "layout",
     [
         LAYOUT,
-        ExpertLayout(32, (32, 64), 1.5, ALL_MXFP4),
-        ExpertLayout(256, (256,), np.inf, ExpertFormats(Q8_0, Q2_K, MXFP4)),
+        ExpertLayout(32, (32, 64), Activation(1.5, alpha=1.702, up_offset=1.0), ALL_MXFP4),
+        ExpertLayout(256, (256,), Activation(), ExpertFormats(Q8_0, Q2_K, MXFP4)),
     ],
     ids=str,
 )

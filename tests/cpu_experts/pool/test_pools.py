@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+from cpu_experts.activation import Activation
 from cpu_experts.layout import ExpertLayout
 from cpu_experts.pool.mailbox import Mailbox
 from cpu_experts.pool.pools import PoolError, Pools, PoolSpec
@@ -80,7 +81,13 @@ def running(bank, tier, **options):
 
 @pytest.fixture(scope="module")
 def bank():
-    return Bank([ExpertLayout(256, (160, 96), 10.0, formats) for formats in (ALL_MXFP4, MIXED, ALL_Q8_0)], [3, 0, 3])
+    return Bank(
+        [
+            ExpertLayout(256, (160, 96), Activation(7.0, 1.702, 1.0), formats)
+            for formats in (ALL_MXFP4, MIXED, ALL_Q8_0)
+        ],
+        [3, 0, 3],
+    )
 
 
 @pytest.fixture(scope="module")
@@ -248,7 +255,8 @@ from pathlib import Path
 from cpu_experts.formats import Q8_0
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.pool.pools import ExpertStore, Mailbox, Pools, PoolSpec, Tier
-store = ExpertStore([ExpertLayout(32, (32,), float("inf"), ExpertFormats(Q8_0, Q8_0, Q8_0))], [0], [None])
+from cpu_experts.activation import Activation
+store = ExpertStore([ExpertLayout(32, (32,), Activation(), ExpertFormats(Q8_0, Q8_0, Q8_0))], [0], [None])
 pools = Pools(store, Mailbox(32, 1, 1, 1), [PoolSpec(None, (int(sys.argv[2]),))], Tier.PORTABLE, Path(sys.argv[1]))
 pools.wait_ready()
 print(pools.pids[0], flush=True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from cpu_experts.activation import Activation
 from gpu_attention.dense.linear import Matrix, gated_linear, gated_linear_twin, linear, linear_twin
 from tests.gpu_attention.compilation import assert_fits_blackwell
 from tests.gpu_attention.products import (
@@ -46,7 +47,13 @@ def test_the_twin_multiplies_each_group_by_its_own_rows(monkeypatch, slab_rows):
 def test_the_gate_is_clamped_from_above_only():
     x = torch.tensor([[20.0, -20.0], [-20.0, 20.0]])
     want = torch.tensor([[-10 * 10 / (1 + math.exp(-10))], [10 * -20 / (1 + math.exp(20))]])
-    assert_rows_close(gated_linear_twin(x, Matrix(torch.eye(2)), 10), want, 1e-6)
+    assert_rows_close(gated_linear_twin(x, Matrix(torch.eye(2)), Activation(10)), want, 1e-6)
+
+
+def test_the_offset_comes_after_the_clamp():
+    x = torch.tensor([[20.0, -20.0], [-1.0, 20.0]])
+    want = torch.tensor([[7 / (1 + math.exp(-1.702 * 7)) * -6], [-1 / (1 + math.exp(1.702)) * 8]])
+    assert_rows_close(gated_linear_twin(x, Matrix(torch.eye(2)), Activation(7, 1.702, 1)), want, 1e-6)
 
 
 @pytest.mark.parametrize("product", [linear_twin, linear])
@@ -80,10 +87,12 @@ def test_linear_meets_its_twin(dtype, count, shape, groups):
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize("count", [1, 37])
-@pytest.mark.parametrize(("shape", "limit"), [((256, 256), 2), ((102, 72, torch.float32), math.inf)])
-def test_gated_linear_meets_its_twin(dtype, count, shape, limit):
+@pytest.mark.parametrize(
+    ("shape", "activation"), [((256, 256), Activation(2, 1.702, 1.0)), ((102, 72, torch.float32), Activation())]
+)
+def test_gated_linear_meets_its_twin(dtype, count, shape, activation):
     matrix, x = random_matrix(*shape), random_inputs(count, shape[1], dtype)
-    assert_rows_close(gated_linear(x, matrix, limit), gated_linear_twin(x, matrix, limit), TOLERANCES[dtype])
+    assert_rows_close(gated_linear(x, matrix, activation), gated_linear_twin(x, matrix, activation), TOLERANCES[dtype])
 
 
 @pytest.mark.gpu
@@ -102,7 +111,9 @@ def test_true_shapes(shape, groups):
 @pytest.mark.parametrize("count", [1, 7, 16, 129, 2047])
 def test_the_true_shared_expert(count):
     matrix, x = random_matrix(4096, 4096), random_inputs(count, 4096, BF16)
-    assert_rows_close(gated_linear(x, matrix, 10), gated_linear_twin(x, matrix, 10), TOLERANCES[BF16])
+    assert_rows_close(
+        gated_linear(x, matrix, Activation(10)), gated_linear_twin(x, matrix, Activation(10)), TOLERANCES[BF16]
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +135,7 @@ def launch_every_tile():
         return Matrix(meta(rows, width, dtype=FP8), meta(rows // 128, width // 128, dtype=torch.uint8))
 
     for count in 1, 16, 17, 128, 2048:
-        gated_linear(meta(count, 4096), fp8(4096, 4096), 10)
+        gated_linear(meta(count, 4096), fp8(4096, 4096), Activation(10))
     for count in 1, 16, 17:
         linear(meta(count, 1024), fp8(32768, 1024))
     for count, rows in (1, 256), (16, 256), (17, 256), (128, 256), (16, 8192), (16, 129280), (128, 2624), (2048, 2624):

@@ -1,4 +1,3 @@
-import math
 from dataclasses import replace
 from itertools import cycle
 from unittest import mock
@@ -8,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from cpu_experts.activation import Activation
 from cpu_experts.formats import MXFP4, Q8_0
 from cpu_experts.layout import ExpertFormats, matrix_shapes
 from gpu_attention.experts import products as experts
@@ -53,7 +53,7 @@ def slot_bytes(expert):
 
 def random_slots(count, hidden, widths, formats):
     memory = torch.stack([slot_bytes(random_expert(hidden, widths, formats)) for _ in range(count)])
-    return ExpertSlots(memory, hidden, widths, 4.0, formats)
+    return ExpertSlots(memory, hidden, widths, Activation(4.0, 1.702, 1.0), formats)
 
 
 def random_tokens(count, choices, hidden, dtype):
@@ -92,7 +92,7 @@ def check_grouped(counts, slots, dtype):
 @pytest.mark.parametrize("mix", [experts.mix_experts_twin, experts.mix_experts], ids=["twin", "kernel"])
 def test_slices_add_up_to_the_expert_that_gguf_reads(mix, formats):
     expert = random_expert(160, (96, 32), formats)
-    slots = ExpertSlots(slot_bytes(expert)[None], 160, (96, 32), math.inf, formats)
+    slots = ExpertSlots(slot_bytes(expert)[None], 160, (96, 32), Activation(), formats)
     x, weights = random_tokens(1, 3, 160, torch.float32)
     out = torch.ones_like(x)
     mix(x, torch.tensor([[-1, 0, -1]], dtype=torch.int32, device=DEVICE), weights, slots, out)
@@ -190,7 +190,7 @@ def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype, formats):
 
 def meta_slots(formats, hidden=4096, widths=(2048,)):
     memory = meta(200, formats.expert_bytes(hidden, sum(widths)), dtype=torch.uint8)
-    return ExpertSlots(memory, hidden, widths, 10.0, formats)
+    return ExpertSlots(memory, hidden, widths, Activation(10.0), formats)
 
 
 def launch_mix(count, slots, choices=6):

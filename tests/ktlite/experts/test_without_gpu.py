@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from cpu_experts.activation import Activation
 from cpu_experts.crew import Crew
 from cpu_experts.formats import FORMATS
 from cpu_experts.layout import ExpertFormats, ExpertLayout
@@ -61,7 +62,7 @@ def test_products_of_bfloat16_activations(kernels):
     matrix, x = random_matrix(96, 64, BF16), normal(3, 64, dtype=BF16)
     assert_near(kernels.linear(x, matrix), TWINS.linear(x, matrix))
     assert_near(kernels.linear(x, matrix, F32), TWINS.linear(x, matrix, F32))
-    assert_near(kernels.gated_linear(x, matrix, 3.0), TWINS.gated_linear(x, matrix, 3.0))
+    assert_near(kernels.gated_linear(x, matrix, Activation(3.0)), TWINS.gated_linear(x, matrix, Activation(3.0)))
 
 
 def test_inputs_that_do_not_fit_are_refused(kernels):
@@ -136,9 +137,11 @@ def test_sum_pairs_leaves_out_rows_that_are_not_written(kernels, dtype):
 
 
 def test_grouped_experts_and_their_twin_in_formats_that_the_gpu_lacks():
-    layout = ExpertLayout(256, (256, 256), 10.0, ExpertFormats(FORMATS["Q4_K"], FORMATS["Q4_K"], FORMATS["Q2_K"]))
+    layout = ExpertLayout(
+        256, (256, 256), Activation(10.0), ExpertFormats(FORMATS["Q4_K"], FORMATS["Q4_K"], FORMATS["Q2_K"])
+    )
     bank = Bank([layout], [3])
-    slots = CpuSlots(torch.from_numpy(bank.slots()), layout.hidden, layout.widths, layout.limit, layout.formats)
+    slots = CpuSlots(torch.from_numpy(bank.slots()), layout.hidden, layout.widths, layout.activation, layout.formats)
     x, experts, weights = bank.batch(400, 2)  # more pairs than one piece holds
     experts = experts.clip(0)
     pairs = np.argsort(experts, axis=None).astype(np.int32)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from cpu_experts.activation import Activation
 from cpu_experts.crew import Crew
 from cpu_experts.formats import FORMATS
 from cpu_experts.tiers import Tier, best_tier
 from gpu_attention.checks.comparison import tensors_in
 from gpu_attention.checks.differences import relative_difference
-from gpu_attention.dense.linear import swiglu
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint.stored import Stored
 from ktlite.engine.runner.kernel_checker import KernelChecker
@@ -92,8 +92,8 @@ def test_products_are_exact_in_the_portable_tier(types, tokens):
     for kernels in (cpu_kernels(Tier.PORTABLE), Kernels.twins()):
         grouped = kernels.linear(torch.cat([*x], 1), file.matrix(), groups=2)
         assert relative_difference(grouped, torch.cat([x[0] @ first.T, x[1] @ second.T], 1)) < 2e-6
-        gated = kernels.gated_linear(x[0], file.matrix(), 1.5)
-        assert relative_difference(gated, swiglu(x[0] @ first.T, x[0] @ second.T, 1.5)) < 2e-6
+        gated = kernels.gated_linear(x[0], file.matrix(), Activation(1.5))
+        assert relative_difference(gated(x[0] @ first.T, x[0] @ second.T, Activation(1.5))) < 2e-6
 
 
 def test_the_gpu_says_that_it_has_no_kernel():
@@ -102,7 +102,7 @@ def test_the_gpu_says_that_it_has_no_kernel():
 
 
 @pytest.mark.parametrize("types", [MIXTURE[:2], MIXTURE])
-@pytest.mark.parametrize(("name", "options"), [("linear", {}), ("gated_linear", {"limit": 10.0})])
+@pytest.mark.parametrize(("name", "options"), [("linear", {}), ("gated_linear", {"activation": Activation(10.0)})])
 def test_the_check_passes_outliers_and_catches_two_percent(name, options, types):
     file = Matrices(*types)
     for key in ("0.weight", "1.weight"):

@@ -3,12 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from cpu_experts.activation import Activation
 from cpu_experts.formats import MXFP4
 from cpu_experts.layout import ExpertFormats
 from ktlite.family.experts import ExpertShape
 
 FLASH = ExpertShape(
-    (ExpertFormats(MXFP4, MXFP4, MXFP4),) * 43, per_layer=256, top_k=6, hidden=4096, inter=2048, limit=10.0
+    (ExpertFormats(MXFP4, MXFP4, MXFP4),) * 43,
+    per_layer=256,
+    top_k=6,
+    hidden=4096,
+    inter=2048,
+    activation=Activation(10.0),
 )
 COLD_BYTES = 300_000_000  # well beyond any card's L2 cache
 HEADINGS = f"{'':56}{'µs':>10}{'GB/s':>9}{'of limit':>10}{'TFLOP/s':>9}"

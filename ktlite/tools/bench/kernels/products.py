@@ -72,7 +72,7 @@ def _dense(shape: Dense, count: int) -> Work:
     size = shape.rows * shape.width * (1 if shape.fp8 else 2)
     matrices = [matrix() for _ in range(min(COLD_BYTES // size + 1, _CALLS))]
     plain = partial(linear, dtype=shape.dtype, groups=shape.groups)
-    call = partial(gated_linear, limit=FLASH.limit) if shape.gated else plain
+    call = partial(gated_linear, activation=FLASH.activation) if shape.gated else plain
     return Work([partial(call, x, each) for each in matrices], size, 2 * count * shape.rows * shape.width)
 
 
@@ -120,7 +120,7 @@ def _sum(count: int) -> Work:
 
 def _slots(formats: ExpertFormats) -> ExpertSlots:
     expert = as_slot(random_expert(formats, FLASH.hidden, FLASH.inter, np.random.default_rng(0)))
-    return ExpertSlots(torch.tensor(expert).repeat(_SLOTS, 1), FLASH.hidden, (FLASH.inter,), FLASH.limit, formats)
+    return ExpertSlots(torch.tensor(expert).repeat(_SLOTS, 1), FLASH.hidden, (FLASH.inter,), FLASH.activation, formats)
 
 
 def _values(*shape: int) -> Tensor:

@@ -140,8 +140,8 @@ def the_last_step_is_skipped(kernel, x, *rest):
 
 
 @fault_in("gated_linear")
-def no_clamp(kernel, x, matrix, limit):
-    return kernel(x, matrix, torch.inf)
+def no_clamp(kernel, x, matrix, activation):
+    return kernel(x, matrix, activation._replace(limit=torch.inf))
 
 
 @fault_in("route")
