@@ -1,14 +1,14 @@
-"""V4's two tables of RoPE frequencies."""
+"""The two tables of RoPE frequencies."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ktlite.models.deepseek_v4.config import Config
+from ktlite.models.deepseek.config import CommonConfig
 
 
-def rotary_frequencies(config: Config, ratio: int) -> Tensor:
+def rotary_frequencies(config: CommonConfig, ratio: int) -> Tensor:
     """Layers that compress have their own base and YaRN, which changes frequencies only, at every length."""
     channels = config.qk_rope_head_dim
     yarn = config.rope.yarn

@@ -1,4 +1,4 @@
-"""V4's RoPE settings, under DeepSeek's keys and under those of transformers 5."""
+"""The RoPE settings, under DeepSeek's keys and under those of transformers 5."""
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -35,7 +35,7 @@ class RopeTable(Struct, frozen=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
 
-    # V4's YaRN changes frequencies only, and never scales the scores.
+    # This YaRN changes frequencies only, and never scales the scores.
     fixed: ClassVar[dict[str, Any]] = {"attention_factor": 1.0, "truncate": True}
 
     def __post_init__(self) -> None:
