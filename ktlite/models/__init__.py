@@ -16,7 +16,11 @@ from ktlite.checkpoint.checkpoint import RELEASE_KEY
 from ktlite.checkpoint.gguf.translation import GgufTranslation
 from ktlite.errors import CheckpointError
 
-FOLDERS = {"deepseek_v4": "deepseek_v4", "granitemoe": "granite"}  # by the config's model_type
+FOLDERS = {  # by the config's model_type
+    "deepseek_v4": "deepseek_v4",
+    "deepseek_v41": "deepseek_v41",
+    "granitemoe": "granite",
+}
 GGUF_FOLDERS = {"deepseek4": "deepseek_v4", "granitemoe": "granite"}  # by general.architecture
 
 

@@ -10,8 +10,8 @@ from gpu_attention.tokens import Tokens
 from ktlite.family.batch import Tile
 from ktlite.family.state import State
 from ktlite.family.weights import WeightReader
-from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config
 from ktlite.models.deepseek.rope import rotary_frequencies
+from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config
 
 
 class Attention:

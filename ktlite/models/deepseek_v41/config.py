@@ -87,11 +87,15 @@ class TextConfig(CommonConfig, frozen=True, kw_only=True, dict=True):
         for layer in self.layers_of(1, 2):
             owner = self.owner_of(layer)
             if owner is None or self.compress_ratios[owner] != self.compress_ratios[layer]:
-                raise ValueError(f"kv_source_layer_ids has no layer whose ratio in compress_ratios serves layer {layer}")
+                raise ValueError(
+                    f"kv_source_layer_ids has no layer whose ratio in compress_ratios serves layer {layer}"
+                )
 
     def _check_candidates(self, layer: int) -> None:
         if layer not in self.index_source_layer_ids or layer < max(self.kv_source_layer_ids):
-            raise ValueError("candidate_source_layer_id must run an indexer, at or after the last of kv_source_layer_ids")
+            raise ValueError(
+                "candidate_source_layer_id must run an indexer, at or after the last of kv_source_layer_ids"
+            )
         if self.candidate_block_size not in (1, 2, 4, 8, 16, 32, 64):
             raise ValueError("candidate_block_size must be a power of two, up to 64")
         if not 1 <= self.candidate_topk_blocks <= 4096:

@@ -14,10 +14,15 @@ from ktlite.checkpoint.settings import read_settings
 from ktlite.errors import CheckpointError
 from ktlite.models import FOLDERS, family_module
 from tests.checkpoints import GRANITE, V4
+from tests.ktlite.models.deepseek_v41.checkpoints import V41
 
 YARN = V4["rope_scaling"]
 TABLES = {"main": {"rope_type": "default"}, "compress": YARN}
-EXAMPLES = {"deepseek_v4": V4 | {"rope_parameters": TABLES}, "granitemoe": GRANITE | {"rope_parameters": {}}}
+EXAMPLES = {
+    "deepseek_v4": V4 | {"rope_parameters": TABLES},
+    "deepseek_v41": V41,
+    "granitemoe": GRANITE | {"rope_parameters": {}},
+}
 V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 
 
@@ -177,6 +182,7 @@ def test_any_value_is_read_or_refused_in_one_line(model_type, data):
     kind = family_module(config, "config").Config
     key = data.draw(st.sampled_from([*kind.__struct_encode_fields__, *kind.fixed]))
     try:
-        assert read(config | {key: data.draw(VALUES)}).vocab_size > 0
+        result = read(config | {key: data.draw(VALUES)})
+        assert getattr(result, "text_config", result).vocab_size > 0
     except CheckpointError as error:
         assert "\n" not in str(error)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ktlite.models.deepseek_v4.config import Config
 from ktlite.models.deepseek.rope import rotary_frequencies
+from ktlite.models.deepseek_v4.config import Config
 from tests.ktlite.checkpoint.editing import edit_json
 from tests.ktlite.engine.harness import running
 
