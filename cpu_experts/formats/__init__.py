@@ -14,9 +14,9 @@ from cpu_experts.formats.q5_0 import Q5_0
 from cpu_experts.formats.q6_k import Q6_K
 from cpu_experts.formats.q8_0 import Q8_0
 
-__all__ = ["FORMATS", "MXFP4", "Q8_0", "Quantized", "WeightFormat"]
+__all__ = ["FORMATS", "GGUF_FORMATS", "MXFP4", "Q8_0", "Quantized", "WeightFormat"]
 
-FORMATS: dict[str, WeightFormat] = {
+GGUF_FORMATS: dict[str, WeightFormat] = {
     each.name: each
     for each in (
         *(MXFP4, Q8_0, Q5_0, Q4_0),
@@ -24,3 +24,4 @@ FORMATS: dict[str, WeightFormat] = {
         *(IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S),
     )
 }
+FORMATS = GGUF_FORMATS

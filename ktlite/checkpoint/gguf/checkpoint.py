@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from cpu_experts.formats import FORMATS
+from cpu_experts.formats import GGUF_FORMATS
 from ktlite.checkpoint.checkpoint import FLOATS, Checkpoint, Expected, Template
 from ktlite.checkpoint.files import Stamp, damaged
 from ktlite.checkpoint.gguf.splits import Splits
@@ -83,7 +83,7 @@ class GgufCheckpoint(Checkpoint):
             if len(want.shape) < 2 or "I32" in want.dtypes:
                 as_gguf[name] = want
             elif not name.endswith(".scale"):
-                as_gguf[name] = Expected(want.shape, (*FLOATS, *FORMATS))
+                as_gguf[name] = Expected(want.shape, (*FLOATS, *GGUF_FORMATS))
         super().verify(as_gguf, skipped)
 
     def read(self, name: str, index: int | None = None) -> np.ndarray:
@@ -97,7 +97,7 @@ class GgufCheckpoint(Checkpoint):
     def _read_stored(self, name: str) -> np.ndarray:
         stored = self.tensors[name]
         rows = super().read(name)
-        if stored.dtype in FORMATS and not FORMATS[stored.dtype].has_finite_scales(rows):
+        if stored.dtype in GGUF_FORMATS and not GGUF_FORMATS[stored.dtype].has_finite_scales(rows):
             raise damaged(stored.file, f"holds NaN or infinity in {self.name_in_file(name)}")
         return rows
 

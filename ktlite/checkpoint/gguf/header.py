@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
-from cpu_experts.formats import FORMATS
+from cpu_experts.formats import GGUF_FORMATS
 from ktlite.checkpoint.checkpoint import FLOATS
 from ktlite.checkpoint.files import Stamp, damaged, opened
 from ktlite.checkpoint.stored import Stored
@@ -110,11 +110,11 @@ def _supported_type(file: Path, entry: _Entry) -> GGMLQuantizationType:
     except ValueError:
         shown = f"the unknown type id {entry.type_id}, as forks of llama.cpp write"
     else:
-        if kind.name in _PLAIN_TYPES or kind.name in FORMATS:
+        if kind.name in _PLAIN_TYPES or kind.name in GGUF_FORMATS:
             return kind
         shown = f"the unsupported type {kind.name} (id {entry.type_id})"
     raise CheckpointError(
-        f"{file} stores {entry.name} in {shown}. Use a file whose types are among {', '.join([*FLOATS, *FORMATS])}."
+        f"{file} stores {entry.name} in {shown}. Use a file whose types are among {', '.join([*FLOATS, *GGUF_FORMATS])}."
     )
 
 
