@@ -18,7 +18,7 @@ class Tier(StrEnum):
 
 _AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512vnni")
 _NEEDS = {
-    Tier.AMX: (*_AVX512, "amx-tile", "amx-bf16"),
+    Tier.AMX: (*_AVX512, "avx512vbmi", "amx-tile", "amx-bf16"),
     Tier.AVX512: _AVX512,
     Tier.AVX2: ("avx2", "fma"),
     Tier.PORTABLE: (),
@@ -29,6 +29,11 @@ def supported_tiers() -> tuple[Tier, ...]:
     features = binding.get_host_cpu_features()
     present = (tier for tier in Tier if all(features.get(name) for name in _NEEDS[tier]))
     return tuple(tier for tier in present if tier is not Tier.AMX or permit_amx())
+
+
+def has_vbmi() -> bool:
+    """The avx512 tier runs without it, but unpacks some formats faster with it."""
+    return bool(binding.get_host_cpu_features().get("avx512vbmi"))
 
 
 def best_tier() -> Tier:

@@ -88,6 +88,10 @@ class Emitter(ir.IRBuilder):
             parts.append(found)
         return self.join(parts)
 
+    def look_up_nibbles(self, table: Value, indexes: Value) -> Value:
+        """The same by the low four bits of each byte, whatever the others are."""
+        return self.look_up(table, self.and_(indexes, like(indexes, 15)))
+
     def gather(self, table: Value, indexes: Value) -> Value:
         """table[index] in each int32 lane, for the address of a table of int32."""
         lanes = indexes.type.count
@@ -162,6 +166,27 @@ class X86Emitter(Emitter):
     def look_up_shorts(self, table: Value, indexes: Value) -> Value:
         """The same for 32 int16, by the low five bits of each index. Needs AVX-512."""
         return self.intrinsic("x86.avx512.permvar.hi.512", table.type, table, indexes)
+
+
+class VbmiEmitter(X86Emitter):
+    """For AVX-512 from Ice Lake and Zen 4 on, which can permute all 64 bytes of a vector."""
+
+    def look_up_nibbles(self, table: Value, indexes: Value) -> Value:
+        tables = self.pick(table, table, [lane % table.type.count for lane in range(64)])
+        return self.intrinsic("x86.avx512.permvar.qi.512", indexes.type, tables, indexes)
+
+    def look_up_bytes(self, table: bytes, indexes: Value) -> Value:
+        """For a table of 256, or for one of 128 by the low seven bits of each index."""
+        if len(table) > 128:
+            low, high = (self.look_up_bytes(half, indexes) for half in (table[:128], table[128:]))
+            return self.select(self.icmp_signed("<", indexes, like(indexes, 0)), high, low)
+        first, second = (ir.Constant(indexes.type, list(half)) for half in (table[:64], table[64:]))
+        return self.intrinsic("x86.avx512.vpermi2var.qi.512", indexes.type, first, indexes, second)
+
+    def cut_bytes(self, words: Value, starts: Sequence[int]) -> Value:
+        """Four bytes from each int32 lane, which begin at these bits."""
+        controls = ir.Constant(ir.VectorType(I8, 64), [word + start for word in (0, 32) for start in starts] * 8)
+        return self.intrinsic("x86.avx512.pmultishift.qb.512", controls.type, controls, self.view(words, I8))
 
 
 def like(vector: Value, number: float) -> Value:

@@ -25,7 +25,7 @@ _MOST_CLAIMED_ROWS = 128
 _LEAST_CLAIMS = 4  # for each thread, so that all finish at about the same time
 _PANEL = amx.PANEL_TOKENS  # tokens that are packed and multiplied together, on any tier
 _ROUTINES = ("pack", "multiply", "gather", "multiply_tiles")  # addresses; 0 where the tier has no such
-_FIELDS = ("start", "rows", "columns", "row_bytes", "x_pitch", "panel_bytes", *_ROUTINES)
+_FIELDS = ("start", "rows", "columns", "row_bytes", "x_pitch", "panel_bytes", "large_group", *_ROUTINES)
 _RECORD = np.dtype([(name, np.int64) for name in _FIELDS])
 
 
@@ -61,7 +61,8 @@ class QuantizedProducts:
         x_pitch = activations.row_bytes(self._tier, columns)
         panel_bytes = amx.panel_bytes(columns) if self._tier is Tier.AMX else 0
         routines = map(engine.get_function_address, _ROUTINES)
-        return np.array([(memory.ctypes.data, rows, columns, row_bytes, x_pitch, panel_bytes, *routines)], _RECORD)
+        sizes = rows, columns, row_bytes, x_pitch, panel_bytes, amx.large_group(weight_format)
+        return np.array([(memory.ctypes.data, *sizes, *routines)], _RECORD)
 
     def multiply(self, x: np.ndarray, matrix: np.ndarray, groups: int = 1) -> np.ndarray:
         """x [T, groups × in] to float32 [T, out]. Each group of inputs meets its own share of the rows."""
@@ -98,7 +99,7 @@ def _locate_panel(matrix: np.ndarray, scratch: np.ndarray, number: int) -> tuple
 
 @inner
 def _takes_tiles(matrix: np.ndarray, count: int) -> bool:
-    return matrix[0].multiply_tiles != 0 and count >= amx.LARGE_GROUP
+    return matrix[0].multiply_tiles != 0 and count >= matrix[0].large_group
 
 
 @inner

@@ -46,6 +46,22 @@ class Block(ABC):
         mask = EACH_BYTE * (2**count - 1) << to
         return [self.move(self.word(plane, 8 * run + i), first, to) & mask for i in WORDS]
 
+    def gather_bytes(self, tables: np.ndarray, indexes: Words) -> list[Words]:
+        """Each byte of a word, looked up in both tables of uint8 [2, 256]."""
+        both = tables[0] | tables[1].astype(np.uint32) << 16
+        found = [self.gather(both, indexes >> 8 * byte & 255) for byte in range(4)]
+        low = found[0] | found[1] << 8
+        high = found[2] | found[3] << 8
+        return [low & 0xFFFF | high << 16, low >> 16 | high & 0xFFFF0000]
+
+    def even_bytes(self, words: Words) -> Words:
+        """Four runs of seven bits, each in a byte of its own, with an eighth that makes the count of ones even."""
+        runs = words & 0x7F | words << 1 & 0x7F00 | words << 2 & 0x7F0000 | words << 3 & 0x7F000000
+        parities = runs
+        for shift in (4, 2, 1):
+            parities = parities ^ parities << shift
+        return runs | parities & EACH_BYTE * 0x80
+
 
 class CompoundFormat(WeightFormat):
     """A weight is (block scale × scale × values[code] − block minimum × minimum) × unit.
@@ -54,14 +70,14 @@ class CompoundFormat(WeightFormat):
     """
 
     block = 256
-    values: Sequence[int]  # of each code: a range, or a table of 16
+    values: Sequence[int]  # of each code: a range, or a table of 16, for which only a code's low four bits count
 
     def __init__(self) -> None:
         self.integers = range(min(self.values), max(self.values) + 1)
 
     @abstractmethod
     def codes(self, block: Block, sub_block: Index) -> list[Words]:
-        """Eight words, with a code in each byte."""
+        """Eight words, with a code in each byte, in the format's `order`."""
 
     @abstractmethod
     def scale(self, block: Block, span: Index) -> Words:
@@ -85,7 +101,8 @@ class CompoundFormat(WeightFormat):
         sub_blocks = np.arange(self.block // SUB_BLOCK, dtype=np.uint32)
         spans = np.arange(self.block // self.scale_span, dtype=np.uint32)
         codes = np.ascontiguousarray(np.stack(self.codes(block, sub_blocks), -1)).view(np.uint8)
-        weights = np.array(self.values, np.float32)[codes].reshape(-1, len(spans), self.scale_span)
+        codes = codes.take(np.argsort(self.order), -1)
+        weights = np.resize(np.array(self.values, np.float32), 256)[codes].reshape(-1, len(spans), self.scale_span)
         weights *= self._factors(self.block_scale(block), self.scale(block, spans))
         if self.has_minimums:
             weights -= self._factors(self.block_minimum(block), self.minimum(block, spans))

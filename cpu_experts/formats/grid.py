@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cpu_experts.formats.compound import EACH_BYTE, Block, CompoundFormat, Index, Words
+from cpu_experts.formats.compound import Block, CompoundFormat, Index, Words
 
 SIGN_BITS = 0x88888888  # of a word of nibbles
 
@@ -27,18 +27,23 @@ class GridFormat(CompoundFormat):
 
     def codes(self, block: Block, sub_block: Index) -> list[Words]:
         groups = [self.nibbles(block, 4 * sub_block + i) for i in range(4)]
-        return [nibbles >> shift & EACH_BYTE * 15 for nibbles in groups for shift in (0, 4)]
+        return [nibbles >> shift for nibbles in groups for shift in (0, 4)]
 
     @cached_property
     def grid(self) -> np.ndarray:
         """A word of nibbles for each entry. Entries of four weights fill only the low nibbles."""
-        from gguf import quants
-
-        stored = getattr(quants, self.name)
-        stored.init_grid()
-        levels = np.searchsorted(stored.grid_map, stored.grid.reshape(stored.grid_shape)).astype(np.uint32)
+        levels = grid_levels(self.name)
         shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)[: levels.shape[1]]
         return np.bitwise_or.reduce(levels << shifts, axis=1)
+
+
+def grid_levels(name: str) -> np.ndarray:
+    """uint32 [entries, weights]: which of its type's few levels each weight has."""
+    from gguf import quants
+
+    stored = getattr(quants, name)
+    stored.init_grid()
+    return np.searchsorted(stored.grid_map, stored.grid.reshape(stored.grid_shape)).astype(np.uint32)
 
 
 def with_signs(*levels: int) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """IQ4_XS: 256 of IQ4_NL's nibbles, with a scale of six bits for each 32."""
 
-from cpu_experts.formats.compound import EACH_BYTE, WORDS, Block, CompoundFormat, Index, Words
+from cpu_experts.formats.compound import WORDS, Block, CompoundFormat, Index, Words
 from cpu_experts.formats.q4_0 import NON_LINEAR
 
 
@@ -13,7 +13,7 @@ class Iq4Xs(CompoundFormat):
     values = NON_LINEAR
 
     def codes(self, block: Block, sub_block: Index) -> list[Words]:
-        return [block.word(0, 4 * sub_block + i % 4) >> i // 4 * 4 & EACH_BYTE * 15 for i in WORDS]
+        return [block.word(0, 4 * sub_block + i % 4) >> i // 4 * 4 for i in WORDS]
 
     def scale(self, block: Block, span: Index) -> Words:
         return (block.bits(1, 32 + 4 * span, 4) | block.bits(1, 16 + 2 * span, 2) << 4) - 32

@@ -12,7 +12,8 @@ from itertools import cycle
 
 from llvmlite import ir
 
-from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I32, I64, Emitter, Number, Value, X86Emitter, like
+from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I32, I64, Emitter, Number, Value, VbmiEmitter, like
+from cpu_experts.formats.compound import CompoundFormat
 from cpu_experts.formats.format import SUB_BLOCK, Bfloat16Shortcut, SimpleFormat, WeightFormat
 from cpu_experts.kernels import activations
 from cpu_experts.kernels.activations import SCALE, VALUES
@@ -21,7 +22,6 @@ from cpu_experts.kernels.matrix import Matrix, listed_row, prefetch_share, read_
 from cpu_experts.kernels.unpacking import UnpackedBlock, to_integers
 from cpu_experts.tiers import Tier
 
-LARGE_GROUP = 5  # the fewest tokens for which tiles beat vectors
 PANEL_TOKENS = 64  # four tiles of sums, and a panel that stays in the L2 cache
 
 _SIDE = 16
@@ -35,7 +35,7 @@ _WEIGHTS = 4
 _TOKENS = 6
 
 
-class TileEmitter(X86Emitter):
+class TileEmitter(VbmiEmitter):
     """Every instruction that needs AMX. Tiles are registers 0 to 7, each 16 rows of 64 bytes."""
 
     def claim_tiles(self) -> None:
@@ -66,6 +66,11 @@ class TileEmitter(X86Emitter):
 
     def _pointer(self, address: Value) -> Value:
         return self.inttoptr(address, I8.as_pointer())
+
+
+def large_group(weight_format: WeightFormat) -> int:
+    """The fewest tokens for which tiles beat vectors. A compound format is slow to become a tile."""
+    return 20 if isinstance(weight_format, CompoundFormat) else 5
 
 
 def panel_bytes(length: int) -> int:

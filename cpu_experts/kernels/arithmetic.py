@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from cpu_experts.compiling.simd import F32, I8, I16, I32, Emitter, Value, X86Emitter, like
+from cpu_experts.compiling.simd import F32, I8, I16, I32, Emitter, Value, VbmiEmitter, X86Emitter, like
 from cpu_experts.formats.format import SUB_BLOCK, SimpleFormat, WeightFormat
 from cpu_experts.kernels.activations import BIAS, VALUES, Packing
 from cpu_experts.kernels.matrix import BY_ONES, BY_TWOS, interleave, read_fours
-from cpu_experts.tiers import Tier
+from cpu_experts.tiers import Tier, has_vbmi
 
 _Pairs: TypeAlias = list[tuple[Any, Value]]  # prepared weights, and the bytes of activations that they meet
 ScaledDot: TypeAlias = Callable[[Value], Value]  # from a packed block's address: float32, without the block's own scale
@@ -185,6 +185,7 @@ class WideAvx2(ByteArithmetic):
 
 class Avx512(ByteArithmetic):
     lanes = 16
+    emitter = VbmiEmitter if has_vbmi() else X86Emitter
 
     def _accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
         for pair in pairs:

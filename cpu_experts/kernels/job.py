@@ -32,6 +32,7 @@ _MATRIX = _record(
     "start",  # in a slice
     "pitch",  # of a row's codes
     "form",  # which of `PoolJob.x` and of a thread's panels gate or up reads
+    "large_group",  # the fewest tokens for which AMX's tiles pay
     *_ROUTINES,
 )
 _BATCH = _record(
@@ -127,6 +128,7 @@ def _describe_matrices(slices: Slices, part: int, tier: Tier) -> np.ndarray:
     records = np.zeros(3, _MATRIX)
     records["start"][1:] = np.cumsum([each.format.matrix_bytes(each.rows, each.columns) for each in (gate, up)])
     records["pitch"] = [each.pitch(0) for each in matrices]
+    records["large_group"] = [amx.large_group(each.format) for each in matrices]
     if up.format is not gate.format:
         records["form"][UP] = 1
     if len(slices.memory):  # no batch can name an expert of an empty class

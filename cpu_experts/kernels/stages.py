@@ -62,7 +62,10 @@ def plan(job: PoolJob, x: np.ndarray, experts: np.ndarray, weights: np.ndarray) 
     batch.active = active
     batch.size_class = size_class
     batch.groups = _sort_choices(job, weights, lowest, highest)
-    batch.large_group = amx.LARGE_GROUP if job.sizes[0].has_tiles and _is_mostly_large_groups(job) else _NEVER
+    gate, up, down = _matrices(job)
+    batch.large_group = max(gate.large_group, up.large_group, down.large_group)
+    if not (job.sizes[0].has_tiles and _is_mostly_large_groups(job)):
+        batch.large_group = _NEVER
     for word in range(0, EXPANDED, WORD_PITCH):
         job.progress[word] = 0
     for group in range(batch.groups):
@@ -103,7 +106,7 @@ def _is_mostly_large_groups(job: PoolJob) -> bool:
     balance = 0
     for group in range(job.batch[0].groups):
         count = job.starts[group + 1] - job.starts[group]
-        balance += count if count >= amx.LARGE_GROUP else -count
+        balance += count if count >= job.batch[0].large_group else -count
     return balance > 0
 
 

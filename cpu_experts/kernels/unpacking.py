@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from cpu_experts.compiling.simd import F32, I8, I32, Emitter, Number, Value, like
+from cpu_experts.compiling.simd import F32, I8, I32, Emitter, Number, Value, VbmiEmitter, like
 from cpu_experts.formats.compound import WORDS, Block, CompoundFormat
 from cpu_experts.formats.format import SUB_BLOCK
 from cpu_experts.kernels.matrix import Columns, Matrix
@@ -88,6 +88,20 @@ class VectorBlock(Block):
         address = self._e.constant(f"{self._format}_grid", table.tobytes())
         return _Words(self._e, self._e.gather(address, indexes.vector))
 
+    def gather_bytes(self, tables: np.ndarray, indexes: _Words) -> list[_Words]:
+        e = self._e
+        if not isinstance(e, VbmiEmitter):
+            return super().gather_bytes(tables, indexes)
+        found = (e.look_up_bytes(table.tobytes(), e.view(indexes.vector, I8)) for table in tables)
+        return [_Words(e, e.view(each, I32)) for each in found]
+
+    def even_bytes(self, words: _Words) -> _Words:
+        e = self._e
+        if not isinstance(e, VbmiEmitter):
+            return super().even_bytes(words)
+        table = bytes(run | run.bit_count() % 2 << 7 for run in range(128))
+        return _Words(e, e.view(e.look_up_bytes(table, e.cut_bytes(words.vector, range(0, 28, 7))), I32))
+
     def where(self, condition: bool, if_true: _Words, if_false: _Words) -> _Words:
         return if_true if condition else if_false
 
@@ -140,4 +154,4 @@ def to_integers(e: Emitter, matrix: Matrix, codes: list[Value], offset: int) -> 
     if isinstance(values, range):
         return [e.add(vector, like(vector, values.start + offset)) for vector in vectors]
     table = ir.Constant(ir.VectorType(I8, 16), [value + offset for value in values])
-    return [e.look_up(table, vector) for vector in vectors]
+    return [e.look_up_nibbles(table, vector) for vector in vectors]

@@ -50,6 +50,9 @@ class Emulator(amx.TileEmitter):
             "x86.avx512.vpdpbusd.512": Emulator.add_byte_products,
             "x86.avx512.pshuf.b.512": Emulator.shuffle_bytes,
             "x86.avx512.permvar.hi.512": Emulator.permute_shorts,
+            "x86.avx512.permvar.qi.512": Emulator.permute_bytes,
+            "x86.avx512.vpermi2var.qi.512": Emulator.permute_bytes_of_two,
+            "x86.avx512.pmultishift.qb.512": Emulator.shift_bytes_out,
             "x86.avx512.mask.gather.dpi.512": Emulator.gather_words,
             "x86.avx512.pmaddw.d.512": Emulator.add_short_products,
         }
@@ -79,6 +82,23 @@ class Emulator(amx.TileEmitter):
         start = self.ptrtoint(table, I64)
         found = [self.gather(start, self.udiv(self.mul(half, self.splat(scale, 8)), like(half, 4))) for half in halves]
         return self.select(mask, self.join(found), others)
+
+    def permute_bytes(self, table, indexes):
+        stored, places = self.stack(128), self.stack(64)
+        self.write(stored, table)
+        self.write(places, self.and_(indexes, like(indexes, table.type.count - 1)))
+        with self.repeat(64) as lane:
+            place = self.at(places, lane)
+            self.write(place, self.read(self.at(stored, self.zext(self.read(place, I8), I64)), I8))
+        return self.read(places, indexes.type)
+
+    def permute_bytes_of_two(self, first, indexes, second):
+        return self.permute_bytes(self.join([first, second]), indexes)
+
+    def shift_bytes_out(self, controls, data):
+        longs = self.view(data, I64)
+        longs = self.pick(longs, longs, [lane // 8 for lane in range(64)])
+        return self.trunc(self.lshr(longs, self.zext(controls, longs.type)), data.type)
 
     def permute_shorts(self, table, indexes):
         found = table

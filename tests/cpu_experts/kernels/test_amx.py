@@ -12,6 +12,7 @@ from tests.cpu_experts.kernels.emulation import every_tier
 from tests.cpu_experts.reference import ALL_MXFP4, MIXED, MXFP4, Q2_K, Q8_0, TOLERANCE, Bank, relative_error
 
 LAYOUT = ExpertLayout(256, (160,), Activation(10.0), MIXED)
+LARGE_GROUP = max(map(amx.large_group, MIXED))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,14 +38,15 @@ def bank():
 def test_matches_float64_and_the_vectors(layout):
     bank = Bank([layout], [3])
     experts, vectors = (bank.local(tier, threads=3) for tier in (Tier.AMX, Tier.AVX2))
-    for tokens in (7, 16, 35, 150):  # about as many choose each expert
+    largest = max(map(amx.large_group, layout.formats))
+    for tokens in (largest + 2, largest + 11, 35, 150):  # about as many choose each expert
         batch = bank.batch(tokens, 4)
         got = experts.compute(*batch)
         assert relative_error(got, bank.expected(*batch)) < TOLERANCE[Tier.AMX]
         assert 0 < max(map(relative_error, got + 1e-9, vectors.compute(*batch) + 1e-9)) < 0.03
 
 
-@pytest.mark.parametrize("counts", [[amx.LARGE_GROUP - 1], [amx.LARGE_GROUP, 2, 2, 2]])
+@pytest.mark.parametrize("counts", [[LARGE_GROUP - 1], [LARGE_GROUP, *[LARGE_GROUP // 2] * 3]])
 def test_a_batch_of_mostly_small_groups_stays_on_the_vectors(bank, counts):
     batch = bank.batch(sum(counts), 1)
     batch[1][:, 0] = np.repeat(range(len(counts)), counts)

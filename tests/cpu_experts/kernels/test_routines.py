@@ -14,6 +14,7 @@ from cpu_experts.linux import IS_X86
 CROSS_COMPILE = """
 import sys
 from llvmlite import binding
+binding.get_host_cpu_features = dict  # or a newer CPU's own instructions would be chosen
 from cpu_experts.formats import FORMATS
 from cpu_experts.kernels.routines import Matrix, Tier, build_contract, build_expand
 binding.initialize_native_target()
