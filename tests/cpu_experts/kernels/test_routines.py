@@ -15,6 +15,7 @@ CROSS_COMPILE = """
 import sys
 from llvmlite import binding
 binding.get_host_cpu_features = dict  # or a newer CPU's own instructions would be chosen
+from cpu_experts.activation import Activation
 from cpu_experts.formats import FORMATS
 from cpu_experts.kernels.routines import Matrix, Tier, build_contract, build_expand
 binding.initialize_native_target()
@@ -23,7 +24,7 @@ machine = binding.Target.from_default_triple().create_target_machine(sys.argv[2]
 tier = Tier(sys.argv[1])
 for each in map(FORMATS.get, ("MXFP4", "Q8_0", "Q2_K", "IQ2_XXS")):  # which name every instruction between them
     gate, down = Matrix(each, 96, 4096), Matrix(each, 4096, 3 * each.block)
-    for module in (build_expand(tier, gate, gate), build_contract(tier, down, 10.0)):
+    for module in (build_expand(tier, gate, gate), build_contract(tier, down, Activation(10.0))):
         print(machine.emit_assembly(binding.parse_assembly(str(module))))
 """
 
