@@ -23,7 +23,7 @@ class Intake:
 
     def add(self, request: Generate) -> None:
         if request.grammar:
-            self._compiling[request.id] = request, self._compiler.submit(self._engine.compile, request)
+            self._compiling[request.id] = request, self._compiler.submit(self._compile, request)
         else:
             self._engine.add(request)
 
@@ -42,3 +42,9 @@ class Intake:
 
     def close(self) -> None:
         self._compiler.shutdown(cancel_futures=True)
+
+    def _compile(self, request: Generate) -> Constraint | None:
+        constraint = self._engine.compile(request)
+        if constraint:
+            constraint.keep_spare(self._compiler)
+        return constraint

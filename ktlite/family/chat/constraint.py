@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from functools import cached_property, partial
 
 import numpy as np
@@ -36,7 +37,7 @@ class GrammarError(ValueError):
 
 
 class Constraint:
-    """One reply's place in its grammar. Both methods raise `GrammarError` once the grammar cannot go on."""
+    """One reply's place in its grammar. Its steps raise `GrammarError` once the grammar cannot go on."""
 
     def __init__(self, new_matcher: Callable[[], LLMatcher], stop_tokens: Iterable[int], vocab_size: int) -> None:
         self._new_matcher = new_matcher
@@ -47,6 +48,18 @@ class Constraint:
         self._accepted: list[int] = []
         self._saved_seconds = _MOST_SAVED_SECONDS
         self._check()
+
+    def keep_spare(self, compiler: Executor) -> None:
+        """From now on `compiler` has the next matcher ready, so that the caller of the other methods compiles none."""
+        compile_matcher = self._new_matcher
+        spare = compiler.submit(compile_matcher)
+
+        def take_spare() -> LLMatcher:
+            nonlocal spare
+            ready, spare = spare, compiler.submit(compile_matcher)
+            return ready.result()
+
+        self._new_matcher = take_spare
 
     def fill_mask(self, out: NDArray[np.int32]) -> None:
         """Sets bit `t % 32` of `out[t // 32]` if token `t` may come next."""

@@ -1,4 +1,6 @@
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import numpy as np
@@ -50,15 +52,21 @@ def test_a_bad_grammar_or_token_is_a_value_error(tmp_path):
         constraints.start('start: "7"', [1]).accept(tokenizer_of(tmp_path).encode_raw("8")[0])
 
 
-def test_a_reply_outlasts_the_lexers_table(tmp_path, shared_data):
+def test_a_reply_outlasts_the_lexers_table_on_matchers_from_another_thread(tmp_path, shared_data, monkeypatch):
     """This pattern fills the table in about 90 tokens of V4's vocabulary."""
     size = vocab_size(real_v4(tmp_path, shared_data))
     constraint = Constraints(open_checkpoint(tmp_path), size).start('start: /[^"]*[aeiou].{40}#{9}/', [1])
     first_matcher = constraint._matcher
     rng = random.Random(0)
-    for _ in range(110):
-        constraint.accept(rng.choice(sorted(allowed(constraint, size))))
+    compile_matcher = constraint._new_matcher
+    threads = []
+    monkeypatch.setattr(constraint, "_new_matcher", lambda: threads.append(threading.get_ident()) or compile_matcher())
+    with ThreadPoolExecutor(1) as compiler:
+        constraint.keep_spare(compiler)
+        for _ in range(110):
+            constraint.accept(rng.choice(sorted(allowed(constraint, size))))
     assert constraint._matcher is not first_matcher
+    assert len(threads) == 2 and threading.get_ident() not in threads
 
 
 def test_a_reply_whose_masks_stay_slow_is_ended(tmp_path, monkeypatch):
