@@ -23,6 +23,9 @@ class Forced:
     def __init__(self, grammar, stop_tokens):
         self.tokens = [int(word) for word in reversed(grammar.split())]
 
+    def keep_spare(self, compiler):
+        pass
+
     def fill_mask(self, out):
         out[:] = 0
         out.view(np.uint32)[self.tokens[-1] // 32] = 1 << self.tokens[-1] % 32
