@@ -141,7 +141,7 @@ def engine(config: Path | None, **flags: Any) -> None:
 
 @command.command()
 @click.argument("folder", type=Path)
-@click.option("--width", type=click.Choice(["flash", "pro", "tiny"]), default="flash", show_default=True)
+@click.option("--width", default="flash", show_default=True, metavar="NAME", help="A wrong name lists them all.")
 @click.option("--layers", type=int, metavar="N", help="Default: all. A layer takes 3.3 GB in flash and 12.9 GB in pro.")
 @click.option("--experts", type=int, metavar="N", help="In each layer. Default: as many as the real model has.")
 @click.option(
@@ -153,9 +153,11 @@ def engine(config: Path | None, **flags: Any) -> None:
 @click.option("--draft", type=click.Choice(["mtp", "dspark"]), help="Add this draft head's one or three blocks.")
 @click.option("--draft-accuracy", default=0.8, show_default=True, metavar="SHARE", help="How often a draft is right.")
 @click.option("--sparse", is_flag=True, help="Leave the routed experts' codes as holes, so that flash takes 17 GB.")
+@click.option("--gguf", is_flag=True, help="Write GGUF files, in the types of ds4's two-bit file.")
+@click.option("--expert-types", metavar="TYPE[,TYPE]", help="In GGUF: that of gate and up, and that of down.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 def checkpoint(folder: Path, **choices: Any) -> None:
-    """Write a synthetic DeepSeek-V4 checkpoint to FOLDER. It counts: "w500 w501" goes on "w502"."""
+    """Write a synthetic checkpoint to FOLDER. It counts: "w500 w501" goes on "w502"."""
     from ktlite.tools.synthetic import write_checkpoint
 
     write_checkpoint(folder, **choices)

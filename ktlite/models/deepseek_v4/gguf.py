@@ -16,7 +16,7 @@ from ktlite.models.deepseek_v4.gguf_draft import DraftFile
 from ktlite.models.deepseek_v4.gguf_names import OUTSIDE_LAYERS, layer_tensors
 
 # GGUF's key, and the config's with its type.
-_KEYS: dict[str, tuple[str, Any]] = {
+KEYS: dict[str, tuple[str, Any]] = {
     "block_count": ("num_hidden_layers", Size),
     "context_length": ("max_position_embeddings", Size),
     "embedding_length": ("hidden_size", Size),
@@ -42,7 +42,7 @@ _KEYS: dict[str, tuple[str, Any]] = {
     "hyper_connection.sinkhorn_iterations": ("hc_sinkhorn_iters", Size),
     "hyper_connection.epsilon": ("hc_eps", float),
 }
-_FIXED = {
+FIXED_KEYS = {
     "attention.head_count_kv": 1,
     "attention.causal": True,
     "rope.scaling.attn_factor": 1.0,
@@ -64,7 +64,7 @@ class Translation(GgufTranslation):
     def __init__(self, splits: Splits, keys: Metadata, vocab_size: int) -> None:
         _refuse_early_port(splits)
         self._draft: DraftFile | None = None
-        config = {name: keys.get(key, kind) for key, (name, kind) in _KEYS.items()}
+        config = {name: keys.get(key, kind) for key, (name, kind) in KEYS.items()}
         layers = config["num_hidden_layers"]
         ratios = keys.get("attention.compress_ratios", list[int])
         self.config = config | {
@@ -80,7 +80,7 @@ class Translation(GgufTranslation):
             "embedding_length_out": config["hc_mult"] * config["hidden_size"],
             "expert_shared_feed_forward_length": config["moe_intermediate_size"],
         }
-        keys.fix(_FIXED | derived)
+        keys.fix(FIXED_KEYS | derived)
         keys.refuse_unread("nextn_predict_layers", "rope.scaling.finetuned")
 
     def official_tensors(self, layer: int | None, name: str, stored: Stored) -> Mapping[str, Stored]:

@@ -10,7 +10,7 @@ OUTSIDE_LAYERS = {
     **{f"output_hc_{part}.weight": f"hc_head_{part}" for part in ("fn", "base", "scale")},
 }
 _COMPRESSOR = {"kv": "wkv.weight", "gate": "wgate.weight", "ape": "ape", "norm": "norm.weight"}
-_IN_LAYERS = {
+IN_LAYERS = {
     **{f"hc_{of}_{part}.weight": f"hc_{of}_{part}" for of in ("attn", "ffn") for part in ("fn", "base", "scale")},
     "attn_norm.weight": "attn_norm.weight",
     "attn_q_a.weight": "attn.wq_a.weight",
@@ -33,7 +33,7 @@ _IN_LAYERS = {
     "ffn_up_shexp.weight": "ffn.shared_experts.w3.weight",
     "ffn_down_shexp.weight": "ffn.shared_experts.w2.weight",
 }
-_STACKS = {"ffn_gate_exps.weight": "w1", "ffn_up_exps.weight": "w3", "ffn_down_exps.weight": "w2"}
+STACKS = {"ffn_gate_exps.weight": "w1", "ffn_up_exps.weight": "w3", "ffn_down_exps.weight": "w2"}
 
 # What a draft head has beside its blocks' layers. The first block holds its inputs, and the last its outputs.
 DRAFT_INPUTS = {
@@ -56,7 +56,7 @@ DRAFT_OUTPUTS = {
 
 def layer_tensors(layer: str, name: str, stored: Stored, experts: int) -> dict[str, Stored]:
     """`layer` is the official prefix, such as "layers.3"."""
-    if name in _STACKS:
+    if name in STACKS:
         matrices = enumerate(unstack(f"{name} of {layer}", stored, experts))
-        return {f"{layer}.ffn.experts.{expert}.{_STACKS[name]}.weight": matrix for expert, matrix in matrices}
-    return {f"{layer}.{_IN_LAYERS[name]}": stored} if name in _IN_LAYERS else {}
+        return {f"{layer}.ffn.experts.{expert}.{STACKS[name]}.weight": matrix for expert, matrix in matrices}
+    return {f"{layer}.{IN_LAYERS[name]}": stored} if name in IN_LAYERS else {}

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Protocol
 
+from ktlite.family.synthetic import FIRST_WORD
 from ktlite.tools.bench.timing import Timed
-from ktlite.tools.synthetic.description import FIRST_WORD, VOCABULARIES
+from ktlite.tools.synthetic.description import vocabularies
 
 Probe = Callable[[str, int], Timed]  # takes a prompt, and how many tokens to add
 
@@ -35,8 +36,8 @@ class Counting:
 
     @classmethod
     def detect(cls, probe: Probe) -> "Counting | None":
-        for vocabulary in VOCABULARIES:
-            prompt = f"w{vocabulary - 5}"
+        for vocabulary in vocabularies():
+            prompt = f" w{vocabulary - 5}"
             counting = cls(vocabulary)
             reply = probe(prompt, 4).text
             if len(reply.split()) >= 3 and counting.is_right(prompt, reply):
@@ -47,7 +48,7 @@ class Counting:
         last = self._random.randrange(max(len(self._words) - new_tokens, 1))
         fresh = [secrets.choice(self._words) for _ in range(min(3, length - 1))]
         run = [self._words[(last - back) % len(self._words)] for back in reversed(range(length - len(fresh)))]
-        return " ".join(f"w{token}" for token in fresh + run)
+        return "".join(f" w{token}" for token in fresh + run)  # in GGUF the space is part of the word
 
     def is_right(self, prompt: str, reply: str) -> bool:
         first = int(prompt.rpartition("w")[2]) + 1

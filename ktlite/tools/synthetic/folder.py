@@ -3,22 +3,27 @@
 import os
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from ktlite.checkpoint.files import CONFIG, INDEX
+from ktlite.checkpoint.gguf.names import split_names
 from ktlite.errors import ConfigError
 from ktlite.plan.machine import GB
-from ktlite.tools.synthetic.description import MARK, documents
+from ktlite.tools.synthetic.description import MARK, documents, families
+
+GGUF_STEM = "synthetic"
 
 _BLOCK_BYTES = 512  # the unit of st_blocks
+_FIRST_KEYS_BYTES = 256
 
 
 def make_room(folder: Path, names: Collection[str], size: int) -> None:
     """For files of these names, which take `size` bytes of disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    ours = _earlier_files(folder)
+    ours = _earlier_files(folder) + _earlier_splits(folder)
     if not ours and any(folder.iterdir()):
         raise ConfigError(f"{folder} holds something other than a synthetic checkpoint. Name an empty folder.")
     for name in names:
@@ -40,7 +45,7 @@ def _earlier_files(folder: Path) -> list[str]:
     """The JSON files that are byte for byte what the folder's config gives, and the shards that its index lists."""
     try:
         config = msgspec.json.decode((folder / CONFIG).read_bytes(), type=dict)
-        expected = documents(config) if MARK in config else {}
+        expected = documents(families()[config["model_type"]], config) if MARK in config else {}
         if (folder / INDEX).exists():
             expected[INDEX] = msgspec.json.decode((folder / INDEX).read_bytes(), type=dict)
     except (FileNotFoundError, KeyError, TypeError, msgspec.DecodeError):
@@ -50,6 +55,16 @@ def _earlier_files(folder: Path) -> list[str]:
         return []
     listed = set(expected[INDEX].get("weight_map", {}).values()) if INDEX in ours else set()
     return ours + [file.name for file in folder.glob("model-*.safetensors") if file.name in listed]
+
+
+def _earlier_splits(folder: Path) -> list[str]:
+    """Of each GGUF model whose first keys have the mark."""
+    ours = []
+    for first in sorted({split_names(file.name)[0] for file in folder.glob(f"{GGUF_STEM}*.gguf")}):
+        with suppress(OSError), (folder / first).open("rb") as stream:
+            if MARK.encode() in stream.read(_FIRST_KEYS_BYTES):
+                ours += [name for name in split_names(first) if (folder / name).exists()]
+    return ours
 
 
 def _holds(file: Path, data: bytes) -> bool:

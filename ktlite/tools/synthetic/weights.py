@@ -1,28 +1,29 @@
-"""The values of a synthetic checkpoint's tensors, made piece by piece as they are written."""
+"""The values of a synthetic checkpoint's tensors, made piece by piece as they are written.
+
+A tensor's bytes depend on its name and the seed alone, whichever thread asks and whenever.
+"""
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from ktlite.checkpoint.checkpoint import FLOATS, Expected
-from ktlite.models.deepseek_v4.config import Config
+from cpu_experts.formats import GGUF_FORMATS
+from cpu_experts.quantize import quantize_q8_0
+from ktlite.family.synthetic import Layout, Part, Role, Sizes, identity_size
 from ktlite.tools.synthetic import routing
 from ktlite.tools.synthetic.codes import Codes
-from ktlite.tools.synthetic.description import identity_size
+from ktlite.tools.synthetic.noise import FP4_RMS, FP8_RMS, Noise, as_floats
 
 _ROWS = 1024  # of a table over the vocabulary, at a time
 _CHOSEN = 8.0  # in the embedding's channel of an expert that the token picks
-_QUIET = 1 / 32  # the gain of what writes to the residual stream, so that 61 layers do not drown the embedding
-_FP8_RMS, _FP4_RMS = 0.6, 2.9  # of random codes
-
-
-def stored_type(name: str, expected: Expected) -> str:
-    if expected.dtypes != FLOATS:
-        return expected.dtypes[0]
-    return "F32" if "hc_" in name or name.endswith(("attn_sink", ".ape", ".bias")) else "BF16"
+_GAINS = {Role.RANDOM: 1.0, Role.QUIET: 1 / 32}
+_CONSTANTS = {Role.ONES: 1.0, Role.TENTHS: 0.1, Role.ZEROS: 0.0}
+_E8M0_ONE = 127
+_E4M3_ONE = 0x38
+_FP8_SIGNS = np.array([0x00, _E4M3_ONE, 0x80 | _E4M3_ONE], np.uint8)  # at the indexes 0, 1 and -1, those values
 
 
 class Weights:
@@ -31,102 +32,107 @@ class Weights:
     Where the model has more layers than that, they share channels, and number their experts differently.
     """
 
-    def __init__(self, config: Config, trace: Path | None, draft_accuracy: float, seed: int) -> None:
-        self._config = config
+    def __init__(self, sizes: Sizes, trace: Path | None, draft_accuracy: float, seed: int) -> None:
+        self._sizes = sizes
         self._seed = seed
         rng = np.random.default_rng(seed)
-        hidden = config.hidden_size
-        experts = config.n_routed_experts
-        self._codes = Codes(config, draft_accuracy, rng)
-        layers = min(
-            (hidden - identity_size(hidden)) // experts, max(config.num_hidden_layers - config.num_hash_layers, 1)
-        )
-        shape = (layers, experts, config.num_experts_per_tok)
+        self._codes = Codes(sizes, draft_accuracy, rng)
+        layers = min((sizes.hidden - identity_size(sizes.hidden)) // sizes.experts, max(sizes.scored_layers, 1))
+        shape = (layers, sizes.experts, sizes.top_k)
         self._trace = routing.read(trace, *shape) if trace else routing.generate(routing.LEARNED, *shape, rng)
-        # Random tensors are windows into these.
-        size = hidden * config.moe_intermediate_size
-        codes = np.frombuffer(rng.bytes(4 * size), np.uint8)
-        normal = rng.standard_normal(size, np.float32) / math.sqrt(hidden)
-        self._noise = {
-            "I8": codes,
-            "F8_E4M3": codes & 0xBF,  # under 2, and never NaN
-            "F32": normal,
-            "BF16": _bfloat16(normal),
-        }
+        self._noise = Noise(sizes.hidden * sizes.inter, seed)
 
-    def pieces(self, name: str, shape: tuple[int, ...], dtype: str) -> Iterable[np.ndarray]:
-        """The tensor's data in order, the same whichever thread asks and whenever."""
-        rng = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
-        if dtype == "F8_E8M0":
-            return [_scales(name, shape, rng)]
-        if name.endswith("tid2eid"):
-            table = routing.generate(routing.HASHED, 1, self._config.n_routed_experts, shape[1], rng)
-            return [np.resize(table, shape)]
-        values = self._designed(name, shape, rng)
-        if values is None:
-            return _windows(self._noise[dtype], math.prod(shape), rng)
-        return map(_bfloat16, values) if dtype == "BF16" else values
+    def values(self, name: str, part: Part) -> Iterable[np.ndarray]:
+        """In order. Of a matrix in a `Layout`, only the codes."""
+        rng = self._rng(name)
+        storage = part.storage
+        if part.role is Role.HASH_TABLE:
+            table = routing.generate(routing.HASHED, 1, self._sizes.experts, part.shape[1], rng)
+            return [np.resize(table, part.shape).astype(np.int32 if storage == "I32" else np.int64)]
+        if part.role not in _GAINS:
+            return (_stored(values, storage) for values in self._designed(part, rng))
+        count = math.prod(part.shape)
+        if isinstance(storage, Layout):
+            return self._noise.windows(storage.codes_dtype, 1, count // 2 if storage.is_fp4 else count, rng)
+        if storage in GGUF_FORMATS:
+            count //= GGUF_FORMATS[storage].block
+        return self._noise.windows(storage, _GAINS[part.role] / math.sqrt(self._sizes.hidden), count, rng)
 
-    def _designed(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Iterable[np.ndarray] | None:
+    def scales(self, name: str, part: Part, shape: tuple[int, ...]) -> np.ndarray:
+        """Under which a matrix of random codes keeps the size of its input, or quietens it. All rows have the same."""
+        layout = part.storage
+        assert isinstance(layout, Layout)
+        exponents = np.zeros(shape[1], np.int64)
+        if part.role in _GAINS:
+            exponents = self._rng(name).integers(-1, 1, shape[1])
+        if not layout.global_scale_suffix:
+            exponents += _scale_exponent(part)
+        if layout.scales_dtype in ("F8_E8M0", "U8"):
+            row = (_E8M0_ONE + exponents).astype(np.uint8)
+        elif layout.scales_dtype == "F8_E4M3":
+            row = (_E4M3_ONE + 8 * exponents).astype(np.uint8)
+        else:
+            row = as_floats(np.exp2(exponents).astype(np.float32), layout.scales_dtype)
+        return np.tile(row, shape[0])
+
+    def global_scale(self, part: Part) -> np.ndarray:
+        return np.array([2.0 ** _scale_exponent(part)], np.float32)
+
+    def _rng(self, name: str) -> np.random.Generator:
+        return np.random.default_rng([self._seed, zlib.crc32(name.encode())])
+
+    def _designed(self, part: Part, rng: np.random.Generator) -> Iterable[np.ndarray]:
+        """float32"""
         codes = self._codes
-        vocabulary = self._config.vocab_size
+        vocabulary = self._sizes.vocabulary
         blocks = (np.arange(first, min(first + _ROWS, vocabulary)) for first in range(0, vocabulary, _ROWS))
-        match name.split("."):
-            case ["embed", "weight"]:
+        match part.role:
+            case Role.EMBEDDING:
                 return map(self._embedding, blocks)
-            case ["head", "weight"]:
+            case Role.HEAD:
                 return (codes.rows(tokens - 1) for tokens in blocks)
-            case ["layers", number, "ffn", "gate", "weight"]:
-                return [self._router(int(number), rng)]
-            case ["mtp", number, "ffn", "gate", "weight"]:
-                return [self._router(self._config.num_hidden_layers + int(number), rng)]
-            case [*_, "e_proj", "weight"]:
-                return [codes.mtp_projection()]
-            case [*_, "markov_w1", "weight"]:
-                return map(codes.markov_in, blocks)
-            case [*_, "markov_w2", "weight"]:
-                return map(codes.markov_out, blocks)
-            case [*_, "confidence_head", "proj", "weight"]:
-                return [codes.confidence()]
-        for ending, value in {"norm.weight": 1.0, "_scale": 0.1, "_base": 0.0, ".bias": 0.0}.items():
-            if name.endswith(ending):
-                return [np.full(shape, value, np.float32)]
-        return None
+            case Role.ROUTER:
+                return [self._router(part.layer, part.shape[0], rng)]
+            case Role.DRAFT_EMBEDDING:
+                return [codes.mtp_projection(part.shape[1])]
+            case Role.MARKOV_IN:
+                return (codes.markov_in(tokens, part.shape[1]) for tokens in blocks)
+            case Role.MARKOV_OUT:
+                return (codes.markov_out(tokens, part.shape[1]) for tokens in blocks)
+            case Role.CONFIDENCE:
+                return [codes.confidence(part.shape[1])]
+        return [np.full(part.shape, _CONSTANTS[part.role], np.float32)]
 
     def _embedding(self, tokens: np.ndarray) -> np.ndarray:
         rows = self._codes.rows(tokens)
         chosen = self._trace[tokens % len(self._trace)]
-        channels = chosen + self._config.n_routed_experts * np.arange(chosen.shape[1])[:, None]
+        channels = chosen + self._sizes.experts * np.arange(chosen.shape[1])[:, None]
         np.put_along_axis(rows, channels.reshape(len(tokens), -1), _CHOSEN, axis=1)
         return rows
 
-    def _router(self, layer: int, rng: np.random.Generator) -> np.ndarray:
-        experts = self._config.n_routed_experts
-        repeat, trace_layer = divmod(layer - self._config.num_hash_layers, self._trace.shape[1])
+    def _router(self, layer: int, rows: int, rng: np.random.Generator) -> np.ndarray:
+        """A draft block may have fewer experts than the trace, and then each stands for several."""
+        experts = self._sizes.experts
+        repeat, trace_layer = divmod(layer, self._trace.shape[1])
         numbering = rng.permutation(experts) if repeat else np.arange(experts)
-        router = np.zeros((experts, self._config.hidden_size), np.float32)
-        router[numbering, trace_layer * experts + np.arange(experts)] = 1
+        router = np.zeros((rows, self._sizes.hidden), np.float32)
+        router[numbering % rows, trace_layer * experts + np.arange(experts)] = 1
         return router
 
 
-def _scales(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Powers of two under which a matrix of random codes keeps the size of its input, or quietens it."""
-    if name.endswith("e_proj.scale"):
-        return np.full(shape, 127, np.uint8)
-    block, rms = (32, _FP4_RMS) if ".experts." in name else (128, _FP8_RMS)
-    gain = _QUIET if name.endswith(("w2.scale", "wo_b.scale", "h_proj.scale")) else 1
-    exponent = 127 + round(math.log2(gain / rms / math.sqrt(shape[1] * block)))
-    # Fresh bits for every scale would take longer than writing the codes.
-    return np.tile(rng.integers(exponent - 1, exponent + 1, shape[1], np.uint8), shape[0])
+def _scale_exponent(part: Part) -> int:
+    assert isinstance(part.storage, Layout)
+    if part.role not in _GAINS:
+        return 0
+    rms = FP4_RMS if part.storage.is_fp4 else FP8_RMS
+    return round(math.log2(_GAINS[part.role] / rms / math.sqrt(part.shape[1])))
 
 
-def _windows(noise: np.ndarray, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    while count:
-        size = min(count, len(noise) // 2)
-        start = rng.integers(len(noise) - size)
-        yield noise[start : start + size]
-        count -= size
-
-
-def _bfloat16(values: np.ndarray) -> np.ndarray:
-    return values.view(np.uint16)[..., 1::2].copy()
+def _stored(values: np.ndarray, storage: str | Layout) -> np.ndarray:
+    """Only signs and zeros are ever designed for a matrix in FP8."""
+    if isinstance(storage, Layout):
+        return _FP8_SIGNS[values.astype(np.int8)]
+    if storage == "Q8_0":
+        codes, scales = quantize_q8_0(values).planes
+        return np.concatenate([scales.reshape(-1, 2), codes.reshape(-1, GGUF_FORMATS[storage].block)], axis=1)
+    return as_floats(values, storage)

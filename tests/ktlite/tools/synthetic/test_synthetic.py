@@ -13,10 +13,9 @@ from ktlite.cli.bench import command
 from ktlite.errors import ConfigError
 from ktlite.experts.prefill import PrefillExperts
 from ktlite.models.deepseek_v4.config import Config
-from ktlite.models.deepseek_v4.tensors import draft_tensors, expected_tensors
 from ktlite.tools.synthetic import write_checkpoint
-from ktlite.tools.synthetic.description import model_config, with_draft_blocks
-from ktlite.tools.synthetic.files import _shards
+from ktlite.tools.synthetic.description import families, model_config
+from ktlite.tools.synthetic.safetensors_files import shards_of
 from tests.ktlite.engine.harness import running
 
 IDS = list(range(500, 650))
@@ -89,11 +88,11 @@ def test_experts_differ(synthetic_folder):
 def test_full_depth_is_the_published_model(shared_data, release, width, kind):
     folder = shared_data / "deepseek-v4" / release
     published = json.loads((folder / "config.json").read_text())
-    config = msgspec.convert(with_draft_blocks(model_config(width, None, None, None), kind), Config)
-    assert config == msgspec.convert(published, Config)
+    config = model_config(width, None, None, None, kind)
+    assert msgspec.convert(config, Config) == msgspec.convert(published, Config)
     manifest = json.loads(gzip.decompress((folder / "manifest.json.gz").read_bytes()))
-    shards = _shards(expected_tensors(config) | draft_tensors(config, kind))
-    assert shards == {
+    shards = shards_of(families()["deepseek_v4"].parts(config, kind))
+    assert {file: {name: tensor[:2] for name, tensor in shard.items()} for file, shard in shards.items()} == {
         file: {name: (tuple(tensor["shape"]), tensor["dtype"]) for name, tensor in header["tensors"].items()}
         for file, header in manifest.items()
     }
@@ -169,6 +168,10 @@ def test_a_full_disk_is_reported_before_writing(tmp_path, monkeypatch):
         ({"layers": 0}, "1 to 4 layers"),
         ({"experts": 5}, "6 to 384 experts"),
         ({"draft": "eagle"}, "mtp or dspark"),
+        ({"gguf": True}, "Q2_K needs whole blocks of 256"),
+        ({"gguf": True, "expert_types": "Q4_X"}, "one or two of"),
+        ({"gguf": True, "sparse": True}, "no holes"),
+        ({"expert_types": "Q8_0"}, "Add --gguf"),
         ({"draft_accuracy": 80}, "from 0 to 1"),
         ({"trace": __file__}, "not a NumPy archive"),
     ],
