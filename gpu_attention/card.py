@@ -6,6 +6,7 @@ A launch with `launch_pdl=starts_early()` allows that, and its kernel must begin
 
 from functools import cache
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -18,6 +19,12 @@ def capability() -> int:
     """As in sm_120. Without a GPU it is 0."""
     target = tl.target_info.current_target()
     return target.arch if target else 0
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """Triton's interpreter counts as a card with four."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
 def starts_early() -> bool:

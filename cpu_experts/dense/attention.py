@@ -31,26 +31,63 @@ class Places(NamedTuple):
     page_table: np.ndarray
 
 
-def attend(
-    crew: Crew, heads: np.ndarray, pages: np.ndarray, scale: float, frequencies: np.ndarray, places: Places
-) -> np.ndarray:
-    """Store these tokens' keys and values in pages [pages, PAGE_ROWS, 2 G × d], and attend, giving [T, H, d].
+class HeadTransform(NamedTuple):
+    """How H queries and G keys are made of their projections: a norm, and RoPE on the first channels as two halves."""
 
-    heads is [T, H + 2 G, d]: queries, keys and values. The first two get RoPE here, pairing channel i with i + d / 2.
-    """
+    queries: int
+    keys: int
+    first_key: int  # among the projections' heads. Before it the queries are evenly spaced
+    frequencies: np.ndarray
+    norm: np.ndarray  # weights [H + G, d], or no rows
+    eps: float
+    norm_over_all_heads: bool
+
+
+def store_heads(
+    crew: Crew, heads: np.ndarray, transform: HeadTransform, pages: np.ndarray, places: Places
+) -> np.ndarray:
+    """Of heads [T, n, d], put the keys and any values in pages [pages, PAGE_ROWS, row], and give the queries."""
     tokens, all_heads, width = heads.shape
+    stored = all_heads - transform.first_key
+    if width % STEP or pages.shape[1:] != (PAGE_ROWS, stored * width):
+        raise ValueError(f"cannot store heads {heads.shape} in pages {pages.shape}")
+    scratch = np.empty((transform.queries + stored, width), np.float32)
+    queries = np.empty((tokens, transform.queries, width), np.float32)
+    paged = pages.view(np.uint8), pages.itemsize
+    crew.run(_store_heads, crew.plain(heads, np.float32), *transform, *paged, tuple(places), scratch, queries)
+    return queries
+
+
+def attend(crew: Crew, queries: np.ndarray, pages: np.ndarray, scale: float, places: Places) -> np.ndarray:
+    """[T, H, d], for queries of that shape, over pages whose rows have G keys and then G values."""
+    tokens, heads, width = queries.shape
     if width % STEP or pages.shape[1] != PAGE_ROWS or pages.shape[2] % (2 * width):
-        raise ValueError(f"cannot attend with heads {heads.shape} over pages {pages.shape}")
+        raise ValueError(f"cannot attend with queries {queries.shape} over pages {pages.shape}")
     groups = pages.shape[2] // width // 2
-    members = all_heads // groups - 2  # query heads in a group
-    queries = np.empty((groups, tokens * members, width), np.float32)
+    members = heads // groups  # query heads in a group
+    grouped = np.empty((groups, tokens * members, width), np.float32)
     scratch = np.empty((crew.size, _TOKENS * members, PAGE_ROWS + width + STEP), np.float32)
-    out = np.empty((tokens, groups * members, width), np.float32)
-    rotated = np.empty(heads.shape, np.float32)
-    crew.run(np.copyto, rotated, heads)
-    stored = pages.view(np.uint8), pages.itemsize
-    crew.run(_attend, crew.signals, rotated, *stored, scale, frequencies, tuple(places), queries, scratch, out)
+    out = np.empty(queries.shape, np.float32)
+    paged = pages.view(np.uint8), pages.itemsize
+    crew.run(
+        _attend, crew.signals, crew.plain(queries, np.float32), *paged, scale, tuple(places), grouped, scratch, out
+    )
     return out
+
+
+@inner
+def _apply_norm(heads: np.ndarray, weights: np.ndarray, eps: float, span: int) -> None:
+    """Each `span` of heads shares one statistic."""
+    width = heads.shape[1]
+    for first in range(0, len(heads), span):
+        squares = 0.0
+        for head in range(first, first + span):
+            for i in range(width):
+                squares += heads[head, i] * heads[head, i]
+        inverse = np.float32(1 / math.sqrt(squares / (span * width) + eps))
+        for head in range(first, first + span):
+            for i in range(width):
+                heads[head, i] *= inverse * weights[head, i]
 
 
 @inner
@@ -172,24 +209,43 @@ _share = together(_work)
 
 @entry
 def _attend(
-    signals: np.ndarray, heads: np.ndarray, pages: np.ndarray, itemsize: int, scale: float, frequencies: np.ndarray,
-    places: tuple, queries: np.ndarray, scratch: np.ndarray, out: np.ndarray,
+    signals: np.ndarray, queries: np.ndarray, pages: np.ndarray, itemsize: int, scale: float, places: tuple,
+    grouped: np.ndarray, scratch: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
+    page_bytes, pitch, _ = pages.strides
+    paging = np.int64(pages.ctypes.data), page_bytes, pitch, itemsize
+    members = out.shape[1] // len(grouped)
+    for token in range(len(queries)):
+        for head in range(out.shape[1]):
+            target = grouped[head // members, token * members + head % members]
+            for i in range(len(target)):
+                target[i] = queries[token, head, i] * np.float32(scale)
+    _share(signals, (signals, grouped, paging, places, scratch, out))
+
+
+@entry
+def _store_heads(
+    heads: np.ndarray, queries: int, keys: int, first_key: int, frequencies: np.ndarray, norm: np.ndarray, eps: float,
+    norm_over_all_heads: bool, pages: np.ndarray, itemsize: int, places: tuple, own: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    """`own` is scratch for one token's queries, keys and values."""
     positions, _, _, lanes, page_table = places
     base = np.int64(pages.ctypes.data)
     page_bytes, pitch, _ = pages.strides
-    paging = base, page_bytes, pitch, itemsize
-    groups = len(queries)
-    members = out.shape[1] // groups
+    width = heads.shape[2]
     for token in range(len(heads)):
-        own = heads[token]
+        for head in range(len(own)):
+            source = head * (first_key // queries) if head < queries else head - queries + first_key
+            for i in range(width):
+                own[head, i] = heads[token, source, i]
+        if len(norm):
+            _apply_norm(own[:queries], norm, eps, queries if norm_over_all_heads else 1)
+            _apply_norm(own[queries : queries + keys], norm[queries:], eps, keys if norm_over_all_heads else 1)
         position = positions[token]
-        _apply_rope(own[:-groups], position, frequencies)
-        for head in range(groups * members):
-            target = queries[head // members, token * members + head % members]
-            for i in range(len(target)):
-                target[i] = own[head, i] * np.float32(scale)
+        _apply_rope(own[: queries + keys], position, frequencies)
+        for head in range(queries):
+            for i in range(width):
+                out[token, head, i] = own[head, i]
         row = base + page_table[lanes[token], position // PAGE_ROWS] * page_bytes + position % PAGE_ROWS * pitch
-        fresh = own[-2 * groups :]
+        fresh = own[queries:]
         _store((address_of(fresh, 0), row, fresh.size, itemsize))
-    _share(signals, (signals, queries, paging, places, scratch, out))

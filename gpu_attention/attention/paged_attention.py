@@ -1,4 +1,8 @@
-"""Causal grouped-query attention over a paged KV cache."""
+"""Causal grouped-query attention over a paged KV cache.
+
+A row of a tile is a pair of a token and one of a group's query heads, so a KV head's rows are read once for all its
+query heads, and once for a token and its drafts. Few tokens cannot occupy a card, so their keys are split.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,189 +12,254 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.attention.cache_rows import paged_rows
-from gpu_attention.attention.rotary import rotate_pairs, rotated_pairs
-from gpu_attention.attention.row_codec import page_rows
-from gpu_attention.attention.softmax import (
-    LOG2_E,
-    MOST_SPLITS,
-    NO_SCORE,
-    close_split,
+from gpu_attention.attention.kv_cache import random_pages, read_keys_and_values, unlike_scales
+from gpu_attention.attention.kv_softmax import (
+    LEAST_SPLIT,
+    as_operand,
+    attend_tile,
+    attend_where,
+    cache_factors,
+    gate_arguments,
     join_splits,
-    softmax_step,
-    split_scratch,
+    used_splits,
 )
-from gpu_attention.card import await_inputs, starts_early
-from gpu_attention.checks.inputs import RandomInputs, page_count
-from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
+from gpu_attention.card import HOPPER, await_inputs, capability, multiprocessors, starts_early
+from gpu_attention.checks.inputs import RandomInputs
+from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
+
+WIDEST_HEAD = 256
 
 
 class _Tile(NamedTuple):
-    rows: int  # of queries: pairs of a token and one of a group's heads
+    rows: int
     keys: int
     warps: int
     stages: int
 
 
-_DECODE_TILE = _Tile(16, 128, 4, 3)
-_PREFILL_TILE = _Tile(128, 64, 4, 2)
+# By the width of a head, rounded up. In decode the tile is for a token with drafts, and one without has its own keys.
+_DECODE_TILES = {64: _Tile(64, 64, 4, 3), 128: _Tile(64, 64, 4, 3), 256: _Tile(64, 16, 4, 3)}
+_LONE_KEYS = {64: 128, 128: 64, 256: 32}
+_PREFILL_TILES = {64: _Tile(128, 64, 4, 3), 128: _Tile(128, 64, 8, 3), 256: _Tile(64, 16, 4, 4)}
+_HOPPER_PREFILL_TILES = {64: _Tile(128, 64, 4, 3), 128: _Tile(128, 128, 8, 3), 256: _Tile(128, 64, 8, 2)}
 _FLOAT32_TILE = _Tile(16, 16, 4, 1)
-_DECODE_PROGRAMS = 512  # keys are split until there are about this many
-_STORED_HEADS = 8  # by each program
-_WIDEST = 128
-_TILE_VALUES = 8192  # of keys at most, for shared memory
-_CHECKED_CONTEXT = 4500  # more than a tile for each split
+_LEAST_ROWS = 16  # that tensor cores take
+_DECODE_PROGRAMS = 2  # for each multiprocessor
+_LEAST_PREFILL_SPLIT = 2048  # keys. For fewer, joining would cost what splitting gains
+_CHECKED_CONTEXT = 4500
 
 
-def paged_attention_twin(heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens) -> Tensor:
-    """Store these tokens' keys and values, and attend, giving [T, H, d].
+def paged_attention_twin(
+    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens, gates: Tensor | None = None
+) -> Tensor:
+    """[T, H, d], for the queries and the pages of `store_heads`. Each result is multiplied by the sigmoid of its gate.
 
-    heads is [T, H + 2 G, d]: queries, keys and values. The first two get RoPE here, with channel i paired to
-    i + d / 2. pages is [pages, PAGE_TOKENS, 2 G × d], of the same type unless heads is float32 on a CPU.
+    Unless the pages are FP8 they have the queries' type, or else those are float32 on a CPU.
     """
-    width = heads.shape[2]
-    groups = pages.shape[2] // width // 2
-    low, high = heads[:, :-groups].float().chunk(2, -1)
-    rotated = torch.cat(rotate_pairs(low, high, tokens.positions, frequencies), -1)
-    queries = rotated[:, :-groups]
-    fresh = torch.cat([rotated[:, -groups:], heads[:, -groups:]], 1)
-    page = tokens.page_table[tokens.lanes, tokens.positions // PAGE_TOKENS]
-    pages[page, tokens.positions % PAGE_TOKENS] = fresh.flatten(1).to(pages.dtype)
-
-    out = torch.empty_like(queries, dtype=heads.dtype)
+    width = queries.shape[2]
+    grouped = queries.unflatten(1, (pages.shape[2] // width // 2, -1))
+    out = torch.empty_like(grouped, dtype=torch.float32)
     for run in tokens.runs:
-        stored = paged_rows(pages, tokens.page_table, run, run.end).float().view(1, run.end, 2 * groups, width)
-        keys, values = stored.transpose(1, 2).chunk(2, 1)
-        allowed = torch.arange(run.end, device=heads.device) <= tokens.positions[run.span, None]
-        out[run.span] = torch.nn.functional.scaled_dot_product_attention(
-            queries[None, run.span].transpose(1, 2), keys, values, allowed, scale=scale, enable_gqa=True
-        )[0].transpose(0, 1)
-    return out
+        allowed = torch.arange(run.end, device=queries.device) <= tokens.positions[run.span, None]
+        for group, (keys, values) in enumerate(read_keys_and_values(pages, scales, tokens, run, width)):
+            out[run.span, group] = attend_where(grouped[run.span, group], keys, values, allowed, scale)
+    out = out.flatten(1, 2)
+    if gates is not None:
+        out *= gates.float().sigmoid()
+    return out.to(queries.dtype)
 
 
 def _examples(
-    random: RandomInputs, heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens
-) -> Iterator[Arguments]:
-    """Many pages, and a scale at which the scores of random vectors differ."""
-    batch = random.tokens_like(tokens, _CHECKED_CONTEXT)
-    own_pages = random.normal(page_count(batch), *pages.shape[1:], dtype=pages.dtype)
-    yield random.like(heads, len(batch)), own_pages, heads.shape[2] ** -0.5, frequencies, batch
+    random: RandomInputs, queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens,
+    gates: Tensor | None,
+) -> Iterator[Arguments]:  # fmt: skip
+    """More keys than one tile for each split, and a scale at which the scores of random vectors differ."""
+    width = queries.shape[2]
+    context = _CHECKED_CONTEXT
+    if len(tokens) <= FEW_TOKENS:
+        context = max(context, (_decode_splits(queries, pages) + 2) * LEAST_SPLIT.value)
+    batch = random.tokens_like(tokens, context)
+    own_gates = None if gates is None else random.like(gates, len(batch))
+    own_pages = random_pages(random, batch, pages)
+    yield random.like(queries, len(batch)), own_pages, unlike_scales(scales), width**-0.5, batch, own_gates
 
 
-@kernel(paged_attention_twin, Check(writes="pages", paged=True, examples=_examples))
-def paged_attention(heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens) -> Tensor:
-    count, all_heads, width = heads.shape
-    if width > _WIDEST:
-        raise ValueError(f"paged attention takes heads of up to {_WIDEST} channels, not {width}")
+@kernel(paged_attention_twin, Check(examples=_examples, tolerance=ROUNDING))
+def paged_attention(
+    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens, gates: Tensor | None = None
+) -> Tensor:
+    count, heads, width = queries.shape
+    if width > WIDEST_HEAD:
+        raise ValueError(f"paged attention takes heads of up to {WIDEST_HEAD} channels, not {width}")
     groups = pages.shape[2] // width // 2
+    members = heads // groups
     block = max(triton.next_power_of_2(width), 16)
-    query_heads = all_heads - 2 * groups
-    decoding = count <= FEW_TOKENS
-    queries = heads.new_empty((count, query_heads, width))
-    paging = (
-        pages,
-        *pages.stride()[:2],
-        tokens.positions,
-        tokens.lanes,
-        tokens.page_table,
-        tokens.page_table.stride(0),
-    )
-    _store_kernel[(count, triton.cdiv(all_heads, _STORED_HEADS))](
-        heads, *heads.stride()[:2], frequencies, queries, *paging, PAGE_TOKENS, query_heads, groups, width, block,
-        _STORED_HEADS, launch_pdl=starts_early(),
-    )  # fmt: skip
+    tile = _choose_tile(queries, block)
+    lone_rows = max(triton.next_power_of_2(members), _LEAST_ROWS)  # for one token
+    cache = pages, *pages.stride()[:2], scales, tokens.page_table, tokens.page_table.stride(0), tokens.lanes
+    options = {
+        "PAGE_ROWS": PAGE_TOKENS, "GROUPS": groups, "MEMBERS": members, "WIDTH": width, "BLOCK": block,
+        "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": starts_early(),
+    }  # fmt: skip
 
-    tile = _DECODE_TILE if decoding else _PREFILL_TILE
-    if heads.dtype == torch.float32:
-        tile = _FLOAT32_TILE
-    members = triton.next_power_of_2(query_heads // groups)
-    rows = max(tile.rows, members)
-    if decoding:
-        splits = min(triton.cdiv(_DECODE_PROGRAMS, count * groups), MOST_SPLITS)
-        tile_tokens = 1
-        out, log_sums = split_scratch(queries, query_heads, splits)
+    if count <= FEW_TOKENS:
+        splits = _decode_splits(queries, pages)
+        rows = lone_rows if count == 1 else max(tile.rows, lone_rows)
+        lone_keys = tile.keys if tile is _FLOAT32_TILE else _LONE_KEYS[max(block, min(_LONE_KEYS))]
+        means, log_sums = split_scratch(queries, heads, splits)
+        _decode_kernel[(groups, splits)](
+            queries, float(scale), means, log_sums, count, *cache, tokens.positions, tokens.ends,
+            LONE_ROWS=lone_rows, LONE_KEYS=lone_keys, ROWS=rows, **options,
+        )  # fmt: skip
+        return join_splits(means, log_sums, gates, tokens.ends)
+
+    rows = max(tile.rows, lone_rows)
+    tiles = triton.cdiv(count, rows // members)
+    splits = max(min(multiprocessors(queries.device) // (groups * tiles), tokens.longest // _LEAST_PREFILL_SPLIT), 1)
+    means, log_sums = split_scratch(queries, heads, splits)
+    _prefill_kernel[(tiles, splits, groups)](
+        queries, float(scale), *gate_arguments(gates), means, log_sums, count, *cache, tokens.positions, ROWS=rows,
+        **options,
+    )  # fmt: skip
+    return means.squeeze(2) if splits == 1 else join_splits(means, log_sums, gates, tokens.ends)
+
+
+def _choose_tile(queries: Tensor, block: int) -> _Tile:
+    if queries.dtype == torch.float32:
+        return _FLOAT32_TILE
+    if len(queries) <= FEW_TOKENS:
+        tiles = _DECODE_TILES
+    elif capability() == HOPPER:
+        tiles = _HOPPER_PREFILL_TILES
     else:
-        splits = 1
-        tile_tokens = rows // members
-        out = torch.empty_like(queries)
-        log_sums = None
-    _attend_kernel[(groups, triton.cdiv(count, tile_tokens), splits)](
-        queries, float(scale), out, log_sums, count, *paging, PAGE_TOKENS, query_heads, groups, width, block,
-        tile_tokens, rows, min(tile.keys, _TILE_VALUES // block), num_warps=tile.warps, num_stages=tile.stages,
-        launch_pdl=starts_early(),
-    )  # fmt: skip
-    return out if log_sums is None else join_splits(out, log_sums)
+        tiles = _PREFILL_TILES
+    return tiles[max(block, min(tiles))]
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["positions", "lanes", "page_table"])
-def _store_kernel(
-    fresh: tl.tensor, token_stride: int, head_stride: int, frequencies: tl.tensor, queries: tl.tensor, pages: tl.tensor,
-    page_stride: int, row_stride: int, positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int,
-    PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
+def _decode_splits(queries: Tensor, pages: Tensor) -> int:
+    groups = pages.shape[2] // queries.shape[2] // 2
+    return max(_DECODE_PROGRAMS * multiprocessors(queries.device) // groups, 1)
+
+
+@triton.jit
+def _attend_tokens(
+    queries: tl.tensor, scale: float, gates: tl.tensor, gate_stride: int, gate_head_stride: int, means: tl.tensor,
+    log_sums: tl.tensor, pages: tl.tensor, page_stride: int, row_stride: int, scales: tl.tensor, table: tl.tensor,
+    leader: tl.tensor, tokens: tl.tensor, position: tl.tensor, group: tl.tensor, split: tl.tensor, used: tl.tensor,
+    PAGE_ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, SPARE_MASKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply RoPE to a token's queries and keys, and put its keys and values in their page."""
-    await_inputs()
-    token = tl.program_id(0).to(tl.int64)
-    pairs = tl.arange(0, BLOCK // 2)[None, :]
-    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    inside = (heads < HEADS + 2 * GROUPS) & (pairs < WIDTH // 2)
-    sources = fresh + token * token_stride + heads * head_stride + pairs
-    low = tl.load(sources, inside).to(tl.float32)
-    high = tl.load(sources + WIDTH // 2, inside).to(tl.float32)
-    pair_frequencies = tl.load(frequencies + pairs, inside & (heads < HEADS + GROUPS), 0.0)
-    position = tl.load(positions + token)
-    table = page_table + tl.load(lanes + token).to(tl.int64) * table_stride
-    row = page_rows(pages, page_stride, row_stride, table, position, True, PAGE_ROWS)
-    low, high = rotated_pairs(low, high, position.to(tl.float32) * pair_frequencies)
-    targets = tl.where(heads < HEADS, queries + (token * HEADS + heads) * WIDTH, row + (heads - HEADS) * WIDTH) + pairs
-    tl.store(targets, low, inside)
-    tl.store(targets + WIDTH // 2, high, inside)
+    """A group's heads for `tokens` of one run, over every `used`th tile of keys from the `split`th on.
 
-
-@triton.jit(
-    do_not_specialize=["count", "table_stride"], do_not_specialize_on_alignment=["positions", "lanes", "page_table"]
-)
-def _attend_kernel(
-    queries: tl.tensor, scale: float, out: tl.tensor, log_sums: tl.tensor, count: int, pages: tl.tensor,
-    page_stride: int, row_stride: int, positions: tl.tensor, lanes: tl.tensor, page_table: tl.tensor, table_stride: int,
-    PAGE_ROWS: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A group's heads for TOKENS tokens of one run, over every `splits`th tile of keys. The longest go first."""
-    await_inputs()
-    group = tl.program_id(0)
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
-    leader = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS
-    steps = tl.arange(0, ROWS) // (ROWS // TOKENS)
-    members = tl.arange(0, ROWS) % (ROWS // TOKENS)
-    present = (leader + steps < count) & (members < HEADS // GROUPS)
-    rows = (leader + steps).to(tl.int64) * HEADS + group * (HEADS // GROUPS) + members
+    The first is token `leader` of the batch, at `position`. With SPARE_MASKS, the tiles that all of them see get a loop
+    of their own. Each page's number is asked for a tile ahead, since Triton would halve its prefetching to wait for it.
+    """
+    steps = tl.arange(0, ROWS) // MEMBERS
+    heads = group * MEMBERS + tl.arange(0, ROWS) % MEMBERS
+    rows = (leader + steps).to(tl.int64) * (GROUPS * MEMBERS) + heads
     columns = tl.arange(0, BLOCK)[None, :]
-    query = tl.load(queries + rows[:, None] * WIDTH + columns, present[:, None] & (columns < WIDTH), 0.0)
-    position = tl.load(positions + leader)
-    table = page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
-    end = position + tl.minimum(count - leader, TOKENS)
+    present = (steps < tokens)[:, None] & (columns < WIDTH)
+    query = as_operand(tl.load(queries + rows[:, None] * WIDTH + columns, present, 0.0), pages)
+    score_factor, value_factor = cache_factors(scale, scales)
+    places = tl.arange(0, KEYS)
+    offsets = places[:, None] * row_stride + columns
+    pages += group * WIDTH
+    start = split * KEYS
+    end = position + tokens
+    stride = used * KEYS
 
     max_score = tl.full((ROWS,), NO_SCORE, tl.float32)
     exp_sum = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(split * KEYS, end, splits * KEYS):
-        places = tl.arange(0, KEYS)
-        sources = page_rows(pages, page_stride, row_stride, table, first, True, PAGE_ROWS) + group * WIDTH
-        sources += places[:, None] * row_stride + columns
+    page = tl.load(table + start // PAGE_ROWS, start < end, 0)
+    if SPARE_MASKS:
+        seen_by_all = tl.maximum(position // KEYS * KEYS, start)
+        for first in range(start, seen_by_all, stride):
+            sources = pages + page.to(tl.int64) * page_stride + first % PAGE_ROWS * row_stride + offsets
+            page = tl.load(table + (first + stride) // PAGE_ROWS, first + stride < end, 0)
+            total, max_score, exp_sum = attend_tile(
+                query, score_factor, sources, columns < WIDTH, None, total, max_score, exp_sum, GROUPS * WIDTH
+            )
+        start += tl.cdiv(seen_by_all - start, stride) * stride
+    for first in range(start, end, stride):
+        sources = pages + page.to(tl.int64) * page_stride + first % PAGE_ROWS * row_stride + offsets
+        page = tl.load(table + (first + stride) // PAGE_ROWS, first + stride < end, 0)
         stored = (first + places < end)[:, None] & (columns < WIDTH)
-        keys = tl.load(sources, stored, 0.0)
-        values = tl.load(sources + GROUPS * WIDTH, stored, 0.0)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
-        scores = tl.where(places[None, :] <= (position - first + steps)[:, None], scores, -float("inf"))
-        exps, rescale, max_score, exp_sum = softmax_step(scores, max_score, exp_sum)
-        total = tl.dot(exps.to(values.dtype), values, total * rescale, input_precision="ieee")
+        allowed = places[None, :] <= (position - first + steps)[:, None]
+        total, max_score, exp_sum = attend_tile(
+            query, score_factor, sources, stored, allowed, total, max_score, exp_sum, GROUPS * WIDTH
+        )
 
     factor, log_sum = close_split(max_score, exp_sum)
+    mean = total * (factor * value_factor)
+    splits = tl.num_programs(1)
+    if gates is not None and splits == 1:  # or else joining applies them
+        own_gates = gates + ((leader + steps).to(tl.int64) * gate_stride + heads * gate_head_stride)[:, None] + columns
+        mean *= tl.sigmoid(tl.load(own_gates, present, 0.0).to(tl.float32))
     rows = rows * splits + split
-    tl.store(out + rows[:, None] * WIDTH + columns, total * factor, present[:, None] & (columns < WIDTH))
-    if log_sums is not None:
-        tl.store(log_sums + rows, log_sum, present)
+    tl.store(means + rows[:, None] * WIDTH + columns, mean, present)
+    tl.store(log_sums + rows, log_sum, steps < tokens)
+
+
+@triton.jit(
+    do_not_specialize=["count", "table_stride"],
+    do_not_specialize_on_alignment=["page_table", "lanes", "positions", "ends"],
+)
+def _decode_kernel(
+    queries: tl.tensor, scale: float, means: tl.tensor, log_sums: tl.tensor, count: int, pages: tl.tensor,
+    page_stride: int, row_stride: int, scales: tl.tensor, page_table: tl.tensor, table_stride: int, lanes: tl.tensor,
+    positions: tl.tensor, ends: tl.tensor, PAGE_ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, LONE_KEYS: tl.constexpr,
+    LONE_ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A group's programs go through the runs together, so they share the work evenly whatever the lengths are."""
+    await_inputs()
+    group = tl.program_id(0)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    leader = 0
+    while leader < count:
+        position = tl.load(positions + leader)
+        end = tl.load(ends + leader)
+        table = page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
+        tokens = tl.minimum(tl.minimum(end - position, count - leader), ROWS // MEMBERS)
+        used = used_splits(end, splits)
+        if split < used:
+            if ROWS == LONE_ROWS or tokens <= LONE_ROWS // MEMBERS:
+                _attend_tokens(
+                    queries, scale, None, 0, 0, means, log_sums, pages, page_stride, row_stride, scales, table, leader,
+                    tokens, position, group, split, used, PAGE_ROWS, GROUPS, MEMBERS, WIDTH, BLOCK, LONE_KEYS,
+                    LONE_ROWS, SPARE_MASKS=False,
+                )  # fmt: skip
+            else:
+                _attend_tokens(
+                    queries, scale, None, 0, 0, means, log_sums, pages, page_stride, row_stride, scales, table, leader,
+                    tokens, position, group, split, used, PAGE_ROWS, GROUPS, MEMBERS, WIDTH, BLOCK, KEYS, ROWS,
+                    SPARE_MASKS=False,
+                )  # fmt: skip
+        split = (split + splits - used) % splits  # the next run begins with the programs that this one left idle
+        leader += tokens
+
+
+@triton.jit(
+    do_not_specialize=["count", "table_stride"], do_not_specialize_on_alignment=["page_table", "lanes", "positions"]
+)
+def _prefill_kernel(
+    queries: tl.tensor, scale: float, gates: tl.tensor, gate_stride: int, gate_head_stride: int, means: tl.tensor,
+    log_sums: tl.tensor, count: int, pages: tl.tensor, page_stride: int, row_stride: int, scales: tl.tensor,
+    page_table: tl.tensor, table_stride: int, lanes: tl.tensor, positions: tl.tensor, PAGE_ROWS: tl.constexpr,
+    GROUPS: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One group goes after another, so that its rows stay in the L2 cache. The tokens that see most go first."""
+    await_inputs()
+    leader = (tl.num_programs(0) - 1 - tl.program_id(0)) * (ROWS // MEMBERS)
+    tokens = tl.minimum(count - leader, ROWS // MEMBERS)
+    table = page_table + tl.load(lanes + leader).to(tl.int64) * table_stride
+    _attend_tokens(
+        queries, scale, gates, gate_stride, gate_head_stride, means, log_sums, pages, page_stride, row_stride, scales,
+        table, leader, tokens, tl.load(positions + leader), tl.program_id(2), tl.program_id(1), tl.num_programs(1),
+        PAGE_ROWS, GROUPS, MEMBERS, WIDTH, BLOCK, KEYS, ROWS, SPARE_MASKS=True,
+    )  # fmt: skip

@@ -23,6 +23,7 @@ RELEASE_KEY = "ktlite_release"  # in a config: which of its family's releases th
 class Expected(NamedTuple):
     shape: tuple[int, ...]
     dtypes: tuple[str, ...] = FLOATS
+    may_be_zero: bool = False  # from end to end, as a norm's w in (1 + w) may be. That is then no hole
 
 
 class Template(NamedTuple):
@@ -39,6 +40,7 @@ class Checkpoint(ABC):
     config_origin: Path  # the file to name in a message about the config
     generation_origin: Path  # and about `generation_config`
     checksums: Mapping[Path, str] = {}  # the SHA-256 of each file that `check_downloads` proved to be the publisher's
+    _may_be_zero: frozenset[str] = frozenset()  # by what `verify` was told
 
     @property
     @abstractmethod
@@ -86,6 +88,7 @@ class Checkpoint(ABC):
             raise CheckpointError(
                 f"{self.tensors[extra[0]].file} holds {_first_of(extra)}, for which the model has no use. {remedy}"
             )
+        self._may_be_zero = frozenset(name for name, want in expected.items() if want.may_be_zero)
 
     def read(self, name: str, index: int | None = None) -> np.ndarray:
         """A tensor's bytes in its shape, the last axis counted in bytes; or those of one `index` of its first axis.
@@ -95,7 +98,8 @@ class Checkpoint(ABC):
         """
         stored = self.tensors[name]
         data = read_bytes(name, stored, index)
-        if stored.file not in self.checksums and holds_hole(self.tensors, name, index, data):
+        is_trusted = stored.file in self.checksums or (name in self._may_be_zero and not data.any())
+        if not is_trusted and holds_hole(self.tensors, name, index, data):
             raise hole_refusal(stored.file, self.name_in_file(name))
         return data
 

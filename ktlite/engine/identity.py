@@ -31,13 +31,15 @@ def identify(checkpoint: Checkpoint, numerics: Numerics, conversion: str) -> Ide
     config = checkpoint.config
     stamps = checkpoint.weight_files
     files = [(file.name, checkpoint.checksums.get(file) or _fingerprint(file, stamp)) for file, stamp in stamps.items()]
-    current = f"{_STATE_VERSION} {_digest([config, files])} {numerics} {conversion}"
+    precision = f"Numerics(activations={numerics.activations}, rounded_cache={numerics.rounded_cache})"
+    if numerics.fp8_cache:
+        precision += " with an FP8 KV cache"
+    current = f"{_STATE_VERSION} {_digest([config, files])} {precision} {conversion}"
 
     former = None
     lost_its_yarn = config.get("rope_parameters") and not config.get("rope_scaling")
     if not conversion and not lost_its_yarn:
         former_files = [(file.name, stamp.size, stamp.mtime_ns) for file, stamp in stamps.items()]
-        precision = f"Numerics(activations={numerics.activations}, rounded_cache={numerics.rounded_cache})"
         former = f"{_STATE_VERSION} {_digest([config, former_files])} {precision}"
     return Identity(current, former, max(stamp.ctime_ns for stamp in stamps.values()))
 

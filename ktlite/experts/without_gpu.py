@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from cpu_experts.crew import Crew
-from cpu_experts.dense import tokenwise
-from cpu_experts.dense.attention import Places, attend
+from cpu_experts.dense import attention, tokenwise
 from cpu_experts.dense.linear import multiply
 from cpu_experts.dense.quantized import QuantizedProducts
 from cpu_experts.dense.tiles import STEP
@@ -24,6 +23,7 @@ from cpu_experts.formats import FORMATS
 from cpu_experts.layout import matrix_shapes
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier
+from gpu_attention.attention.kv_cache import FP8_PAGES, HeadTransform, store_heads_twin
 from gpu_attention.attention.paged_attention import paged_attention_twin
 from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.linear import AnyMatrix, Matrix, StackedMatrix, linear_twin
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 128  # beyond these, expanding a matrix for torch's product pays
 _PIECE_PAIRS = 512
+_NO_NORM = np.empty((0, 0), np.float32)
 _VIEW = "numpy_view"  # the attribute in which a tensor keeps the result of `_array`
 _BITS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}  # of the types that NumPy lacks
 
@@ -63,6 +64,7 @@ def with_cpu_kernels(kernels: Kernels, crew: Crew, tier: Tier, local: LocalByFor
     return kernels.replacing(
         linear=dense.linear,
         gated_linear=dense.gated_linear,
+        store_heads=dense.store_heads,
         paged_attention=dense.paged_attention,
         add_rms_norm=partial(_add_rms_norm, crew),
         route=partial(_route, crew),
@@ -86,17 +88,44 @@ class _Dense:
         gate, up = self.linear(x, matrix, torch.float32).chunk(2, 1)
         return swiglu(gate, up, activation).to(x.dtype)
 
-    def paged_attention(
-        self, heads: Tensor, pages: Tensor, scale: float, frequencies: Tensor, tokens: Tokens
+    def store_heads(
+        self, heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens
     ) -> Tensor:
+        if not self._has_attention_kernels(heads, pages):
+            return store_heads_twin(heads, transform, pages, scales, tokens)
+        own_transform = attention.HeadTransform(
+            transform.queries,
+            transform.keys,
+            transform.first_key,
+            _array(transform.frequencies),
+            _NO_NORM if transform.norm is None else _array(transform.norm),
+            float(transform.eps),
+            transform.norm_over_all_heads,
+        )
+        queries = attention.store_heads(self._crew, _floats(heads), own_transform, _array(pages), _places(tokens))
+        return _tensor(queries, heads.dtype)
+
+    def paged_attention(
+        self, queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens,
+        gates: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        if not self._has_attention_kernels(queries, pages):
+            return paged_attention_twin(queries, pages, scales, scale, tokens, gates)
+        out = attention.attend(self._crew, _floats(queries), _array(pages), float(scale), _places(tokens))
+        if gates is None:
+            return _tensor(out, queries.dtype)
+        return (_tensor(out) * gates.float().sigmoid()).to(queries.dtype)
+
+    def _has_attention_kernels(self, heads: Tensor, pages: Tensor) -> bool:
+        if pages.dtype == FP8_PAGES:
+            self._warn_once("The CPU has no kernel for an FP8 KV cache, so attention is several times slower.")
+            return False
         if heads.shape[2] % STEP:
             self._warn_once(
                 "The CPU has no kernel for heads of %d channels, so they are several times slower.", heads.shape[2]
             )
-            return paged_attention_twin(heads, pages, scale, frequencies, tokens)
-        places = Places(*(_array(getattr(tokens, name)) for name in Places._fields))
-        out = attend(self._crew, _floats(heads), _array(pages), float(scale), _array(frequencies), places)
-        return _tensor(out, heads.dtype)
+            return False
+        return True
 
     def _product(self, x: np.ndarray, matrix: AnyMatrix, groups: int) -> np.ndarray:
         if isinstance(matrix, QuantizedMatrix):
@@ -165,6 +194,10 @@ def _grouped_experts(
 
 def _sum_pairs(crew: Crew, pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
     crew.run(tokenwise.sum_pairs, _floats(pair_outputs), _array(written), _array(out))
+
+
+def _places(tokens: Tokens) -> attention.Places:
+    return attention.Places(*(_array(getattr(tokens, name)) for name in attention.Places._fields))
 
 
 def _array(tensor: Tensor) -> np.ndarray:

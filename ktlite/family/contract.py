@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cpu_experts.formats import Quantized
+from gpu_attention.attention.kv_cache import FP8_PAGES
 from gpu_attention.kernels import Kernels
 from ktlite.errors import ConfigError
 from ktlite.family.batch import Batch
@@ -20,6 +21,12 @@ Kind = TypeVar("Kind", bound=str)
 class Numerics(NamedTuple):
     activations: torch.dtype
     rounded_cache: bool  # as the model was trained, where it was
+    fp8_cache: bool = False  # keys and values in FP8, which the user chose
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        """Of the pages of grouped-query attention."""
+        return FP8_PAGES if self.fp8_cache else self.activations
 
 
 PRECISIONS = {"fast": Numerics(torch.bfloat16, True), "reference": Numerics(torch.float32, False)}

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gpu_attention.attention.kv_cache import HeadTransform
 from gpu_attention.experts.router import Router
 from gpu_attention.kernels import Kernels
 from ktlite.family.batch import Batch
@@ -38,7 +39,8 @@ class Network:
         self._head_norm = weights.floats("model.norm.weight") / config.logits_scaling
         self._head = self._embedding if config.tie_word_embeddings else weights.matrix("lm_head")
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-        self._frequencies = (1 / config.rope_base**exponents).to(self._head_norm.device)
+        frequencies = (1 / config.rope_base**exponents).to(self._head_norm.device)
+        self._transform = HeadTransform(config.num_attention_heads, config.num_key_value_heads, frequencies)
         self._router = Router("softmax")
         self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=dtype)
 
@@ -72,8 +74,10 @@ class Network:
         kernels = self._kernels
         heads = kernels.linear(x, layer.heads).view(x.shape[0], -1, config.head_dim)
         parts = [heads] if len(batch.tiles) == 1 else batch.split(heads)
-        attended = [
-            kernels.paged_attention(part, layer.pages, config.attention_multiplier, self._frequencies, tile.tokens)
-            for part, tile in zip(parts, batch.tiles, strict=True)
-        ]
+        attended = []
+        for part, tile in zip(parts, batch.tiles, strict=True):
+            queries = kernels.store_heads(part, self._transform, layer.pages, None, tile.tokens)
+            attended.append(
+                kernels.paged_attention(queries, layer.pages, None, config.attention_multiplier, tile.tokens)
+            )
         return kernels.linear(batch.join(attended).flatten(1), layer.out, torch.float32)

@@ -14,7 +14,7 @@ from gpu_attention.experts.doorbell import Fetches
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import declared_kernels
 from ktlite.tools.bench.kernels.attention import Layer
-from tests.gpu_attention.attention import test_indexer, test_paged_attention, test_sparse_attention
+from tests.gpu_attention.attention import test_indexer, test_kv_cache, test_paged_attention, test_sparse_attention
 from tests.gpu_attention.batches import BF16, DEVICE, F32, PACKED, frequencies_for, gains, make_tokens, normal
 from tests.gpu_attention.experts.test_doorbell import HIDDEN, doorbell
 
@@ -40,6 +40,7 @@ def test_the_indexer_passes():
 
 
 def test_attention_passes():
+    assert_passes("store_heads", *test_kv_cache.make_case((2, 1, 16), 8, BF16, PACKED, "head", runs=[(7, 8)]))
     assert_passes("paged_attention", *test_paged_attention.make_case((2, 1, 16), [(7, 8)], BF16))
     shape = test_sparse_attention.Shape(heads=4, width=128, rotary=64, window=24, selected=16)
     assert_passes("sparse_attention", *test_sparse_attention.make_case(shape, RUN, 4, BF16, PACKED))

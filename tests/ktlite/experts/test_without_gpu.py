@@ -11,6 +11,7 @@ from cpu_experts.crew import Crew
 from cpu_experts.formats import FORMATS
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.tiers import Tier, best_tier
+from gpu_attention.attention.kv_cache import FP8_PAGES
 from gpu_attention.dense.linear import Matrix
 from gpu_attention.experts.products import pair_blocks
 from gpu_attention.experts.router import Router, Routing
@@ -19,6 +20,7 @@ from gpu_attention.tokens import PADDING_LANE
 from ktlite.experts.without_gpu import CpuSlots, with_cpu_kernels
 from tests.cpu_experts.reference import Bank, relative_error
 from tests.gpu_attention import batches
+from tests.gpu_attention.attention import test_kv_cache, test_paged_attention
 from tests.gpu_attention.batches import BF16, F32, assert_near, assert_only_nan, normal
 
 FP8, TWINS = torch.float8_e4m3fn, Kernels.twins()
@@ -77,34 +79,36 @@ def test_weights_without_a_kernel_are_announced_once(kernels, caplog):
     assert caplog.text.count("slower") == 1
 
 
-def attention_case(shape, runs, dtype):
-    (heads, groups, width), tokens = shape, batches.make_tokens(runs)
-    row = 2 * groups * width
-    pages = batches.pages_of(tokens, 1, (dtype, row), lambda count: normal(count, row, dtype=dtype), until="start")
-    return (
-        normal(len(tokens), heads + 2 * groups, width, dtype=dtype),
-        pages,
-        0.3,
-        batches.frequencies_for(width),
-        tokens,
-    )
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((16, 8, 64), 64, F32, BF16),
+        ((6, 2, 32), 8, F32, F32, "all_heads"),
+        ((6, 3, 48), 16, BF16, BF16, "head", True),
+        ((4, 1, 32), 16, F32, F32, "head", False, False),
+        ((6, 2, 24), 24, F32, F32),
+        ((6, 2, 32), 16, F32, FP8_PAGES, "head"),
+    ],
+)
+def test_store_heads(kernels, case):
+    test_kv_cache.assert_like_the_twin(kernels.store_heads, *test_kv_cache.make_case(*case))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("shape", [(16, 8, 64), (7, 1, 16), (6, 2, 24)])
 @pytest.mark.parametrize("runs", [[(0, 1), (125, 131), (255, 256), (256, 257), (700, 703)], [(0, 50)], [(100, 270)]])
-def test_paged_attention(kernels, shape, runs, dtype):
-    heads, pages, *rest = attention_case(shape, runs, dtype)
-    expected_pages = pages.clone()
-    assert_near(kernels.paged_attention(heads, pages, *rest), TWINS.paged_attention(heads, expected_pages, *rest))
-    torch.testing.assert_close(pages, expected_pages, equal_nan=True)
+def test_attention(kernels, shape, runs, dtype):
+    case = test_paged_attention.make_case(shape, runs, dtype, gated=len(runs) > 1)
+    assert_near(kernels.paged_attention(*case), TWINS.paged_attention(*case))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_a_nan_key_reaches_its_own_sequence_only(kernels, dtype):
-    heads, *rest = attention_case((4, 1, 32), [(10, 11), (200, 201), (5, 7)], dtype)
+    case = (4, 1, 32), 32, F32, dtype
+    heads, transform, pages, _, tokens = test_kv_cache.make_case(*case, runs=[(0, 1), (0, 1), (0, 2)])
     heads[1, 4, 0] = torch.nan
-    assert_only_nan(kernels.paged_attention(heads, *rest), 1)
+    queries = kernels.store_heads(heads, transform, pages, None, tokens)
+    assert_only_nan(kernels.paged_attention(queries, pages, None, 0.3, tokens), 1)
 
 
 def test_add_rms_norm(kernels):

@@ -148,9 +148,9 @@ class Layer:
 
     def _paged_attention(self) -> Sized:
         pages = self._floats(self._pages(), PAGE_TOKENS, 1024).to(self.dtype)
-        heads = self._activations(32, 64)
+        queries = self._activations(16, 64)
         tokens = self._tokens(GRANITE_CONTEXT_LIMIT)
-        return partial(paged_attention, heads, pages, 1 / 64, self.frequencies, tokens), pages.nbytes + heads.nbytes
+        return partial(paged_attention, queries, pages, None, 1 / 64, tokens), pages.nbytes + 2 * queries.nbytes
 
     def _tokens(self, limit: int) -> Tokens:
         """The sequences share their pages, each in an order of its own."""

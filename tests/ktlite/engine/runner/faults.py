@@ -69,10 +69,16 @@ def drafts_do_not_see_ahead(kernel, queries, memory, *rest):
 
 
 @fault_in("paged_attention")
-def wrong_keys_past_4k_tokens(kernel, heads, pages, scale, frequencies, tokens):
+def wrong_keys_past_4k_tokens(kernel, queries, pages, scales, scale, tokens, gates):
     table = tokens.page_table.clone()
     table[:, 32:33] = 0
-    return kernel(heads, pages, scale, frequencies, replace(tokens, page_table=table))
+    return kernel(queries, pages, scales, scale, replace(tokens, page_table=table), gates)
+
+
+@fault_in("store_heads")
+def the_slowest_pair_does_not_rotate(kernel, heads, transform, *rest):
+    """Only late positions show it."""
+    return kernel(heads, replace(transform, frequencies=zeroed(transform.frequencies, -1)), *rest)
 
 
 @fault_in("window_rows")

@@ -17,7 +17,7 @@ from tests.checkpoints import write_v4
 from tests.ktlite.engine.harness import DEVICES, running
 from tests.ktlite.engine.runner.faults import FAULTS, zeroed
 
-ONLY_IN_GRANITE = {"add_rms_norm", "paged_attention"}
+ONLY_IN_GRANITE = {"add_rms_norm", "store_heads", "paged_attention"}
 WITH_DSPARK = {"compress_ratios": [0, 4, 128, 0], "dspark_target_layer_ids": [1, 2], "dspark_markov_rank": 32}
 # Flash's choice of entries. The context is far too short for the indexer to have one of its own.
 INDEXER = {"index_topk": 512, "index_n_heads": 16}

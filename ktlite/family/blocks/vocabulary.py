@@ -1,0 +1,33 @@
+"""From tokens to vectors, and from vectors to logits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ktlite.checkpoint.checkpoint import Expected
+from ktlite.family.blocks.parts import Parts, Tensors
+
+
+@dataclass(frozen=True)
+class VocabularyShape:
+    size: int
+    hidden: int
+    embedding: str = "model.embed_tokens"
+    head: str | None = "lm_head"  # None if it is tied to the embedding
+
+    def tensors(self) -> Tensors:
+        return {f"{name}.weight": Expected((self.size, self.hidden)) for name in (self.embedding, self.head) if name}
+
+
+class Vocabulary:
+    def __init__(self, parts: Parts, shape: VocabularyShape) -> None:
+        self._kernels = parts.kernels
+        self._embedding = parts.weights.embedding(shape.embedding)
+        self._head = parts.weights.matrix(shape.head) if shape.head else self._embedding
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._embedding.look_up(ids).float()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._kernels.linear(hidden, self._head, torch.float32)
