@@ -9,6 +9,7 @@ from torch import Tensor
 
 PAGE_TOKENS = 128
 FEW_TOKENS = 16  # up to here a batch may mix sequences, and its kernels can be captured in a CUDA graph
+STEP_TOKENS = 6  # the most that one sequence has in a decode step: its newest token, and drafts
 PADDING_LANE = 0
 
 

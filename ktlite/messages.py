@@ -44,6 +44,7 @@ class Generate(Struct, tag=True, kw_only=True):
     use_cache: bool = True
     cache_salt: str = ""
     cache_marks: list[int] = []  # prompt lengths that other prompts are likely to share
+    cache_turn: int = 0  # the length at which the next user turn will part from this prompt, if it drops reasoning
 
 
 class Abort(Struct, tag=True):

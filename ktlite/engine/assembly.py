@@ -58,7 +58,8 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
 
         needs_snapshots = runner.state.snapshots.shape[1] > 0
         tiers = _cache_tiers(runner.state, config, plan, identity)
-        cache = PrefixCache(plan.device.pages, plan.device.snapshots, needs_snapshots, tiers)
+        snapshot_cost = architecture.state_layout(numerics).snapshot_cost
+        cache = PrefixCache(plan.device.pages, plan.device.snapshots, needs_snapshots, tiers, snapshot_cost)
         resources.enter_context(closing(cache))
         if machine.gpu:
             resources.enter_context(confined_to(plan.cores.spare))

@@ -113,7 +113,7 @@ class Prefilling:
             self._log_progress(job)
 
     def _restart_in_smaller_chunks(self, job: PrefillJob) -> None:
-        """Out of memory. Some layers' rings have moved on, so the prompts start again from what is cached."""
+        """Out of memory. Some layers' state has moved on, so the prompts start again from what is cached."""
         self._runner.experts.host.pools.wait()
         tokens = sum(end - start for _, start, end in job.chunks)
         can_shrink = tokens > PAGE_TOKENS
@@ -147,23 +147,29 @@ class Prefilling:
                 self._jobs[kind] = self._start_job(chunks)
 
     def _start_job(self, chunks: list[PlannedChunk]) -> PrefillJob:
-        snapshots = [self._reserve_snapshots(chunk) for chunk in chunks]
+        snapshots = self._reserve_snapshots(chunks)
         inputs = [
             Chunk(sequence.lane, start, sequence.tokens[start:end], len(sequence.tokens) - end, list(orders))
             for (sequence, start, end), orders in zip(chunks, snapshots, strict=True)
         ]
         return PrefillJob(chunks, snapshots, self._runner.prefiller.forward(inputs))
 
-    def _reserve_snapshots(self, chunk: PlannedChunk) -> Snapshots:
-        sequence = chunk.sequence
+    def _reserve_snapshots(self, chunks: list[PlannedChunk]) -> list[Snapshots]:
+        """The slots may be few, so each chunk gets its most useful snapshot before any gets a second."""
         cache = self._scheduler.cache
-        reserved = Snapshots()
-        if self._scheduler.needs_snapshots and sequence.request.use_cache:
-            for position, kind in snapshot_points(chunk).items():
-                if not cache.has_snapshot(sequence.keys, position // PAGE_TOKENS):
-                    if (slot := cache.reserve_snapshot()) is None:
-                        break
-                    reserved[SnapshotOrder(sequence.lane, position, slot)] = kind
+        wanted = [
+            (usefulness, index, position, kind)
+            for index, chunk in enumerate(chunks)
+            if self._scheduler.needs_snapshots and chunk.sequence.request.use_cache
+            for usefulness, (position, kind) in enumerate(snapshot_points(chunk, cache.snapshot_cost).items())
+        ]
+        reserved = [Snapshots() for _ in chunks]
+        for _, index, position, kind in sorted(wanted):
+            sequence = chunks[index].sequence
+            if not cache.has_snapshot(sequence.keys, position // PAGE_TOKENS):
+                if (slot := cache.reserve_snapshot()) is None:
+                    break
+                reserved[index][SnapshotOrder(sequence.lane, position, slot)] = kind
         return reserved
 
     def _complete(self, job: PrefillJob, outputs: list[Tensor]) -> None:

@@ -59,7 +59,8 @@ class DecodeExperts:
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
         tokens = len(x)
-        routing = Routing(self._experts[layer, :tokens], self._places[layer, :tokens], self._weights[:tokens])
+        rows = slice(batch.first_row, batch.first_row + tokens)
+        routing = Routing(self._experts[layer, rows], self._places[layer, rows], self._weights[:tokens])
         self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
         self._x = x
         self._routing = routing

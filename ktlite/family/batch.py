@@ -11,7 +11,7 @@ from gpu_attention.tokens import Tokens
 
 
 class SnapshotOrder(NamedTuple):
-    """A copy between a lane's rings, as they stand at `position`, and a snapshot's slot."""
+    """A copy between a lane's rings and running state, as at `position`, and a snapshot's slot."""
 
     lane: int
     position: int
@@ -45,6 +45,7 @@ class Batch:
     lanes: Tensor  # int32 [T]
     experts: RoutedExperts
     for_drafts: bool = True  # whether a draft head takes these tokens into its window
+    first_row: int = 0  # in the record of the routing, where a draft head passes its experts several times
 
     def join(self, parts: list[Tensor]) -> Tensor:
         return parts[0] if len(self.tiles) == 1 else torch.cat(parts)

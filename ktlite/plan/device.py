@@ -8,12 +8,15 @@ from gpu_attention.tokens import PAGE_TOKENS, pages_for
 from ktlite.config import Config
 from ktlite.errors import ConfigError
 from ktlite.family.contract import Architecture, Numerics
+from ktlite.family.state import StateLayout
 from ktlite.plan.machine import CUDA_RUNTIME, GB
 
 TILE_TOKENS = 2048
 SHORT_TOKENS = 2048  # a prompt with no more than this left to compute runs beside a long one, not behind it
 
 _STAGING_SLOTS = 16
+_SPARE_SNAPSHOTS = 16
+_PROMPT_SNAPSHOTS = 3  # its system text, its turn and its end
 _SHORTEST_CHUNK = 512
 _LONGEST_CHUNK = 32768
 _SHORTEST_CONTEXT = 4096
@@ -69,7 +72,7 @@ class DeviceSizes:
         self._footprint = model.footprint(numerics)
         layout = model.state_layout(numerics)
         self.page_bytes = layout.page_bytes
-        self.snapshots = 16 + 2 * config.max_num_seqs if layout.snapshot_bytes and config.prefix_cache else 0
+        self.snapshots = _snapshot_slots(layout, config)
         self._windows = (config.max_num_seqs + 1) * layout.lane_bytes + self.snapshots * layout.snapshot_bytes
         self._pairs_of_token = self.shape.top_k * (self.shape.hidden + self.shape.inter) * numerics.activations.itemsize
         self._uploads = on_gpu or config.pcie_share not in ("auto", 0)
@@ -149,6 +152,14 @@ def plan_device(sizes: DeviceSizes, config: Config, budget: int, gpu_only: Seque
         chunk=_usable_chunk(choice),
         parts=sizes.parts(choice, extra_pages),
     )
+
+
+def _snapshot_slots(layout: StateLayout, config: Config) -> int:
+    """Fewer if they are costly, but each reply holds one while it runs, and a prompt needs some beside those."""
+    if not layout.snapshot_bytes or not config.prefix_cache:
+        return 0
+    ample = _SPARE_SNAPSHOTS + 2 * config.max_num_seqs
+    return max(ample // layout.snapshot_cost, config.max_num_seqs + _PROMPT_SNAPSHOTS)
 
 
 def _usable_chunk(choice: Choice) -> int:

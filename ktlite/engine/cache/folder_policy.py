@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ktlite.engine.cache.entry_file import TAG_BYTES, Label
 from ktlite.engine.cache.index import SnapshotKind
-from ktlite.engine.cache.policy import SUPERSEDED_WORTH, spacing, supersedes
+from ktlite.engine.cache.policy import LASTING_KINDS, SUPERSEDED_WORTH, spacing, supersedes
+from ktlite.family.state import snapshot_cost
 
 SECONDS_PER_PAGE = 30  # a conversation of 100K tokens outranks short ones for 6.5 hours
 
@@ -53,11 +54,13 @@ def _expiries(leaves_first: list[StoredFile]) -> list[float]:
         here = file.position
         kind = file.label.kind
         worth: float = file.label.depth
-        if kind is not None and any(supersedes(later, kind) for later in kinds[here]):
+        superseded = kind is not None and any(supersedes(later, kind) for later in kinds[here])
+        if superseded:
             worth = spacing(previous_depths.get(file.parent_position, 0), file.label.depth) * SUPERSEDED_WORTH
+            worth /= snapshot_cost(file.size)
         expiry = file.used_at + worth * SECONDS_PER_PAGE
         last_expiry[here] = max(last_expiry[here], expiry)
-        expiries.append(last_expiry[here] if kind in (None, SnapshotKind.MARK) else expiry)
+        expiries.append(last_expiry[here] if kind in (None, *LASTING_KINDS) and not superseded else expiry)
         if kind is None:
             last_expiry[file.parent_position] = max(last_expiry[file.parent_position], last_expiry[here])
             kinds[file.parent_position] |= kinds[here]

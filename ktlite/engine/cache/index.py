@@ -11,9 +11,10 @@ class SnapshotKind(IntEnum):
     """Why a snapshot was taken. When two reasons meet at one position, the earlier in this list counts."""
 
     MARK = 0  # the end of the system text and tools
-    PROMPT_END = 1
-    REPLY_END = 2
-    INTERVAL = 3
+    TURN = 1  # where the next user turn will part from the tool loop before it, whose reasoning is then dropped
+    PROMPT_END = 2
+    REPLY_END = 3
+    INTERVAL = 4
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -59,6 +60,7 @@ class Snapshot(Entry):
     page: Page = field(repr=False)
     kind: SnapshotKind
     spacing: int = 1
+    superseded: bool = False  # its conversation has gone on, or another way
     reply: Snapshot | None = field(default=None, repr=False)  # of a prompt's end: the end of its latest reply
 
 

@@ -4,18 +4,23 @@ Every use gives an entry an expiry: now, plus a lifetime in proportion to its co
 goes first. The clock counts work. A new page moves it by one tick, and a page that was evicted and had to be computed
 again moves it by a page's whole lifetime. So one-off requests hardly age a long conversation, but an abandoned one
 gives way once keeping it has cost as much as computing it again would.
+
+A snapshot's `cost` is 1 unless it is large, as that of a running state is. Then it has to save that much more work.
 """
 
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
+from ktlite.engine.cache.entry_file import Address
 from ktlite.engine.cache.index import Entry, Page, Snapshot, SnapshotKind
 
 TICKS_PER_PAGE = 128
 SUPERSEDED_WORTH = 0.25  # a conversation seldom goes back to an earlier point
 REMEMBERED_LOSSES = 1 << 16
+LASTING_KINDS = (SnapshotKind.MARK, SnapshotKind.TURN)  # they last as long as anything that continues them
+_PAGES_BETWEEN_FILES = 8  # for each unit of cost beyond the first
 
 Rank = tuple[int, int, bool]  # the expiry, minus the depth, and whether it is a page
 
@@ -23,7 +28,7 @@ Rank = tuple[int, int, bool]  # the expiry, minus the depth, and whether it is a
 def rank(entry: Entry) -> Rank:
     """Lowest goes first. A page never expires before what continues it, so leaves go before their prefixes."""
     if isinstance(entry, Snapshot):
-        expiry = entry.page.expiry if entry.kind is SnapshotKind.MARK else entry.expiry
+        expiry = entry.page.expiry if entry.kind in LASTING_KINDS else entry.expiry
         return expiry, -entry.depth, False
     return entry.expiry, -entry.depth, True
 
@@ -31,7 +36,9 @@ def rank(entry: Entry) -> Rank:
 def supersedes(later: SnapshotKind, earlier: SnapshotKind) -> bool:
     """A prompt's end outlives its reply, which the client may drop or send back changed."""
     if earlier is SnapshotKind.PROMPT_END:
-        return later is SnapshotKind.PROMPT_END
+        return later in (SnapshotKind.PROMPT_END, SnapshotKind.TURN)
+    if earlier is SnapshotKind.TURN:
+        return later is SnapshotKind.TURN
     return earlier is not SnapshotKind.MARK
 
 
@@ -82,7 +89,8 @@ class EvictionQueue:
 
 
 class EvictionPolicy:
-    def __init__(self) -> None:
+    def __init__(self, snapshot_cost: int) -> None:
+        self.snapshot_cost = snapshot_cost
         self.device_pages = EvictionQueue()  # only those that no sequence holds
         self.device_snapshots = EvictionQueue()
         self.ram = EvictionQueue()
@@ -102,6 +110,7 @@ class EvictionPolicy:
         expiry = self._now + end.depth * TICKS_PER_PAGE
         if end.snapshot:
             end.snapshot.expiry = max(end.snapshot.expiry, expiry)
+            end.snapshot.superseded = False
         for page in end.lineage():
             if page.expiry >= expiry:
                 break
@@ -119,6 +128,18 @@ class EvictionPolicy:
         prompt = next((snapshot for snapshot in earlier if snapshot.kind is SnapshotKind.PROMPT_END), None)
         if prompt and latest.kind is SnapshotKind.REPLY_END:
             self._replace_reply(prompt, latest)
+
+    def part_at(self, turn: Snapshot) -> None:
+        """A prompt resumes where a user turn was to part, so the tool loop that followed there is a dead branch."""
+        for page in turn.page.subtree():
+            if page.snapshot and page.snapshot.kind not in LASTING_KINDS:
+                self._demote(page.snapshot)
+
+    def is_far_from_files(self, snapshot: Snapshot, saved: Container[Address]) -> bool:
+        """Whether it adds enough to the last saved snapshot before it. A costly one is not written at every turn."""
+        least = (self.snapshot_cost - 1) * _PAGES_BETWEEN_FILES
+        near = itertools.islice(snapshot.page.lineage(), least)
+        return snapshot.depth >= least and not any(Address(page.key, is_snapshot=True) in saved for page in near)
 
     def mark_useless(self, page: Page) -> None:
         """No sequence can resume with this page's help any more."""
@@ -138,6 +159,7 @@ class EvictionPolicy:
                 return
             if page.snapshot:
                 page.snapshot.expiry = page.expiry
+                page.snapshot.superseded = False
                 return
             self.mark_useless(page)
 
@@ -148,7 +170,12 @@ class EvictionPolicy:
         prompt.reply = reply
 
     def _demote(self, snapshot: Snapshot) -> None:
-        self._lower(snapshot, self._now + int(snapshot.spacing * SUPERSEDED_WORTH * TICKS_PER_PAGE))
+        if snapshot.kind is SnapshotKind.TURN:
+            snapshot.kind = SnapshotKind.INTERVAL
+            snapshot.expiry = snapshot.page.expiry  # by which it was ranked so far
+        snapshot.superseded = True
+        worth = snapshot.spacing * SUPERSEDED_WORTH / self.snapshot_cost
+        self._lower(snapshot, self._now + int(worth * TICKS_PER_PAGE))
 
     def _lower(self, entry: Entry, expiry: int) -> None:
         if expiry < entry.expiry:

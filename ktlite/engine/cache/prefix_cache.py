@@ -33,12 +33,22 @@ class PrefixCache:
     One thread calls it. Copies between tiers are queued on the current stream, in order with the model's work.
     """
 
-    def __init__(self, page_count: int, snapshot_count: int, needs_snapshots: bool, tiers: Tiers | None = None) -> None:
+    def __init__(
+        self,
+        page_count: int,
+        snapshot_count: int,
+        needs_snapshots: bool,
+        tiers: Tiers | None = None,
+        snapshot_cost: int = 1,
+    ) -> None:
+        self.snapshot_cost = snapshot_cost
         self._needs_snapshots = needs_snapshots
-        self._residency = Residency(page_count, snapshot_count, needs_snapshots, tiers)
+        self._residency = Residency(page_count, snapshot_count, needs_snapshots, tiers, snapshot_cost)
         self._index = self._residency.index
         self._folder = tiers.folder if tiers else None
-        self._write_behind = WriteBehind(self._index, tiers, tiers.folder) if tiers and tiers.folder else None
+        self._write_behind = None
+        if tiers and tiers.folder:
+            self._write_behind = WriteBehind(self._index, self._residency.policy, tiers, tiers.folder)
 
     @property
     def available_pages(self) -> int:
@@ -72,6 +82,8 @@ class PrefixCache:
             self._residency.release(slots.pop())
         if path:
             self._renew(path[-1])
+            if path[-1].snapshot and path[-1].snapshot.kind is SnapshotKind.TURN:
+                self._residency.policy.part_at(path[-1].snapshot)
         return Hit(slots, snapshot)
 
     def publish(self, keys: PrefixKeys, pages: Sequence[int]) -> None:
@@ -119,6 +131,14 @@ class PrefixCache:
         self._residency.snapshots.end_reservation(slot)
         self._residency.snapshots.free.append(slot)
 
+    def keep_for_next_turn(self, keys: PrefixKeys, page_count: int) -> None:
+        """If a snapshot was already taken there for another reason, it now has to outlast a tool loop."""
+        page = self._index.get(keys[page_count - 1]) if 0 < page_count <= len(keys) else None
+        if page and page.snapshot and page.snapshot.kind > SnapshotKind.TURN:
+            page.snapshot.kind = SnapshotKind.TURN
+            page.snapshot.superseded = False
+            self._residency.policy.supersede_by(page.snapshot)
+
     def has_snapshot(self, keys: PrefixKeys, page_count: int) -> bool:
         if not 0 < page_count <= len(keys):
             return False
@@ -148,8 +168,8 @@ class PrefixCache:
         return self._write_behind is not None and self._write_behind.step()
 
     def close(self) -> None:
-        while self.idle():
-            pass
+        if self._write_behind:
+            self._write_behind.finish()
         if self._folder:
             self._folder.close()
 

@@ -17,9 +17,11 @@ class Residency:
     folder, and takes along everything that continues it.
     """
 
-    def __init__(self, page_count: int, snapshot_count: int, needs_snapshots: bool, tiers: Tiers | None) -> None:
+    def __init__(
+        self, page_count: int, snapshot_count: int, needs_snapshots: bool, tiers: Tiers | None, snapshot_cost: int
+    ) -> None:
         self.index = PrefixIndex()
-        self.policy = EvictionPolicy()
+        self.policy = EvictionPolicy(snapshot_cost)
         self.pages = PageAllocator(page_count)
         self.snapshots = SnapshotAllocator(snapshot_count)
         self.tiers = tiers
@@ -142,8 +144,10 @@ class Residency:
         self._fall_back_from(top.parent)
 
     def _remove_snapshot(self, snapshot: Snapshot, save: bool) -> None:
-        if save and self.tiers:
-            self.tiers.save(snapshot)
+        if save and self.tiers and self.tiers.folder:
+            is_wanted = not snapshot.superseded or self.policy.is_far_from_files(snapshot, self.tiers.folder)
+            if is_wanted:
+                self.tiers.save(snapshot)
         self._leave_device(snapshot)
         self._leave_ram(snapshot)
         snapshot.page.snapshot = None

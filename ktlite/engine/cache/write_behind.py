@@ -4,7 +4,8 @@ import time
 
 from ktlite.engine.cache.entry_file import Address
 from ktlite.engine.cache.folder import Folder
-from ktlite.engine.cache.index import Entry, Page, PrefixIndex
+from ktlite.engine.cache.index import Entry, Page, PrefixIndex, Snapshot
+from ktlite.engine.cache.policy import EvictionPolicy, rank
 from ktlite.engine.cache.tiers import Tiers, address_of
 
 STEP_SECONDS = 0.003
@@ -14,8 +15,9 @@ NOTED_ENDS = 4096
 class WriteBehind:
     """The conversation used last goes first, and each from its first page on, so that a part of it is of use too."""
 
-    def __init__(self, index: PrefixIndex, tiers: Tiers, folder: Folder) -> None:
+    def __init__(self, index: PrefixIndex, policy: EvictionPolicy, tiers: Tiers, folder: Folder) -> None:
         self._index = index
+        self._policy = policy
         self._tiers = tiers
         self._folder = folder
         self._ends: dict[bytes, None] = {}  # the keys of conversations' last pages, the latest last
@@ -35,9 +37,21 @@ class WriteBehind:
                 return True
             if not self._backlog:
                 self._plan(self._ends.popitem()[0])
-            elif (entry := self._backlog.pop()).resident:
+            elif (entry := self._backlog.pop()).resident and not self._can_wait(entry):
                 self._tiers.save(entry)
         return not self._folder.wait_until_written(STEP_SECONDS)
+
+    def finish(self) -> None:
+        """Also saves the costly snapshots that had to wait, if their conversations still need them."""
+        while self.step():
+            pass
+        snapshots = (page.snapshot for page in self._index.values() if page.snapshot)
+        waiting = [snapshot for snapshot in snapshots if self._can_wait(snapshot) and not snapshot.superseded]
+        for snapshot in sorted(waiting, key=rank, reverse=True):
+            self._tiers.save(snapshot)
+
+    def _can_wait(self, entry: Entry) -> bool:
+        return isinstance(entry, Snapshot) and not self._policy.is_far_from_files(entry, self._folder)
 
     def _plan(self, key: bytes) -> None:
         end = self._index.get(key)

@@ -50,7 +50,10 @@ class Runner:
         self.prefiller = Prefiller(model, state, experts, uploader, tile_tokens)
 
     def map_pages(self, lane: int, first: int, pages: Sequence[int]) -> None:
-        self._uploader.send(np.array(pages, np.int32), self.state.page_table[lane, first : first + len(pages)])
+        """Page 0 follows them, so that a draft head that writes beyond a sequence's pages spoils no other's."""
+        entries = np.zeros(self.state.page_table.shape[1] - first, np.int32)
+        entries[: len(pages)] = pages
+        self._uploader.send(entries, self.state.page_table[lane, first:])
 
     def save(self, order: SnapshotOrder) -> None:
         self.state.save(order)

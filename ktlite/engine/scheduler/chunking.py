@@ -40,22 +40,28 @@ def long_chunks(candidates: list[Sequence], chunk_tokens: int) -> list[PlannedCh
     return [PlannedChunk(sequence, sequence.computed, sequence.computed + min(sequence.remaining, chunk_tokens))]
 
 
-def snapshot_points(chunk: PlannedChunk) -> dict[int, SnapshotKind]:
-    """Positions inside the chunk at which a later prompt is likely to resume, the most useful first."""
+def snapshot_points(chunk: PlannedChunk, cost: int = 1) -> dict[int, SnapshotKind]:
+    """Positions inside the chunk at which a later prompt is likely to resume, the most useful first.
+
+    Snapshots of a higher `cost` lie further apart, and a mark must save as many pages as it costs.
+    """
     sequence, start, end = chunk
     prompt_end = len(sequence.tokens) - 1
-    fork_is_mark = sequence.fork >= _MARKED_FORK_GAIN * (sequence.cached_tokens or 0)
+    cached = sequence.cached_tokens or 0
+    marks = [mark for mark in sorted(sequence.marks) if mark >= cost * PAGE_TOKENS]
+    fork_is_mark = sequence.fork >= _MARKED_FORK_GAIN * cached and sequence.fork >= cost * PAGE_TOKENS
     wanted = [
         (prompt_end, SnapshotKind.PROMPT_END),
-        *((mark, SnapshotKind.MARK) for mark in sorted(sequence.marks)),
+        (min(sequence.request.cache_turn, prompt_end), SnapshotKind.TURN),
+        *((mark, SnapshotKind.MARK) for mark in marks),
         (sequence.fork, SnapshotKind.MARK if fork_is_mark else SnapshotKind.INTERVAL),
         # A request that is dropped keeps its finished chunks.
         (min(end, prompt_end), SnapshotKind.INTERVAL),
-        *((position, SnapshotKind.INTERVAL) for position in range(0, end, SNAPSHOT_INTERVAL)),
+        *((position, SnapshotKind.INTERVAL) for position in range(0, end, cost * SNAPSHOT_INTERVAL)),
     ]
     points: dict[int, SnapshotKind] = {}
     for length, kind in wanted:
         position = length // PAGE_TOKENS * PAGE_TOKENS
-        if start < position <= end and (position not in points or kind == SnapshotKind.MARK):
-            points[position] = kind
+        if start < position <= end:
+            points[position] = min(kind, points.get(position, kind))
     return points

@@ -142,6 +142,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.fork = matched_pages * PAGE_TOKENS
+        self.cache.keep_for_next_turn(sequence.keys, sequence.request.cache_turn // PAGE_TOKENS)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             message = "%s: %d prompt tokens, %d cached; the match with earlier prompts ended at token %d"

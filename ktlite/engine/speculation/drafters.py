@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gpu_attention.tokens import STEP_TOKENS
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.scheduler.sequence import Sequence
-from ktlite.family.state import RING_SLACK
 
-MOST_DRAFTS = RING_SLACK // 2 - 1  # two steps must fit the slack, each with its newest token
+MOST_DRAFTS = STEP_TOKENS - 1
 
 
 class Proposal(NamedTuple):

@@ -11,6 +11,7 @@ LAYOUT = StateLayout(
         "recent": Ring((2,), 4, torch.float32, 2, reach=8),
         "unsaved": Ring((1,), 0, torch.float32, 2, reach=128),
     },
+    running={"sums": Field((0, 2), 3, torch.float32, 5)},
 )
 RINGS = [(name, layer) for name, ring in LAYOUT.rings.items() for layer in ring.layers]
 
@@ -39,7 +40,17 @@ def test_fields_fill_their_own_page_without_overlap(state):
 
 
 def test_the_layout_counts_the_bytes_of_a_lane(state):
-    assert LAYOUT.lane_bytes == sum(state.ring(name, layer)[0].nbytes for name, layer in RINGS)
+    rings = sum(state.ring(name, layer)[0].nbytes for name, layer in RINGS)
+    assert LAYOUT.lane_bytes == rings + 2 * state.running("sums", 0)[0].nbytes
+
+
+def test_a_snapshot_carries_each_layers_running_state_as_it_was_then(state):
+    for layer in (0, 1, 2):
+        state.running("sums", 0)[1] = state.running("sums", 2)[1] = 10 + layer
+        state.save(SnapshotOrder(1, 128, slot=2), layer)
+    state.restore(SnapshotOrder(2, 128, slot=2))
+    assert [state.running("sums", layer)[2].unique().tolist() for layer in (0, 2)] == [[10], [12]]
+    assert not state.running("sums", 0)[0].any()
 
 
 @pytest.mark.parametrize("by_layer", [False, True])

@@ -32,7 +32,9 @@ class Run:
 class Rig:
     """With `ram_pages=None` there are no tensors, only the books."""
 
-    def __init__(self, pages, snapshots, ram_pages=None, folder=None, folder_bytes=1 << 30, identity="m", device="cpu"):
+    def __init__(
+        self, pages, snapshots, ram_pages=None, folder=None, folder_bytes=1 << 30, identity="m", device="cpu", cost=1
+    ):
         self.needs_snapshots = snapshots > 0
         self.tiers = None
         if ram_pages is not None:
@@ -41,7 +43,7 @@ class Rig:
                 snapshots, SNAPSHOT_BYTES if snapshots else 0, dtype=torch.uint8, device=device
             )
             self.tiers = Tiers(self.pages, self.snapshots, ram_pages * PAGE_BYTES, folder, folder_bytes, identity)
-        self.cache = PrefixCache(pages + 1, snapshots, self.needs_snapshots, self.tiers)
+        self.cache = PrefixCache(pages + 1, snapshots, self.needs_snapshots, self.tiers, cost)
 
     def start(self, keys, max_pages=None):
         hit = self.cache.acquire(keys, len(keys) if max_pages is None else max_pages)

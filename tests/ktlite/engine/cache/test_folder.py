@@ -166,3 +166,18 @@ def test_a_disk_that_hangs_bounds_the_queue_and_is_given_up(boot, monkeypatch, c
     answer.set()
     assert "has not answered" in caplog.text
     assert rig.serve(KEYS) == 8
+
+
+def test_costly_snapshots_get_few_files_and_the_latest_survive_a_restart(boot, tmp_path):
+    def saved_depths():
+        files = (tmp_path / "cache" / folder.SUBFOLDER).iterdir()
+        return sorted(int(file.name.split("-")[1]) for file in files if file.suffix != ".page")
+
+    rig = boot(pages=50, cost=3)
+    for depth in range(4, 41, 3):
+        rig.serve(keys_of((1, depth)), {2: SnapshotKind.TURN, depth: SnapshotKind.PROMPT_END})
+        rig.write_behind()
+    assert saved_depths() == [16, 34]
+    rig.cache.close()
+    assert saved_depths() == [2, 16, 34, 40]
+    assert boot(pages=50, cost=3).serve(keys_of((1, 41))) == 40

@@ -3,7 +3,7 @@ from ktlite.engine.cache.entry_file import TAG_BYTES, Label
 from ktlite.engine.cache.folder_policy import StoredFile, surplus
 from tests.ktlite.engine.cache.rig import keys_of
 
-MARK, PROMPT_END, REPLY_END, INTERVAL = SnapshotKind
+MARK, TURN, PROMPT_END, REPLY_END, INTERVAL = SnapshotKind
 DAY = 86_400
 
 
@@ -31,3 +31,8 @@ def test_superseded_snapshots_are_thinned_first():
     files = [file._replace(used_at=DAY) for file in conversation(1, 70, DAY, snapshots)]
     victims = surplus(files, len(files) - 4)
     assert {(file.label.depth, file.label.kind) for file in victims} == {(depth, INTERVAL) for depth in (8, 24, 40, 56)}
+
+
+def test_only_the_last_turn_lasts_as_long_as_its_conversation():
+    files = conversation(1, 70, DAY, {9: TURN, 21: TURN, 41: PROMPT_END, 70: PROMPT_END})
+    assert {file.label.depth for file in surplus(files, len(files) - 2)} == {9, 41}

@@ -5,7 +5,7 @@ import pytest
 from ktlite.engine.cache import SnapshotKind
 from tests.ktlite.engine.cache.rig import Rig, keys_of
 
-MARK, PROMPT_END, REPLY_END, INTERVAL = SnapshotKind
+MARK, TURN, PROMPT_END, REPLY_END, INTERVAL = SnapshotKind
 
 
 def snapshot_depths(rig, keys):
@@ -80,3 +80,26 @@ def test_the_old_turns_of_one_conversation_do_not_crowd_out_another(reply_is_sen
         cached = rig.serve(keys, {depth: PROMPT_END, depth + 2: REPLY_END})
         assert depth == 60 or cached == depth - (1 if reply_is_sent_back else 3)
     assert rig.resumable(other) == 30
+
+
+def test_five_costly_snapshots_carry_a_conversation_whose_user_turns_drop_the_reasoning():
+    rig, history = Rig(2000, 5, cost=7), [(0, 20)]
+    for turn in range(1, 9):
+        history.append((turn, 3))  # the last tool loop without its reasoning, and the user's message
+        depth = 20 + 3 * turn
+        cached = rig.serve(keys_of(*history, (100, 4)), {20: MARK, depth: TURN, depth + 4: REPLY_END})
+        assert cached == (depth - 3 if turn > 1 else 0)
+        for loop in range(4, 60, 5):
+            snapshots = {depth + loop + 1: PROMPT_END, depth + loop + 5: REPLY_END}
+            assert rig.serve(keys_of(*history, (100, loop + 5)), snapshots) == depth + loop
+        rig.cache.audit()
+    assert rig.resumable(keys_of((0, 20), (99, 1))) == 20
+
+
+def test_a_snapshot_that_becomes_a_turn_outlasts_the_tool_loop():
+    rig = Rig(200, 3, cost=7)
+    rig.serve(keys_of((1, 9)), {9: REPLY_END})
+    rig.cache.keep_for_next_turn(keys_of((1, 9)), 9)
+    for depth in range(12, 90, 4):
+        rig.serve(keys_of((1, depth)))
+    assert rig.resumable(keys_of((1, 9), (2, 5))) == 9

@@ -9,8 +9,8 @@ from ktlite.plan.device import SHORT_TOKENS
 END, MARK, INTERVAL = SnapshotKind.PROMPT_END, SnapshotKind.MARK, SnapshotKind.INTERVAL
 
 
-def prompt(length, computed=0, marks=()):
-    sequence = Sequence.of(Generate(id="r", prompt=[0] * length, max_tokens=1, cache_marks=list(marks)))
+def prompt(length, computed=0, marks=(), **fields):
+    sequence = Sequence.of(Generate(id="r", prompt=[0] * length, max_tokens=1, cache_marks=list(marks), **fields))
     sequence.computed = computed
     return sequence
 
@@ -62,3 +62,9 @@ def test_a_fork_is_a_mark_only_if_it_adds_much_to_what_was_cached(cached, kind):
 )
 def test_snapshot_points(length, start, end, marks, expected):
     assert list(snapshot_points(PlannedChunk(prompt(length, start, marks), start, end)).items()) == expected
+
+
+def test_costly_snapshots_lie_far_apart_and_where_the_next_turn_will_part():
+    chunk = PlannedChunk(prompt(70_000, marks=[300, 5000], cache_turn=9000), 0, 70_000)
+    assert snapshot_points(chunk, cost=7) == {69_888: END, 8960: SnapshotKind.TURN, 4992: MARK, 57_344: INTERVAL}
+    assert snapshot_points(PlannedChunk(prompt(300, cache_turn=298), 0, 300)) == {256: SnapshotKind.TURN}
