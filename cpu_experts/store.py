@@ -77,8 +77,7 @@ class ExpertStore:
         _check_expert(layout, gate, up, down)
         for part, (start, end) in enumerate(pairwise(accumulate(layout.widths, initial=0))):
             pieces = [plane[start:end] for plane in (*gate.planes, *up.planes)]
-            for plane, size in zip(down.planes, down.format.planes, strict=True):
-                pieces.append(plane[:, start // down.format.block * size : end // down.format.block * size])
+            pieces += down.cut_columns(start, end)
             target = self.slice(place, part)
             self._allocate(target)
             for piece in pieces:

@@ -20,7 +20,7 @@ _AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512vnni")
 _NEEDS = {
     Tier.AMX: (*_AVX512, "avx512vbmi", "amx-tile", "amx-bf16"),
     Tier.AVX512: _AVX512,
-    Tier.AVX2: ("avx2", "fma"),
+    Tier.AVX2: ("avx2", "fma", "f16c"),
     Tier.PORTABLE: (),
 }
 

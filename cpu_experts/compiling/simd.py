@@ -12,6 +12,7 @@ from llvmlite import ir
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32 = ir.FloatType()
 CACHE_LINE = 64
+_HALVES = ir.VectorType(ir.HalfType(), 16)
 
 Value: TypeAlias = ir.Value
 Number: TypeAlias = Value | int
@@ -119,6 +120,11 @@ class Emitter(ir.IRBuilder):
         sign = self.shl(self.xor(bits, size), like(bits, 16))
         return self.view(self.or_(self.view(value, I32), sign), F32)
 
+    def widen_finite_float16(self, bits: Value) -> list[Value]:
+        """int16 lanes of float16 bits to float32, in vectors of 16."""
+        parts = (self.pick(bits, bits, range(first, first + 16)) for first in range(0, bits.type.count, 16))
+        return [self.widen_float16(self.zext(part, ir.VectorType(I32, 16))) for part in parts]
+
     def widen_bfloat16(self, bits: Value) -> Value:
         """int16 lanes of BF16 bits to float32."""
         words = self.zext(bits, ir.VectorType(I32, bits.type.count))
@@ -162,6 +168,14 @@ class X86Emitter(Emitter):
         if indexes.type.count == 8:
             return self.intrinsic("x86.avx2.gather.d.d.256", indexes.type, *operands, like(indexes, -1), I8(4))
         return self.intrinsic("x86.avx512.mask.gather.dpi.512", indexes.type, *operands, _every_lane(16), I32(4))
+
+    def widen_finite_float16(self, bits: Value) -> list[Value]:
+        """By way of the stack, since converting from memory takes less than half the vector instructions."""
+        stored = self.stack(2 * bits.type.count)
+        self.write(stored, bits)
+        self.fence("seq_cst", "singlethread")  # no instruction: it only keeps LLVM from undoing that
+        halves = (self.read(self.at(stored, first, 2), _HALVES) for first in range(0, bits.type.count, 16))
+        return [self.fpext(each, ir.VectorType(F32, 16)) for each in halves]
 
     def look_up_shorts(self, table: Value, indexes: Value) -> Value:
         """The same for 32 int16, by the low five bits of each index. Needs AVX-512."""

@@ -8,14 +8,12 @@ from cpu_experts.compiling.native import entry, inner
 from cpu_experts.compiling.simd import I16, I32, I64, Emitter, Value
 from cpu_experts.crew import Crew, claim, together
 from cpu_experts.dense.tiles import STEP, dot
+from cpu_experts.formats.minifloat import E4M3, E8M0
 
 _CLAIM_BYTES = 128 << 10  # of weights: a long run for the prefetcher, which still fits the L2 cache
 _PREFETCH_BYTES = 1024
 _DECODED_ROWS = 16  # of FP8 or float16 weights, as float32 at a time
 _NO_SCALES = np.zeros((0, 0), np.uint8)
-_POWERS = np.exp2(np.arange(255) - 127).astype(np.float32)  # of an E8M0 byte
-_FP8_SIZES = [code / 512 if code < 8 else (1 + code % 8 / 8) * 2.0 ** (code // 8 - 7) for code in range(127)]  # E4M3
-_FP8 = np.array([sign * size for sign in (1, -1) for size in (*_FP8_SIZES, np.nan)], np.float32)
 
 
 def multiply(
@@ -40,11 +38,11 @@ def multiply(
 def _decode_fp8(codes: np.ndarray, exponents: np.ndarray, out: np.ndarray) -> None:
     block = len(codes) // len(exponents)
     for index in range(len(exponents)):
-        scale = _POWERS[exponents[index]]
+        scale = E8M0[exponents[index]]
         source = codes[index * block :]
         target = out[index * block :]
         for i in range(block):
-            target[i] = _FP8[source[i]] * scale
+            target[i] = E4M3[source[i]] * scale
 
 
 @emitted

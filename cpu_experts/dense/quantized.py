@@ -16,8 +16,8 @@ from cpu_experts.formats import Quantized, WeightFormat
 from cpu_experts.kernels import activations, amx
 from cpu_experts.kernels.job import aligned_zeros
 from cpu_experts.kernels.matrix import Matrix
-from cpu_experts.kernels.products import MAX_TOKENS, ROW_UNIT, Product
-from cpu_experts.kernels.routines import compile_routines
+from cpu_experts.kernels.products import MAX_TOKENS, ROW_UNIT
+from cpu_experts.kernels.routines import compile_routines, define_products
 from cpu_experts.tiers import Tier
 
 _CLAIM_BYTES = 32 << 10  # of weights, for each token that meets them
@@ -80,12 +80,8 @@ class QuantizedProducts:
 
 def _build(tier: Tier, matrix: Matrix) -> ir.Module:
     module = ir.Module("dense")
-    product = Product(tier, matrix, matrix, _MOST_CLAIMED_ROWS, adds=False)
-    product.define(module)
-    activations.define_pack(module, product.packing, matrix.columns)
-    if tier is Tier.AMX:
-        amx.define_gather(module, matrix)
-        amx.TileProduct(matrix, matrix, _MOST_CLAIMED_ROWS, adds=False).define(module)
+    packing = define_products(module, tier, matrix, matrix, _MOST_CLAIMED_ROWS, adds=False)
+    activations.define_pack(module, packing, matrix.columns)
     return module
 
 

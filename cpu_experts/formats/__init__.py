@@ -1,11 +1,13 @@
-"""Weight formats, by their names in GGUF. Those that a GPU can multiply also have a file in `gpu_attention/formats`."""
+"""Weight formats, by GGUF's names where it has them. Each has its other half in `gpu_attention/formats`."""
 
 from cpu_experts.formats.format import Quantized, WeightFormat
+from cpu_experts.formats.fp8 import FP8_BLOCK, FP8_BLOCK32, FP8_ROW, MXFP8
 from cpu_experts.formats.iq1 import IQ1_M, IQ1_S
 from cpu_experts.formats.iq2 import IQ2_S, IQ2_XS, IQ2_XXS
 from cpu_experts.formats.iq3 import IQ3_S, IQ3_XXS
 from cpu_experts.formats.iq4_xs import IQ4_XS
 from cpu_experts.formats.mxfp4 import MXFP4
+from cpu_experts.formats.nvfp4 import NVFP4, NVFP4_CT
 from cpu_experts.formats.q2_k import Q2_K
 from cpu_experts.formats.q3_k import Q3_K
 from cpu_experts.formats.q4_0 import IQ4_NL, Q4_0
@@ -24,4 +26,4 @@ GGUF_FORMATS: dict[str, WeightFormat] = {
         *(IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S),
     )
 }
-FORMATS = GGUF_FORMATS
+FORMATS = GGUF_FORMATS | {each.name: each for each in (NVFP4, NVFP4_CT, MXFP8, FP8_BLOCK, FP8_BLOCK32, FP8_ROW)}

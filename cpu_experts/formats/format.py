@@ -9,6 +9,7 @@ import numpy as np
 from cpu_experts.compiling.simd import Emitter, Value, X86Emitter
 
 SUB_BLOCK = 32  # weights that the kernels unpack at a time, and multiply in whole numbers
+ROW_SCALE_BYTES = 4
 _FLOAT16_EXPONENT = 0x7C00
 
 # How a simple format sees a block. A vector's lanes come from many rows or blocks, so each must be treated on its own.
@@ -25,9 +26,11 @@ class WeightFormat(ABC):
 
     Each field of a block, such as its codes or its scale, lies in a *plane*: an array of its own that holds that field
     of every block. So a row's codes are one aligned run, whatever the size of a whole block. Codes come first.
+    If the format `has_row_scales`, one more plane follows, with a float32 for each row.
 
     To the CPU's kernels a weight is a small integer, times a scale, times `unit`, and in some formats less a minimum.
-    A format says how to find those as a `SimpleFormat` or as a `CompoundFormat`.
+    A format says how to find those as a `SimpleFormat` or as a `CompoundFormat`. The exception is a
+    `MinifloatFormat`, which is also the only kind that GGUF files do not hold.
     """
 
     name: str
@@ -38,17 +41,20 @@ class WeightFormat(ABC):
     integers: range  # that a weight can unpack to, within int8
     order: Sequence[int] = range(SUB_BLOCK)  # in which a sub-block's weights unpack
     unit = 1.0  # a factor of all weights, which costs nothing because the activations take it
-    scale_span = SUB_BLOCK  # weights that share a scale and a minimum: a sub-block, or half of one
+    scale_span = SUB_BLOCK  # weights that share a scale and a minimum: a sub-block or half of one, but more in FP8
     has_minimums = False
+    has_row_scales = False  # which are applied to a row's float32 sum
+    row_scales_divide = False  # or else they multiply
 
     def __repr__(self) -> str:
         return self.name
 
     def plane_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
-        return [(rows, columns // self.block * size) for size in self.planes]
+        shapes = [(rows, columns // self.block * size) for size in self.planes]
+        return [*shapes, (rows, ROW_SCALE_BYTES)] if self.has_row_scales else shapes
 
     def matrix_bytes(self, rows: int, columns: int) -> int:
-        return rows * (columns // self.block) * sum(self.planes)
+        return sum(height * pitch for height, pitch in self.plane_shapes(rows, columns))
 
     def split_blocks(self, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
         """GGUF's whole blocks, uint8 [n, bytes of a block], to each plane's part of them, contiguous [n, bytes]."""
@@ -90,8 +96,8 @@ class SimpleFormat(WeightFormat):
         """The sub-block's scale, as float32 lanes."""
 
 
-class Bfloat16Shortcut(SimpleFormat):
-    """A format that has a quicker way to AMX's operands than through `unpack` and `scale`."""
+class Bfloat16Shortcut(WeightFormat):
+    """A format that has a quicker way to AMX's operands than through its integers or floats."""
 
     bfloat16_order: Sequence[int]
 
@@ -108,3 +114,10 @@ class Quantized(NamedTuple):
 
     def decode(self) -> np.ndarray:
         return self.format.decode(*self.planes)
+
+    def cut_columns(self, start: int, end: int) -> list[np.ndarray]:
+        """The planes of these columns, which are whole blocks. Row scales hold for any columns."""
+        block = self.format.block
+        sizes = self.format.planes
+        cut = [self.planes[i][:, start // block * size : end // block * size] for i, size in enumerate(sizes)]
+        return [*cut, *self.planes[len(sizes) :]]

@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I16, I64, Emitter, Value, X86Emitter, like
-from cpu_experts.formats.format import Bfloat16Shortcut, ReadCodes, ReadField
+from cpu_experts.formats.format import Bfloat16Shortcut, ReadCodes, ReadField, SimpleFormat
 
 NAN_SCALE = 0xFF
 DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]  # twice each code's value
@@ -14,7 +14,7 @@ DOUBLED = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 1
 _CACHED_BLOCKS = 1 << 15  # that are rearranged at a time, so that what the steps pass on stays in the cache
 
 
-class Mxfp4(Bfloat16Shortcut):
+class Mxfp4(SimpleFormat, Bfloat16Shortcut):
     """Byte j of the codes has weight 2j in its low nibble and 2j + 1 in its high one. A scale s means 2^(s - 127)."""
 
     name = "MXFP4"
@@ -59,13 +59,18 @@ class Mxfp4(Bfloat16Shortcut):
 
     def to_bfloat16(self, e: X86Emitter, *planes: Value) -> list[Value]:
         """A scale is one byte, so each has a table of its codes' values."""
-        shorts = ir.VectorType(I16, self.block)
-        codes = e.read(planes[0], ir.VectorType(I16, 8))
         scale = e.zext(e.read(planes[1], I8), I64)
-        spread = e.pick(codes, codes, [index // 4 for index in self.bfloat16_order])
-        indexes = e.lshr(spread, ir.Constant(shorts, [index % 4 * 4 for index in self.bfloat16_order]))
-        table = e.read(e.at(e.constant("mxfp4_tables", _bfloat16_tables()), scale, CACHE_LINE), shorts)
+        indexes = spread_nibbles(e, planes[0])
+        table = e.read(e.at(e.constant("mxfp4_tables", _bfloat16_tables()), scale, CACHE_LINE), indexes.type)
         return [e.look_up_shorts(table, indexes)]
+
+
+def spread_nibbles(e: Emitter, address: Value) -> Value:
+    """32 codes in `bfloat16_order`, each in the low bits of an int16. Other codes fill the bits above."""
+    order = Mxfp4.bfloat16_order
+    codes = e.read(address, ir.VectorType(I16, 8))
+    spread = e.pick(codes, codes, [index // 4 for index in order])
+    return e.lshr(spread, ir.Constant(spread.type, [index % 4 * 4 for index in order]))
 
 
 @cache

@@ -6,7 +6,7 @@ by 16 tokens, and no token's column meets another's.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import cycle
 
@@ -15,6 +15,7 @@ from llvmlite import ir
 from cpu_experts.compiling.simd import CACHE_LINE, F32, I8, I32, I64, Emitter, Number, Value, VbmiEmitter, like
 from cpu_experts.formats.compound import CompoundFormat
 from cpu_experts.formats.format import SUB_BLOCK, Bfloat16Shortcut, SimpleFormat, WeightFormat
+from cpu_experts.formats.minifloat import MinifloatFormat
 from cpu_experts.kernels import activations
 from cpu_experts.kernels.activations import SCALE, VALUES
 from cpu_experts.kernels.arithmetic import signed_byte
@@ -147,10 +148,10 @@ class TileProduct:
         buffers = e.stack(2 * self._step_tiles * _TILE_BYTES)
         bands = e.udiv(rows, I64(_SIDE))
         last_step = e.at(I64(-1), bands, self._steps)
-        if isinstance(self._matrix.format, SimpleFormat):
-            unpack = partial(self._unpack_rows, e)
-        else:
+        if isinstance(self._matrix.format, CompoundFormat):
             unpack = partial(self._unpack_sub_block, e, UnpackedBlock(e, self._matrix, _SIDE))
+        else:
+            unpack = partial(self._unpack_rows, e)
         e.claim_tiles()
         with e.repeat(self._step_tiles) as first_share:
             unpack(planes, I64(0), buffers, first_share)
@@ -168,7 +169,8 @@ class TileProduct:
                     self._add_sub_block(e, e.at(ready, share, _TILE_BYTES), tokens, count, share)
                     self._prefetch(e, later, position)
                     unpack(planes, ahead, filling, share)
-            self._write_sums(e, targets, output_rows, count)
+            finish = partial(self._matrix.apply_row_scales, e, start, e.at(row, band, _SIDE))
+            self._write_sums(e, finish, targets, output_rows, count)
         e.release_tiles()
         e.ret_void()
 
@@ -212,7 +214,7 @@ class TileProduct:
         _write_tile(e, matrix, unpacked, sub_block, e.at(buffer, share, _TILE_BYTES))
 
     def _unpack_rows(self, e: TileEmitter, planes: list[Value], step: Value, buffer: Value, share: Number) -> None:
-        """For a simple format, a share is a few of a step's rows."""
+        """For any other format, a share is a few of a step's rows."""
         matrix = self._matrix
         planes = matrix.skip(e, self._locate_step(e, planes, step), share, self._share_rows * matrix.blocks)
         buffer = e.at(buffer, share, self._share_rows * CACHE_LINE)
@@ -231,6 +233,12 @@ class TileProduct:
         if isinstance(matrix.format, Bfloat16Shortcut):
             for block in blocks:
                 yield from matrix.format.to_bfloat16(e, *block)
+            return
+        if isinstance(matrix.format, MinifloatFormat):
+            for block in blocks:
+                scale = e.splat(matrix.format.scale(e, block, 0), _SIDE)
+                floats = [e.fmul(each, scale) for each in matrix.format.widen(e, block[0], matrix.format.block)]
+                yield from (_bfloat16_pairs(e, *halves) for halves in zip(floats[::2], floats[1::2], strict=True))
             return
         assert isinstance(matrix.format, SimpleFormat)
         scales = e.stack(CACHE_LINE)  # float32 [sub-blocks, blocks]. From memory, spreading one over a vector is free
@@ -270,7 +278,9 @@ class TileProduct:
         for tile in _SUMS:
             e.zero_tile(tile)
 
-    def _write_sums(self, e: TileEmitter, targets: Value, listed: Value, count: Value) -> None:
+    def _write_sums(
+        self, e: TileEmitter, finish: Callable[[Value], Value], targets: Value, listed: Value, count: Value
+    ) -> None:
         sums = e.stack(len(_SUMS) * _TILE_BYTES)
         for tile in _SUMS:
             with e.if_then(e.icmp_unsigned(">", count, I64(tile * _SIDE))):
@@ -279,7 +289,7 @@ class TileProduct:
             start = e.at(e.at(sums, e.udiv(four, I64(4)), _TILE_BYTES), e.urem(four, I64(4)), 16)
             for i, column in enumerate(read_columns(e, [e.at(start, row, CACHE_LINE) for row in range(_SIDE)])):
                 token = e.at(I64(i), four, 4)
-                total = e.view(column, F32)
+                total = finish(e.view(column, F32))
                 with e.if_then(e.icmp_unsigned("<", token, count)):
                     target = listed_row(e, targets, listed, token, 4 * self._output_pitch)
                     e.write(target, e.fadd(e.read(target, _FLOATS), total) if self._adds else total)

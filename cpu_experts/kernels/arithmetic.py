@@ -84,7 +84,7 @@ class ByteArithmetic(Arithmetic):
 
     def dot(self, e: Emitter, weights: list[Any], packed: Value) -> Value:
         bias, *values = (self._read_word(e, packed, byte) for byte in range(BIAS, VALUES + SUB_BLOCK, 4))
-        total = self._accumulate(e, bias, [(w, e.view(x, I8)) for w, x in zip(weights, values, strict=True)])
+        total = self.accumulate(e, bias, [(w, e.view(x, I8)) for w, x in zip(weights, values, strict=True)])
         return e.sitofp(total, ir.VectorType(F32, self.lanes))
 
     def prepare_scaled(
@@ -102,7 +102,7 @@ class ByteArithmetic(Arithmetic):
             terms = []
             for i, scale in enumerate(scales):
                 bias = _times_short(e, sums, i, -packing.offset)
-                terms.append((self._accumulate(e, bias, pairs[i * words : (i + 1) * words]), scale))
+                terms.append((self.accumulate(e, bias, pairs[i * words : (i + 1) * words]), scale))
                 if minimums:
                     terms.append((sums if len(scales) == 1 else _times_short(e, sums, i, 1), e.fneg(minimums[i])))
             return _weighted_sum(e, terms)
@@ -132,12 +132,12 @@ class ByteArithmetic(Arithmetic):
         return totals
 
     @abstractmethod
-    def _accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
+    def accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
         """Add each pair's four products in each lane to `total`."""
 
     def _sum_two(self, e: Emitter, *rows: _Pairs) -> Value:
         """Two partial sums of each row for each block, as first, second, first, second."""
-        a, b = (self._accumulate(e, ir.Constant(ir.VectorType(I32, self.lanes), None), pairs) for pairs in rows)
+        a, b = (self.accumulate(e, ir.Constant(ir.VectorType(I32, self.lanes), None), pairs) for pairs in rows)
         return e.add(*(interleave(e, a, b, pattern) for pattern in BY_ONES))
 
     def _read_word(self, e: Emitter, packed: Value, byte: int) -> Value:
@@ -152,7 +152,7 @@ class NarrowAvx2(ByteArithmetic):
     def __init__(self, run: int) -> None:
         self._run = run
 
-    def _accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
+    def accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
         for first in range(0, len(pairs), self._run):
             total = e.add(total, _widened(e, _short_sums(e, pairs[first : first + self._run])))
         return total
@@ -176,7 +176,7 @@ class WideAvx2(ByteArithmetic):
     def prepare(self, e: Emitter, integers: list[Value]) -> list[tuple[Value, Value]]:
         return [(e.intrinsic("abs.v32i8", each.type, each, ir.IntType(1)(0)), each) for each in integers]
 
-    def _accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
+    def accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
         for (magnitudes, signs), values in pairs:
             signed_values = e.intrinsic("x86.avx2.psign.b", values.type, values, signs)
             total = e.add(total, _widened(e, _short_sums(e, [(magnitudes, signed_values)])))
@@ -187,7 +187,7 @@ class Avx512(ByteArithmetic):
     lanes = 16
     emitter = VbmiEmitter if has_vbmi() else X86Emitter
 
-    def _accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
+    def accumulate(self, e: Emitter, total: Value, pairs: _Pairs) -> Value:
         for pair in pairs:
             total = e.intrinsic("x86.avx512.vpdpbusd.512", total.type, total, *(e.view(side, I32) for side in pair))
         return total

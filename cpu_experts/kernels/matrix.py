@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from cpu_experts.compiling.simd import CACHE_LINE, I32, I64, Emitter, Number, Value, like
-from cpu_experts.formats.format import SUB_BLOCK, WeightFormat
+from cpu_experts.formats.format import ROW_SCALE_BYTES, SUB_BLOCK, WeightFormat
 
 # For `interleave`: two vectors' words one by one, or two by two.
 BY_ONES = ((0, 4, 1, 5), (2, 6, 3, 7))
@@ -45,6 +45,20 @@ class Matrix:
     def skip(self, e: Emitter, planes: list[Value], count: Number, blocks: int = 1) -> list[Value]:
         """`count` times `blocks` blocks further on. After a row's last block comes the next row."""
         return [e.at(plane, count, blocks * size) for plane, size in zip(planes, self.format.planes, strict=True)]
+
+    def prefetch_row_scales(self, e: Emitter, start: Value, row: Value) -> None:
+        if self.format.has_row_scales:
+            e.prefetch(self._locate_row_scale(e, start, row))
+
+    def apply_row_scales(self, e: Emitter, start: Value, row: Value, sums: Value) -> Value:
+        """To float32 sums of the rows from `row` on, with a row to each lane."""
+        if not self.format.has_row_scales:
+            return sums
+        scales = e.read(self._locate_row_scale(e, start, row), sums.type)
+        return e.fdiv(sums, scales) if self.format.row_scales_divide else e.fmul(sums, scales)
+
+    def _locate_row_scale(self, e: Emitter, start: Value, row: Value) -> Value:
+        return e.at(e.at(start, self.rows * self.blocks * sum(self.format.planes)), row, ROW_SCALE_BYTES)
 
 
 class Columns:

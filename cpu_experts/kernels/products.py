@@ -62,21 +62,10 @@ class Product:
         tiles = e.udiv(rows, I64(self._lanes))
         with e.repeat(tiles) as tile:
             own = self._matrix.skip(e, planes, tile, self._lanes * self._matrix.blocks)
-            later = self._later_tile(e, planes, next_planes, tile, tiles)
+            later = later_tile(e, self._matrix, self._lanes, planes, next_planes, tile, tiles)
             self._rows.add_tile(e, Tile(own, later, sources, sums, count))
             self._flush_sums(e, sums, e.at(outputs, tile, self._vector_bytes), output_rows, count)
         e.ret_void()
-
-    def _later_tile(
-        self, e: Emitter, planes: list[Value], next_planes: list[Value], tile: Value, tiles: Value
-    ) -> list[Value]:
-        """The tile to prefetch, which may be one of the next call's."""
-        lead = math.ceil(_PREFETCH_BYTES / (self._lanes * self._matrix.pitch(0)))
-        later = e.add(tile, e.minimum(tiles, I64(lead)))
-        past = e.icmp_unsigned(">=", later, tiles)
-        starts = [e.select(past, theirs, ours) for ours, theirs in zip(planes, cycle(next_planes))]
-        later = e.select(past, e.sub(later, tiles), later)
-        return self._matrix.skip(e, starts, later, self._lanes * self._matrix.blocks)
 
     def _flush_sums(self, e: Emitter, sums: Value, outputs: Value, output_rows: Value, count: Value) -> None:
         with e.repeat(count) as i:
@@ -84,3 +73,15 @@ class Product:
             total = e.read(e.at(sums, i, self._vector_bytes), self._vector)
             e.write(target, e.fadd(e.read(target, self._vector), total) if self._adds else total)
             e.write(e.at(sums, i, self._vector_bytes), ir.Constant(self._vector, None))
+
+
+def later_tile(
+    e: Emitter, matrix: Matrix, rows: int, planes: list[Value], next_planes: list[Value], tile: Value, tiles: Value
+) -> list[Value]:
+    """The tile of so many rows to prefetch, which may be one of the next call's."""
+    lead = math.ceil(_PREFETCH_BYTES / (rows * matrix.pitch(0)))
+    later = e.add(tile, e.minimum(tiles, I64(lead)))
+    past = e.icmp_unsigned(">=", later, tiles)
+    starts = [e.select(past, theirs, ours) for ours, theirs in zip(planes, cycle(next_planes))]
+    later = e.select(past, e.sub(later, tiles), later)
+    return matrix.skip(e, starts, later, rows * matrix.blocks)

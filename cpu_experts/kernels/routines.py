@@ -12,17 +12,19 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from cpu_experts.activation import Activation
 from cpu_experts.formats.format import SUB_BLOCK
+from cpu_experts.formats.minifloat import MinifloatFormat
 from cpu_experts.kernels.activations import Packing, define_activate, define_pack
 from cpu_experts.kernels.amx import TileProduct, define_gather
 from cpu_experts.kernels.matrix import Matrix
 from cpu_experts.kernels.products import Product
+from cpu_experts.kernels.rowwise import RowwiseProduct
 from cpu_experts.tiers import Tier, require_tier
 
 
 def build_expand(tier: Tier, matrix: Matrix, following: Matrix) -> ir.Module:
     """For gate or up, which take turns: the products, and `pack`, which makes their inputs."""
     module = ir.Module("expand")
-    packing = _define_products(module, tier, matrix, following, output_pitch=SUB_BLOCK, adds=False)
+    packing = define_products(module, tier, matrix, following, output_pitch=SUB_BLOCK, adds=False)
     define_pack(module, packing, matrix.columns)
     return module
 
@@ -30,15 +32,16 @@ def build_expand(tier: Tier, matrix: Matrix, following: Matrix) -> ir.Module:
 def build_contract(tier: Tier, down: Matrix, activation: Activation) -> ir.Module:
     """For down: the products, and `activate`, which makes their inputs."""
     module = ir.Module("contract")
-    packing = _define_products(module, tier, down, down, output_pitch=down.rows, adds=True)
+    packing = define_products(module, tier, down, down, output_pitch=down.rows, adds=True)
     define_activate(module, packing, down.columns, activation)
     return module
 
 
-def _define_products(
+def define_products(
     module: ir.Module, tier: Tier, matrix: Matrix, following: Matrix, output_pitch: int, adds: bool
 ) -> Packing:
-    product = Product(tier, matrix, following, output_pitch, adds)
+    kind = RowwiseProduct if isinstance(matrix.format, MinifloatFormat) else Product
+    product = kind(tier, matrix, following, output_pitch, adds)
     product.define(module)
     if tier is Tier.AMX:
         define_gather(module, matrix)

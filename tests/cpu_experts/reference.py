@@ -1,12 +1,13 @@
-"""Random experts, and what they compute in float64, with weights as the gguf library reads them."""
+"""Random experts, and what they compute in float64, with weights as gguf and torch read them."""
 
 from functools import cache
 
 import gguf
 import numpy as np
+import torch
 
 from cpu_experts.crew import Crew
-from cpu_experts.formats import FORMATS, MXFP4, Q8_0, Quantized
+from cpu_experts.formats import FORMATS, GGUF_FORMATS, MXFP4, Q8_0, Quantized
 from cpu_experts.layout import ExpertFormats, matrix_shapes
 from cpu_experts.local import LocalExperts
 from cpu_experts.store import ExpertStore
@@ -15,6 +16,8 @@ from cpu_experts.tiers import Tier
 TOLERANCE = {Tier.PORTABLE: 2e-6, Tier.AVX2: 0.03, Tier.AVX512: 0.03, Tier.AMX: 0.03}
 
 Q2_K, IQ2_XXS = FORMATS["Q2_K"], FORMATS["IQ2_XXS"]
+
+MINIFLOATS = [each for each in FORMATS.values() if each.name not in GGUF_FORMATS]
 
 ALL_MXFP4 = ExpertFormats(MXFP4, MXFP4, MXFP4)
 ALL_Q8_0 = ExpertFormats(Q8_0, Q8_0, Q8_0)
@@ -37,7 +40,42 @@ def gguf_values(weight_format, blocks):
         return gguf.dequantize(blocks, gguf.GGMLQuantizationType[weight_format.name])
 
 
+def e4m3_values(codes):
+    return torch.tensor(codes).view(torch.float8_e4m3fn).double().numpy()
+
+
+def minifloat_values(matrix):
+    name = matrix.format.name
+    codes, scales, *_ = matrix.planes
+    if name.startswith("NVFP4"):
+        nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
+        values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * np.where(nibbles & 8, -1, 1)
+        whole = matrix.planes[2].view(np.float32).astype(np.float64)
+        factors = e4m3_values(scales) * (whole if name == "NVFP4" else 1 / whole)
+    else:
+        values = e4m3_values(codes)
+        factors = 2.0 ** (scales - 127.0) if name == "MXFP8" else scales.view(np.float32)
+    return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
+
+
+def random_minifloats(rng, weight_format, rows, columns):
+    """Any code but NaN, so that subnormals are common. Each row has scales of its own."""
+    planes = [rng.integers(0, 256, shape, np.uint8) for shape in weight_format.plane_shapes(rows, columns)]
+    is_fp4 = weight_format.name.startswith("NVFP4")
+    e4m3 = planes[1 if is_fp4 else 0]
+    e4m3[e4m3 & 127 == 127] = 0
+    size = 3.5 / np.sqrt(columns) / (300 if is_fp4 else 100)
+    if weight_format.name == "MXFP8":
+        planes[1][:] = 127 + round(np.log2(size)) + rng.integers(-2, 2, planes[1].shape)
+    else:
+        floats = planes[-1].view(np.float32)
+        floats[:] = rng.uniform(0.3, 1.7, floats.shape) * (1 / size if weight_format.row_scales_divide else size)
+    return Quantized(weight_format, tuple(planes))
+
+
 def dequantize(matrix):
+    if matrix.format in MINIFLOATS:
+        return minifloat_values(matrix)
     return gguf_values(matrix.format, gguf_blocks(matrix)).astype(np.float64)
 
 
@@ -47,7 +85,7 @@ def real_blocks(shared_data):
     paths = sorted((shared_data / "gguf").glob("tiny-v4-*.gguf"))
     assert paths
     tensors = {each.tensor_type.name: each.data for path in paths for each in gguf.GGUFReader(path).tensors}
-    return {name: data.reshape(-1, sum(FORMATS[name].planes)) for name, data in tensors.items() if name in FORMATS}
+    return {name: data.reshape(-1, sum(FORMATS[name].planes)) for name, data in tensors.items() if name in GGUF_FORMATS}
 
 
 def set_float16(weight_format, blocks, values, minimum=False):
@@ -75,6 +113,8 @@ def random_blocks(rng, weight_format, count, size):
 
 def random_matrix(rng, weight_format, rows, columns):
     """Its outputs are a few times as large as its inputs, so that SwiGLU's clamps matter."""
+    if weight_format in MINIFLOATS:
+        return random_minifloats(rng, weight_format, rows, columns)
     blocks = (rows, columns // weight_format.block)
     if weight_format not in (MXFP4, Q8_0):
         stored = random_blocks(rng, weight_format, rows * blocks[1], 3.5 / np.sqrt(columns))

@@ -6,10 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from cpu_experts.formats import FORMATS, Q8_0
+from cpu_experts.formats import FORMATS, GGUF_FORMATS, Q8_0
 from tests.cpu_experts.reference import gguf_blocks, gguf_values, real_blocks
 
-EVERY_FORMAT = pytest.mark.parametrize("weight_format", FORMATS.values(), ids=str)
+EVERY_FORMAT = pytest.mark.parametrize("weight_format", GGUF_FORMATS.values(), ids=str)
 
 
 @EVERY_FORMAT

@@ -4,6 +4,7 @@ import pytest
 import cpu_experts.local
 from cpu_experts.activation import Activation
 from cpu_experts.crew import Crew
+from cpu_experts.formats import FORMATS
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier, supported_tiers
@@ -22,6 +23,10 @@ from tests.cpu_experts.reference import (
 )
 
 LAYOUT = ExpertLayout(256, (160, 128, 96), Activation(10.0), MIXED)
+
+
+def formats_named(*names):
+    return ExpertFormats(*(FORMATS[name] for name in names))
 
 
 @pytest.fixture(params=list(Tier))
@@ -49,6 +54,9 @@ def experts(bank, tier):
         ExpertLayout(1024, (512,), Activation(), ALL_Q8_0),
         ExpertLayout(4096, (256,), Activation(10.0), ExpertFormats(MXFP4, MXFP4, Q2_K)),
         ExpertLayout(256, (256, 256), Activation(10.0), ExpertFormats(IQ2_XXS, IQ2_XXS, Q2_K)),
+        ExpertLayout(96, (32, 32), Activation(7.0, 1.702, 1.0), formats_named("NVFP4", "NVFP4_CT", "NVFP4")),
+        ExpertLayout(128, (128, 256), Activation(), formats_named("FP8_ROW", "MXFP8", "FP8_BLOCK")),
+        ExpertLayout(160, (64,), Activation(), formats_named("FP8_BLOCK32", "FP8_BLOCK32", "FP8_ROW")),
         ExpertLayout(544, (1120,), Activation(10.0), ALL_MXFP4),
     ],
     ids=str,

@@ -113,9 +113,8 @@ def _supported_type(file: Path, entry: _Entry) -> GGMLQuantizationType:
         if kind.name in _PLAIN_TYPES or kind.name in GGUF_FORMATS:
             return kind
         shown = f"the unsupported type {kind.name} (id {entry.type_id})"
-    raise CheckpointError(
-        f"{file} stores {entry.name} in {shown}. Use a file whose types are among {', '.join([*FLOATS, *GGUF_FORMATS])}."
-    )
+    known = ", ".join([*FLOATS, *GGUF_FORMATS])
+    raise CheckpointError(f"{file} stores {entry.name} in {shown}. Use a file whose types are among {known}.")
 
 
 class _Parser:

@@ -2,10 +2,10 @@ import gguf
 import numpy as np
 import pytest
 
-from cpu_experts.formats import FORMATS
+from cpu_experts.formats import FORMATS, GGUF_FORMATS
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"MXFP4"}))
+@pytest.mark.parametrize("name", sorted(GGUF_FORMATS.keys() - {"MXFP4"}))
 def test_a_block_is_refused_just_if_gguf_decodes_it_to_nan_or_infinity(name):
     blocks = np.random.default_rng(0).integers(0, 256, (400, sum(FORMATS[name].planes)), np.uint8)
     with np.errstate(all="ignore"):

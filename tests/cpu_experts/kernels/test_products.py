@@ -6,18 +6,26 @@ import numpy as np
 import pytest
 
 from cpu_experts.compiling.simd import I8, like
-from cpu_experts.formats import FORMATS, MXFP4, Q8_0, Quantized
+from cpu_experts.formats import FORMATS, GGUF_FORMATS, MXFP4, Q8_0, Quantized
 from cpu_experts.formats.format import SimpleFormat
 from cpu_experts.kernels import activations, amx
 from cpu_experts.kernels.matrix import Matrix
 from cpu_experts.kernels.routines import build_expand, compile_routines
 from cpu_experts.tiers import Tier
 from tests.cpu_experts.kernels.emulation import every_tier
-from tests.cpu_experts.reference import dequantize, gguf_blocks, gguf_values, random_matrix, real_blocks, set_float16
+from tests.cpu_experts.reference import (
+    MINIFLOATS,
+    dequantize,
+    gguf_blocks,
+    gguf_values,
+    random_matrix,
+    real_blocks,
+    set_float16,
+)
 
 ROWS = 32
 COLUMNS = 512  # wherever it can be, so that a format is compiled once for each tier
-OTHER_FORMATS = [each for each in FORMATS.values() if each not in (MXFP4, Q8_0)]
+OTHER_FORMATS = [each for each in GGUF_FORMATS.values() if each not in (MXFP4, Q8_0)]
 EACH_OTHER_FORMAT = pytest.mark.parametrize("weight_format", OTHER_FORMATS, ids=str)
 
 
@@ -161,6 +169,47 @@ def test_avx2_and_avx512_give_the_same_bits(weight_format):
     x = rng.standard_normal((3, COLUMNS), np.float32)
     with every_tier():
         np.testing.assert_array_equal(multiply(Tier.AVX2, weights, x), multiply(Tier.AVX512, weights, x))
+
+
+@pytest.mark.parametrize("weight_format", MINIFLOATS, ids=str)
+def test_minifloats_meet_the_same_bounds(tier, weight_format):
+    """Rows end inside a step. With one input at a time, each weight is seen alone, however small it is."""
+    columns = 384 if weight_format.block == 128 else 352
+    rng = np.random.default_rng(0)
+    weights = random_matrix(rng, weight_format, ROWS, columns)
+    assert_as_gguf(tier, weights, whole_tokens(rng, columns))
+    values = dequantize(weights)
+    is_rounded = tier is Tier.AMX and weight_format.name.startswith("FP8_BLOCK")
+    for first in range(0, columns, 32):
+        got = multiply(tier, weights, 127 * np.eye(columns, dtype=np.float32)[first : first + 32])
+        np.testing.assert_allclose(got / 127, values.T[first : first + 32], rtol=2**-8 if is_rounded else 1e-6)
+
+
+@pytest.mark.parametrize("name", ["NVFP4", "MXFP8"])
+def test_minifloats_give_the_same_bits_on_avx2_and_avx512(name):
+    rng = np.random.default_rng(0)
+    weights = random_matrix(rng, FORMATS[name], ROWS, 352)
+    x = rng.standard_normal((3, 352), np.float32)
+    x[2, 351] = np.inf
+    with every_tier():
+        got = multiply(Tier.AVX2, weights, x)
+        np.testing.assert_array_equal(got, multiply(Tier.AVX512, weights, x))
+    assert np.isnan(got).tolist() == [[False] * ROWS] * 2 + [[True] * ROWS]
+
+
+def test_the_largest_nvfp4_sums_do_not_saturate(tier):
+    weights = random_matrix(np.random.default_rng(0), FORMATS["NVFP4"], ROWS, 352)
+    weights.planes[0][::2], weights.planes[0][1::2] = 0x77, 0xFF
+    assert_as_gguf(tier, weights, np.array([[127], [-127]], np.float32).repeat(352, 1))
+
+
+@pytest.mark.parametrize(("name", "columns"), [("MXFP4", 96), ("MXFP8", 352)])
+def test_a_block_of_zeros_has_the_scale_byte_0(tier, name, columns):
+    rng = np.random.default_rng(0)
+    weights = random_matrix(rng, FORMATS[name], ROWS, columns)
+    for plane in weights.planes:
+        plane[5] = 0
+    assert not multiply(tier, weights, whole_tokens(rng, columns))[:, 5].any()
 
 
 def test_every_float16_scale(tier):

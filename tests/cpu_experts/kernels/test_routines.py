@@ -22,7 +22,7 @@ binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 machine = binding.Target.from_default_triple().create_target_machine(sys.argv[2])
 tier = Tier(sys.argv[1])
-for each in map(FORMATS.get, ("MXFP4", "Q8_0", "Q2_K", "IQ2_XXS")):  # which name every instruction between them
+for each in map(FORMATS.get, ("MXFP4", "Q8_0", "Q2_K", "IQ2_XXS", "NVFP4", "MXFP8")):  # which name every instruction
     gate, down = Matrix(each, 96, 4096), Matrix(each, 4096, 3 * each.block)
     for module in (build_expand(tier, gate, gate), build_contract(tier, down, Activation(10.0))):
         print(machine.emit_assembly(binding.parse_assembly(str(module))))
@@ -47,7 +47,9 @@ def test_each_tier_compiles_for_its_oldest_cpu(tier, cpu, instruction):
 
 
 def test_a_tier_that_the_cpu_lacks_is_refused(monkeypatch):
-    monkeypatch.setattr(tiers.binding, "get_host_cpu_features", lambda: {"avx2": True, "fma": True, "avx512f": True})
+    monkeypatch.setattr(
+        tiers.binding, "get_host_cpu_features", lambda: dict.fromkeys(["avx2", "fma", "f16c", "avx512f"], True)
+    )
     assert tiers.best_tier() is tiers.Tier.AVX2
     with pytest.raises(ValueError, match="cannot run the avx512 kernels; choose from avx2, portable"):
         compile_routines(build_contract, tiers.Tier.AVX512, Matrix(Q8_0, 64, 64), 3.0)

@@ -9,7 +9,7 @@ import torch
 
 from cpu_experts.activation import Activation
 from cpu_experts.crew import Crew
-from cpu_experts.formats import FORMATS
+from cpu_experts.formats import FORMATS, GGUF_FORMATS
 from cpu_experts.tiers import Tier, best_tier
 from gpu_attention.checks.comparison import tensors_in
 from gpu_attention.checks.differences import relative_difference
@@ -64,7 +64,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_rows_are_looked_up_and_small_matrices_expanded(name):
     file = Matrices(name)
     ids = torch.tensor([17, 0, 3, 3], dtype=torch.int32)
