@@ -27,7 +27,7 @@ class Router:
 
 
 class Routing(NamedTuple):
-    """Each is [T, k]. Padding tokens have -1 for their experts and places."""
+    """Each is [T, k], perhaps the first columns of wider rows. Padding tokens have -1 for experts and places."""
 
     experts: Tensor  # int32
     places: Tensor  # int32: the expert's slot, or -1
@@ -101,6 +101,7 @@ def _route(
     EXPERTS: tl.constexpr,
     EXPERT_SPAN: tl.constexpr,
     TOP_K: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     CHOICE_SPAN: tl.constexpr,
     SCORING: tl.constexpr,
     PADDING: tl.constexpr,
@@ -126,7 +127,7 @@ def _route(
             keys = tl.where(numbers == best, -float("inf"), keys)
     scores = _scores(tl.load(row + experts, used, -float("inf")), used, SCORING)
     live = tl.load(lanes + token) != PADDING
-    at = token * TOP_K + choices
+    at = token * OUT_STRIDE + choices
     tl.store(weights_out + at, scores * (total / (tl.sum(scores) + 1e-20)), used)
     tl.store(experts_out + at, tl.where(live, experts, -1), used)
     tl.store(places_out + at, tl.where(live, tl.load(slot_of + experts, used), -1), used)
@@ -167,6 +168,7 @@ def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: T
         experts,
         triton.next_power_of_2(experts),
         top_k,
+        out.experts.stride(0),
         triton.next_power_of_2(top_k),
         router.scoring,
         PADDING_LANE,

@@ -50,7 +50,8 @@ def open_experts(
         Quota(each.layers, slots, fixed)
         for each, slots, fixed in zip(shape.classes, plan.device.class_slots, plan.host.class_gpu_only, strict=True)
     ]
-    placement = Placement(quotas, shape.per_layer, config.promotion, earlier.for_placement(shape.draft_layers))
+    usage = earlier.for_placement(shape.draft_layers)
+    placement = Placement(quotas, shape.per_layer, config.promotion, usage, unused=shape.class_of_expert() < 0)
     host = HostExperts(
         shape,
         plan.cores.widths,

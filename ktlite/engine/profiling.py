@@ -114,14 +114,15 @@ def _pool_seconds(host: HostExperts) -> float | None:
     """For each expert, of mean size, of a token that misses them all."""
     shape = host.shape
     places = host.store.places[host.commonest_class]
-    if len(places) < shape.top_k:
+    top_k = host.mailbox.top_k
+    if len(places) < top_k:
         return None
     host.mailbox.x[0] = host.mailbox.weights[0] = 1
     laps = []
-    for chosen in np.resize(places, (_ROUNDS, shape.top_k)):
+    for chosen in np.resize(places, (_ROUNDS, top_k)):
         host.mailbox.experts[0] = chosen
         started = time.perf_counter()
         host.pools.submit(1)
         host.pools.wait()
         laps.append(time.perf_counter() - started)
-    return median(laps) / shape.top_k * shape.mean_bytes / shape.classes[host.commonest_class].expert_bytes
+    return median(laps) / top_k * shape.mean_bytes / shape.classes[host.commonest_class].expert_bytes

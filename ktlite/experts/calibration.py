@@ -22,14 +22,14 @@ def measure_rates(host: HostExperts, staging: Tensor) -> Rates:
     """For an expert of mean size. `staging` is slots for the host's commonest size class, which is what is timed."""
     # Each round takes other experts, since the last ones are still in the CPU's cache.
     experts = itertools.cycle(host.experts_of(host.commonest_class))
-    top_k = host.shape.top_k
+    top_k = host.mailbox.top_k
     distinct = _LONG_TOKENS * top_k
     host.mailbox.x[:_MANY_TOKENS] = np.random.default_rng(0).standard_normal((_MANY_TOKENS, host.shape.hidden))
     host.mailbox.weights[:_MANY_TOKENS] = 1
 
     def pool_seconds(tokens: int, different: int) -> float:
         chosen = host.homes[list(itertools.islice(experts, different))]
-        host.mailbox.experts[:tokens] = np.resize(chosen, (tokens, host.shape.top_k))
+        host.mailbox.experts[:tokens] = np.resize(chosen, (tokens, top_k))
         started = time.perf_counter()
         host.pools.submit(tokens)
         host.pools.wait()

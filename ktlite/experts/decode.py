@@ -30,10 +30,11 @@ class DecodeExperts:
         self._in_burst = False
 
         # Everything that the host wants to know of a step, in one piece: the doorbell's state, and the routing.
-        per_layer = (FEW_TOKENS, shape.top_k)
-        self.record = torch.zeros(
-            _STATE_WORDS + 2 * shape.layers * FEW_TOKENS * shape.top_k, dtype=torch.int32, device=device
-        )
+        # A layer with a smaller top-k leaves -1 in its last columns.
+        per_layer = (FEW_TOKENS, shape.most_choices)
+        words = _STATE_WORDS + 2 * shape.layers * FEW_TOKENS * shape.most_choices
+        self.record = torch.full((words,), -1, dtype=torch.int32, device=device)
+        self.record[:_STATE_WORDS] = 0
         self._experts, self._places = self.record[_STATE_WORDS:].view(2, shape.layers, *per_layer)
         self._weights = torch.zeros(per_layer, device=device)
 
@@ -61,7 +62,9 @@ class DecodeExperts:
         tokens = len(x)
         rows = slice(batch.first_row, batch.first_row + tokens)
         routing = Routing(self._experts[layer, rows], self._places[layer, rows], self._weights[:tokens])
-        self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
+        top_k = self._host.shape.top_k_of(layer)
+        chosen = routing if top_k == routing.experts.shape[1] else Routing(*(each[:, :top_k] for each in routing))
+        self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], chosen)
         self._x = x
         self._routing = routing
         self._size_class = self._host.shape.class_of_layer[layer]

@@ -51,18 +51,18 @@ class HostExperts:
         self.mailbox_pinned = False
         self.store_pinned = False  # all of it, so that no upload blocks its caller
         self.fetchable = False  # whether a kernel can read the store
-        self._class_of = np.repeat(shape.class_of_layer, shape.per_layer)
-        has_place = ~np.isin(np.arange(shape.count), gpu_only)
+        self._class_of = shape.class_of_expert()
+        has_place = ~np.isin(np.arange(len(self._class_of)), gpu_only)
         stored = [np.flatnonzero(has_place & (self._class_of == index)) for index in range(len(shape.classes))]
         self._stored = np.concatenate(stored)  # the expert in each place
-        self.homes = np.full(shape.count, -1, np.int32)  # each expert's place, or -1
+        self.homes = np.full(len(self._class_of), -1, np.int32)  # each expert's place, or -1
         self.homes[self._stored] = np.arange(len(self._stored))
 
         with ExitStack() as resources:
             nodes = [spec.node for spec in specs]
             self.store = ExpertStore(shape.layouts(widths), [len(each) for each in stored], nodes, huge_pages)
             resources.callback(self.store.close)
-            self.mailbox = Mailbox(shape.hidden, shape.top_k, len(specs), mailbox_tokens)
+            self.mailbox = Mailbox(shape.hidden, shape.most_choices, len(specs), mailbox_tokens)
             resources.callback(self.mailbox.close)
             self.pools = Pools(self.store, self.mailbox, specs, tier, folder, in_process)
             resources.callback(self.pools.close)

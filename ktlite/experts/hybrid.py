@@ -56,7 +56,7 @@ class HybridExperts:
         """How many of a decode step's misses cross PCIe, for experts that move at these rates."""
         can_fetch = self.host.fetchable or not self.slots.table.is_cuda
         most = self.slots.staging_count if can_fetch else 0
-        return fetch_shares(rates, self._pcie_share, FEW_TOKENS, self.host.shape.top_k, most)
+        return fetch_shares(rates, self._pcie_share, FEW_TOKENS, self.host.shape.most_choices, most)
 
     def for_prefill(self, ages: np.ndarray) -> PrefillExperts:
         """`ages` counts, for each token, the tokens between it and its prompt's end."""
@@ -68,19 +68,20 @@ class HybridExperts:
 
     def observe(self, experts: np.ndarray, places: np.ndarray) -> None:
         """Learn from the routing, [layers, tokens, k], of a finished decode step."""
-        layers = slice(self._main_layers)
-        used = (self._first_of_layer + experts)[layers]
-        missed = places[layers] < 0
+        main = np.s_[: self._main_layers, :, : self.host.shape.top_k]
+        used = (self._first_of_layer + experts)[main]
+        missed = places[main] < 0
         self.last_missed = missed
         self.uses += used.size
         self.hits += used.size - int(np.count_nonzero(missed))
         if self.on_step:
-            self.on_step(experts[layers], missed)
+            self.on_step(experts[main], missed)
         self.slots.placement.observe(used.reshape(-1))
 
     def observe_drafting(self, experts: np.ndarray) -> None:
         """The same for a pass of the draft head."""
-        used = (self._first_of_layer + experts)[self._main_layers :].reshape(-1)
+        top_k = self.host.shape.top_k_of(self._main_layers)
+        used = (self._first_of_layer + experts)[self._main_layers :, :, :top_k].reshape(-1)
         self.slots.placement.count(used)
         if self.on_drafting:
             self.on_drafting(used)

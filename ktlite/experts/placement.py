@@ -32,9 +32,17 @@ class Placement:
     """
 
     def __init__(
-        self, quotas: Sequence[Quota], per_layer: int, settings: Promotion, usage: np.ndarray | None = None
+        self,
+        quotas: Sequence[Quota],
+        per_layer: int,
+        settings: Promotion,
+        usage: np.ndarray | None = None,
+        unused: np.ndarray | None = None,
     ) -> None:
-        """`usage` is each expert's uses per token in earlier work. Without it the layers start with equal shares."""
+        """`usage` is each expert's uses per token in earlier work. Without it the layers start with equal shares.
+
+        `unused` marks the numbers that no expert has.
+        """
         self.quotas = quotas
         self._settings = settings
         self._decay = 0.5 ** (1 / settings.half_life)
@@ -42,6 +50,8 @@ class Placement:
         for size_class, quota in enumerate(quotas):
             class_of_layer[list(quota.layers)] = size_class
         self._class_of = np.repeat(class_of_layer, per_layer)
+        if unused is not None:
+            self._class_of[unused] = -1
         self.scores = np.zeros(len(self._class_of), np.float32)
         if usage is not None:
             self.scores[:] = usage.reshape(-1) * settings.half_life / math.log(2)
@@ -111,5 +121,8 @@ class Placement:
 
 
 def with_draft_layers(usage: np.ndarray, layers: int) -> np.ndarray:
-    """A profile does not count a draft head's layers, so they start with as many slots as the average layer."""
-    return np.vstack([usage, *[np.sort(usage).mean(0)] * layers])
+    """A profile does not count a draft head's layers, so they start with as many slots as the average layer.
+
+    The highest scores come first, since those layers may lack the last experts.
+    """
+    return np.vstack([usage, *[np.sort(usage).mean(0)[::-1]] * layers])

@@ -129,8 +129,10 @@ class PrefillExperts:
         mailbox = self._host.mailbox
         tokens = np.flatnonzero((cold >= 0).any(1))
         on_device = self._uploader.integers(tokens)
-        mailbox.experts[: len(tokens)] = cold[tokens]
-        mailbox.weights[: len(tokens)] = weights[tokens]
+        top_k = cold.shape[1]
+        mailbox.experts[: len(tokens), :top_k] = cold[tokens]
+        mailbox.experts[: len(tokens), top_k:] = -1
+        mailbox.weights[: len(tokens), :top_k] = weights[tokens]
         torch.from_numpy(mailbox.x[: len(tokens)]).copy_(x.index_select(0, on_device).float())
         self._host.pools.submit(len(tokens))
         return on_device

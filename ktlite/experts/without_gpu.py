@@ -163,7 +163,7 @@ def _add_rms_norm(
 def _route(
     crew: Crew, logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: Tensor, out: Routing
 ) -> None:
-    if router.scoring == "softmax" and router.bias is router.by_token is None:
+    if router.scoring == "softmax" and router.bias is router.by_token is None and out.experts.is_contiguous():
         inputs = _array(logits), float(router.total), _array(lanes), PADDING_LANE, _array(slot_of)
         crew.run(tokenwise.route_by_softmax, *inputs, *map(_array, out))
     else:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from cpu_experts.activation import Activation
 from cpu_experts.layout import ExpertFormats, ExpertLayout
 
@@ -23,7 +25,10 @@ class SizeClass:
 
 @dataclass(frozen=True)
 class ExpertShape:
-    """Across layers an expert is numbered layer × `per_layer` + its number in the layer."""
+    """Across layers an expert is numbered layer × `per_layer` + its number in the layer.
+
+    A draft head's layers may have fewer experts, and then leave some of those numbers unused.
+    """
 
     formats: tuple[ExpertFormats, ...]  # of each layer
     per_layer: int
@@ -33,6 +38,8 @@ class ExpertShape:
     activation: Activation
     table_layers: int = 0  # the first of the layers, which route by a table on the token id
     draft_layers: int = 0  # the last of the layers, which belong to a draft head
+    draft_per_layer: int | None = None  # where those layers differ from the others
+    draft_top_k: int | None = None
 
     @property
     def layers(self) -> int:
@@ -44,7 +51,20 @@ class ExpertShape:
 
     @property
     def count(self) -> int:
-        return self.layers * self.per_layer
+        return sum(self.layer_counts)
+
+    @cached_property
+    def layer_counts(self) -> tuple[int, ...]:
+        """How many experts each layer has."""
+        return (self.per_layer,) * self.main_layers + (self.draft_per_layer or self.per_layer,) * self.draft_layers
+
+    def top_k_of(self, layer: int) -> int:
+        return self.top_k if layer < self.main_layers else self.draft_top_k or self.top_k
+
+    @property
+    def most_choices(self) -> int:
+        """The largest top-k of any layer."""
+        return max(self.top_k, self.top_k_of(self.layers - 1))
 
     @cached_property
     def classes(self) -> tuple[SizeClass, ...]:
@@ -53,13 +73,18 @@ class ExpertShape:
         for formats in dict.fromkeys(self.formats):
             layers = tuple(layer for layer, own in enumerate(self.formats) if own == formats)
             size = formats.expert_bytes(self.hidden, self.inter)
-            classes.append(SizeClass(formats, layers, len(layers) * self.per_layer, size))
+            classes.append(SizeClass(formats, layers, sum(self.layer_counts[layer] for layer in layers), size))
         return tuple(classes)
 
     @cached_property
     def class_of_layer(self) -> tuple[int, ...]:
         """Indexes into `classes`."""
         return tuple(map([each.formats for each in self.classes].index, self.formats))
+
+    def class_of_expert(self) -> np.ndarray:
+        """For each number, an index into `classes`, or -1 if no expert has it."""
+        exists = np.arange(self.per_layer) < np.array(self.layer_counts)[:, None]
+        return np.where(exists, np.array(self.class_of_layer)[:, None], -1).reshape(-1)
 
     @cached_property
     def total_bytes(self) -> int:

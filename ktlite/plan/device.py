@@ -93,8 +93,9 @@ class DeviceSizes:
         return sum(self.parts(choice).values())
 
     def slots(self, per_layer: int) -> SlotCounts:
-        """Each size class gets that many for each of its layers."""
-        hot = [per_layer * len(each.layers) for each in self.shape.classes]
+        """Each size class gets that many for each of its layers, or as many as a layer has experts."""
+        counts = self.shape.layer_counts
+        hot = [sum(min(per_layer, counts[layer]) for layer in each.layers) for each in self.shape.classes]
         if per_layer == self.shape.per_layer or not self._uploads:
             return SlotCounts(tuple(hot), 0)
         # The staging slots count among those asked for, unless they would be a large part.

@@ -147,8 +147,7 @@ def _pools(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _settings(summary: dict[str, Any]) -> Iterator[str]:
-    model = summary["model"]
-    hot = summary["hot_experts"] / ((model["layers"] + model["draft_layers"]) * model["experts"])
+    hot = summary["hot_experts"] / sum(each["experts"] for each in summary["size_classes"])
     yield "Settings:"
     yield (
         f"  --gpu-experts {summary['gpu_experts']} ({hot:.0%} are hot; "

@@ -48,7 +48,7 @@ def _check_layer(experts: HybridExperts, layer: int, dtype: torch.dtype) -> None
     table = experts.slots.table[layer]
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(_TOKENS, shape.hidden, generator=generator).to(table.device, dtype)
-    logits = torch.randn(_TOKENS, shape.per_layer, generator=generator).to(table.device)
+    logits = torch.randn(_TOKENS, shape.layer_counts[layer], generator=generator).to(table.device)
     lanes = table.new_full((_TOKENS,), _LANE)
     router = Router("softmax")
     got, want = torch.zeros(2, _TOKENS, shape.hidden, device=table.device)
@@ -64,7 +64,7 @@ def _check_layer(experts: HybridExperts, layer: int, dtype: torch.dtype) -> None
         experts.decode.recover()
     experts.decode.end_burst()
 
-    chosen, places = table.new_empty(2, _TOKENS, shape.top_k)
+    chosen, places = table.new_empty(2, _TOKENS, shape.top_k_of(layer))
     routing = Routing(chosen, places, logits.new_empty(chosen.shape))
     route_twin(logits, router, lanes, lanes, table, routing)
     hot = experts.slots.of_layer(layer).weights

@@ -62,6 +62,19 @@ def test_scoring_is_independent_of_how_experts_are_chosen(function):
 
 
 @pytest.mark.parametrize("function", [route, route_twin])
+def test_the_rest_of_wider_rows_is_left_alone(function):
+    torch.manual_seed(0)
+    logits = torch.randn(4, 21, device=DEVICE)
+    router = Router("sigmoid")
+    wide = routed(route_twin, logits, router, 5)
+    before = [each.clone() for each in wide]
+    numbers = torch.arange(1, 22, dtype=torch.int32, device=DEVICE)
+    function(-logits, router, numbers[:4], numbers[:4], numbers, Routing(*(each[:, :2] for each in wide)))
+    assert torch.equal(wide.experts[:, :2], routed(route_twin, -logits, router, 2).experts)
+    assert all(torch.equal(now[:, 2:], then[:, 2:]) for now, then in zip(wide, before, strict=True))
+
+
+@pytest.mark.parametrize("function", [route, route_twin])
 def test_sigmoid_with_a_bias_is_minimaxs_router(function):
     from transformers.models.minimax_m2.modeling_minimax_m2 import MiniMaxM2TopKRouter
 

@@ -17,6 +17,11 @@ def test_layers_start_with_equal_shares_or_with_the_most_used():
     assert Placement(one_class(2, 2), 3, EAGER, np.array([[0, 0, 0.1], [0, 0.9, 0]])).occupants[0].tolist() == [4, 2]
 
 
+def test_numbers_that_no_expert_has_get_no_slot():
+    unused = np.array([[False] * 4, [False, False, True, True]]).reshape(-1)
+    assert sorted(Placement(one_class(2, 6), 4, EAGER, unused=unused).occupants[0]) == [0, 1, 2, 3, 4, 5]
+
+
 def test_a_score_halves_in_a_half_life_and_a_prompt_counts_like_decode():
     decoded, warmed = Placement(one_class(1, 1), 4, EAGER), Placement(one_class(1, 1), 4, EAGER)
     tokens = np.array([[1], [2], [2], [3], [2]])
