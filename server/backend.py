@@ -12,7 +12,8 @@ from msgspec import Struct, field
 
 MAX_TOP_LOGPROBS = 20
 
-Effort = Literal["low", "high", "max"]
+EffortLevel = Literal["low", "medium", "high", "max"]
+Effort = EffortLevel | int  # a number is from 1 to 100
 TokenKind = Literal["text", "reasoning", "silent"]  # a silent token, such as the stop token, is part of no text
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -42,18 +43,28 @@ class ContextOverflow(InvalidRequest):
         self.max_model_len = max_model_len
 
 
+class Namespace(Struct, frozen=True):
+    """For a tool that its client puts in a group. The `name` of that tool, and of its calls, joins both names here."""
+
+    name: str
+    member: str  # the tool's name within the group
+    description: str | None = None
+
+
 class Tool(Struct, frozen=True, kw_only=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema, its keys in the client's order
     strict: bool = False  # enforce the schema while sampling
     deferred: bool = False  # callable, but left out of the prompt's head: see `Message.loaded_tools`
+    namespace: Namespace | None = None
 
 
 class ToolCall(Struct, frozen=True, kw_only=True):
     id: str  # as in `CallStart`, if the call was sampled here
     name: str
     arguments: str  # meant to be a JSON object, but it is whatever the client sent
+    namespace: Namespace | None = None
 
 
 class Message(Struct, frozen=True, kw_only=True):
@@ -91,6 +102,8 @@ class Conversation(Struct, frozen=True, kw_only=True):
     response_format: ResponseFormat | None = None
     thinking: bool | None = None  # None is the model's default
     effort: Effort | None = None  # likewise
+    adaptive_thinking: bool = False  # with `thinking`: a model that can is to decide for each reply whether it thinks
+    preserve_thinking: bool | None = None  # show the reasoning of earlier turns, if the model has that switch
     reasoning_budget: int | None = None  # after this many tokens the reasoning is ended, and the answer begins
     continue_final_message: bool = False  # the last message is the assistant's, and the reply goes on from its text
     continue_reasoning: bool = False  # that message has no text yet, and the reply goes on from its reasoning

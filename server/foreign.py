@@ -60,6 +60,8 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["messages.tools", "messages.response_format", "messages.task"], _OFF),
     **dict.fromkeys(["chat_template_kwargs.documents", "chat_template_kwargs.controls"], _OFF),
     **dict.fromkeys(["chat_template_kwargs.tools", "chat_template_kwargs.continue_final_message"], _OFF),
+    **dict.fromkeys(["chat_template_kwargs.model_identity", "messages.current_date"], _OFF),
+    "messages.current_location": _OFF,
     "chat_template_kwargs.drop_thinking": (True,),
     "chat_template_kwargs.add_generation_prompt": (True,),
     "add_generation_prompt": (True,),

@@ -40,8 +40,14 @@ class Assembler:
         self._detokenizer = Detokenizer(prompter.tokenizer)
         self._stops = Scanner(job.request.stop)
         self._parser = None
-        if isinstance(job.request.prompt, Conversation):
-            self._parser = ReplyParser(prompter.chat.syntax, job.request.prompt.tools, job.starts_in_reasoning)
+        if isinstance(prompt := job.request.prompt, Conversation):
+            self._parser = ReplyParser(
+                prompter.chat.syntax,
+                prompt.tools,
+                job.starts_in_reasoning,
+                continued=prompt.continue_final_message,
+                constrained=job.generate.grammar is not None,
+            )
         self._tokens: list[int] = []
         self._reasoning: list[str] = []
         self._text: list[str] = []
@@ -78,7 +84,7 @@ class Assembler:
     def _kind(self, token: int, is_stop: bool) -> TokenKind:
         if is_stop or self._detokenizer.is_silent(token):
             return "silent"
-        return "reasoning" if self._parser and self._parser.in_reasoning else "text"
+        return "reasoning" if self._parser and self._parser.is_reasoning(token) else "text"
 
     def _read(self, token: int, is_stop: bool) -> tuple[str, str]:
         self._tokens.append(token)
@@ -86,7 +92,7 @@ class Assembler:
             return "", ""
         if self._parser is None:
             return self._release("", self._detokenizer.push(token))
-        if self._parser.in_reasoning:
+        if self._parser.is_reasoning(token):
             self._reasoning_tokens += 1
         marker = self._parser.markers.get(token)
         text = self._detokenizer.flush() + marker if marker else self._detokenizer.push(token)
@@ -141,7 +147,7 @@ class Assembler:
             text = "".join(self._text)
             reply = Message(role="assistant", content=text, reasoning=reasoning, tool_calls=calls)
             self._replays.remember(
-                conversation.messages[-1], reply, self._tokens[:-1], self._job.starts_in_reasoning, conversation.tools
+                conversation.messages[-1], reply, self._tokens[:-1], self._job.opening, conversation.tools
             )
         return calls
 

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from ktlite.checkpoint import Checkpoint
 from ktlite.errors import CheckpointError
+from ktlite.family.chat.chat_format import Recommended
 from ktlite.messages import Sampling
 from ktlite.server import backend
 
@@ -28,16 +29,25 @@ class Defaults(Struct, frozen=True):
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "Defaults":
-        config = checkpoint.config
-        settings = {key: value for key, value in checkpoint.generation_config().items() if value is not None}
+    def read(cls, checkpoint: Checkpoint, recommended: Recommended, controls: Mapping[str, int]) -> "Defaults":
+        """The family's recommendations stand in for what the files lack. `controls` are the tokenizer's."""
+        settings = {**recommended.sampling, **_own_settings(checkpoint)}
         defaults = cls._checked(settings, checkpoint.generation_origin)
-        if "eos_token_id" not in settings and (ends := config.get("eos_token_id")) is not None:
+        if known := {controls[spelling] for spelling in recommended.stop_tokens if spelling in controls}:
+            # Exported files often have transformers' default id instead, which is a character of ordinary text.
+            known.update(token for token in defaults.stop_tokens if token in controls.values())
+            return msgspec.structs.replace(defaults, eos_token_id=sorted(known))
+        if "eos_token_id" not in settings and (ends := _text_setting(checkpoint, "eos_token_id")) is not None:
             defaults = cls._checked(settings | {"eos_token_id": ends}, checkpoint.config_origin)
-        size = config.get("vocab_size")
+        size = _text_setting(checkpoint, "vocab_size")
         if isinstance(size, int) and (stray := [end for end in defaults.stop_tokens if not 0 <= end < size]):
             logger.warning("The eos_token_id %d is outside the vocabulary, so it will end no reply", stray[0])
         return defaults
+
+    def without_thinking(self, checkpoint: Checkpoint, recommended: Recommended) -> "Defaults":
+        own = _own_settings(checkpoint)
+        changed = {name: value for name, value in recommended.without_thinking.items() if name not in own}
+        return msgspec.structs.replace(self, **changed)
 
     @classmethod
     def _checked(cls, settings: Mapping[str, Any], source: Path) -> "Defaults":
@@ -60,3 +70,14 @@ class Defaults(Struct, frozen=True):
         )
         given = {name: value for name, value in msgspec.structs.asdict(asked).items() if value is not None}
         return msgspec.structs.replace(defaults, **given)
+
+
+def _own_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {key: value for key, value in checkpoint.generation_config().items() if value is not None}
+
+
+def _text_setting(checkpoint: Checkpoint, key: str) -> Any:
+    """A model that also sees images may keep it under `text_config`."""
+    value = checkpoint.config.get(key)
+    text_config = checkpoint.config.get("text_config")
+    return text_config.get(key) if value is None and isinstance(text_config, dict) else value

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from ktlite.family.chat.chat_format import ChatFormat, Schemas
-from ktlite.family.chat.lark import Lark, control, one_of
+from ktlite.family.chat.chat_format import ChatFormat, Rendered, Schemas
+from ktlite.family.chat.lark import Lark, control, literal, one_of
 from ktlite.frontend.grammar_trial import GrammarTrial
 from ktlite.frontend.schemas import (
     MAX_SUBSCHEMAS,
@@ -68,21 +68,22 @@ class ReplyGrammar:
     """Of one request. What is strict is enforced or refused, and the rest is enforced as far as it can be."""
 
     def __init__(
-        self, trial: GrammarTrial, request: GenerationRequest, chat: ChatFormat | None, in_reasoning: bool
+        self, trial: GrammarTrial, request: GenerationRequest, chat: ChatFormat | None, rendered: Rendered | None
     ) -> None:
-        """`chat` is None for a raw prompt."""
+        """`chat` and `rendered` are None for a raw prompt."""
         prompt = request.prompt
         self._trial = trial
         self._chat = chat
         self._pattern = request.pattern
-        self._end_of_reasoning = chat.syntax.end_of_reasoning if chat and in_reasoning else None
+        self._rendered = rendered
         self._forced = isinstance(prompt, Conversation) and prompt.tool_choice == "required"
         self._parallel = isinstance(prompt, Conversation) and prompt.parallel_tool_calls
-        self._demands = [
-            # A forced call follows its schema even if the tool is not strict.
-            _Demand((tool.parameters or _NO_ARGUMENTS) if tool.strict or self._forced else None, tool.strict, tool.name)
-            for tool in (callable_tools(prompt) if isinstance(prompt, Conversation) else ())
-        ]
+        self._demands: list[_Demand] = []
+        if chat and isinstance(prompt, Conversation):
+            for tool in callable_tools(prompt):
+                # A forced call follows its schema even if the tool is not strict.
+                schema = (tool.parameters or _NO_ARGUMENTS) if tool.strict or self._forced else None
+                self._demands.append(_Demand(schema, tool.strict, chat.syntax.shown_name(tool)))
         if (asked := prompt.response_format) and not self._forced:
             self._demands.append(_Demand({"type": "object"} if asked.schema is None else asked.schema, asked.strict))
         self._search_until = 0.0
@@ -178,9 +179,19 @@ class ReplyGrammar:
             answers.append(self._chat.call_grammar(lark, schemas, parallel=self._parallel, after_text=text_is_free))
         if text_is_free:
             answers.append(lark.any_text())
-        if self._end_of_reasoning is None:
-            return one_of(answers)
-        return f"{lark.any_text()} {control(self._end_of_reasoning)} {one_of(answers)}"
+        return f"{self._reasoning(lark)} {one_of(answers)}"
+
+    def _reasoning(self, lark: Lark) -> str:
+        """What precedes the answer."""
+        reasoning = self._chat.syntax.reasoning if self._chat else None
+        if reasoning is None or self._rendered is None:
+            return ""
+        end = control(reasoning.end) + (f" {literal(reasoning.marks.gap)}?" if reasoning.marks.gap else "")
+        if self._rendered.ends_in_reasoning:
+            return f"{lark.any_text()} {end}"
+        if self._rendered.may_reason:
+            return f"(({control(reasoning.start)} {lark.any_text()})? {end})?"
+        return ""
 
     def _alone(self, demand: _Demand, lark: Lark) -> str:
         if self._chat and demand.tool is not None:

@@ -1,7 +1,7 @@
 """Turns a request into the scheduler's `Generate`. Everything here may run on a worker thread."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -41,16 +41,19 @@ class PreparedRequest:
     request: GenerationRequest  # without the tools that the model may not call
     generate: Generate
     starts_in_reasoning: bool = False
+    opening: Sequence[Segment] = ()  # see `Rendered`
 
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint) -> None:
         family = family_module(checkpoint.config, "chat")
-        self._defaults = Defaults.read(checkpoint)
         self._trial = GrammarTrial(checkpoint.path)
         self.replays = Replays()
         library = checkpoint.tokenizer()
         self.tokenizer = Tokenizer(library) if library else None
+        controls = self.tokenizer.controls if self.tokenizer else {}
+        self._defaults = Defaults.read(checkpoint, family.RECOMMENDED, controls)
+        self._defaults_without_thinking = self._defaults.without_thinking(checkpoint, family.RECOMMENDED)
         self._chat: ChatFormat | None = None
         self._no_chat = "it has no tokenizer"
         if self.tokenizer:
@@ -91,7 +94,7 @@ class Prompter:
         if isinstance(request.prompt.content, str):
             refuse_huge(self._tokenizer_for("prompt"), [request.prompt.content], engine.max_model_len)
         generate = self._generate(request, self._encode_raw(request.prompt, _PROMPT_AT_ONCE), [], engine)
-        generate.grammar = self._grammar(request, None, in_reasoning=False)
+        generate.grammar = self._grammar(request, None, None)
         return PreparedRequest(request, generate)
 
     def _prepare_chat(self, request: GenerationRequest, conversation: Conversation, engine: Ready) -> PreparedRequest:
@@ -101,14 +104,15 @@ class Prompter:
         turns = self._encoder.encode(rendered.turns, _PROMPT_AT_ONCE)
         generate = self._generate(request, head + turns, [self.chat.end_of_turn], engine)
         generate.cache_marks = [len(head)] if 0 < len(head) < len(generate.prompt) else []
-        generate.grammar = self._grammar(replace(request, prompt=conversation), self.chat, rendered.ends_in_reasoning)
+        generate.grammar = self._grammar(replace(request, prompt=conversation), self.chat, rendered)
         end_of_reasoning = self.chat.syntax.end_of_reasoning
         if conversation.reasoning_budget is not None and rendered.ends_in_reasoning and end_of_reasoning is not None:
             generate.reasoning_budget = ReasoningBudget(conversation.reasoning_budget, end_of_reasoning)
         conversation = replace(conversation, tools=callable_tools(conversation))
-        return PreparedRequest(replace(request, prompt=conversation), generate, rendered.ends_in_reasoning)
+        request = replace(request, prompt=conversation)
+        return PreparedRequest(request, generate, rendered.ends_in_reasoning, rendered.opening)
 
-    def _grammar(self, request: GenerationRequest, chat: ChatFormat | None, in_reasoning: bool) -> str | None:
+    def _grammar(self, request: GenerationRequest, chat: ChatFormat | None, rendered: Rendered | None) -> str | None:
         if not needs_grammar(request):
             return None
         tokenizer = self._tokenizer_for(request.pattern.param if request.pattern else "response_format")
@@ -123,7 +127,7 @@ class Prompter:
         for param, conflicting in conflicts.items():
             if conflicting:
                 raise InvalidRequest(f"{param} cannot go with a constrained answer or constrained calls.", param)
-        return ReplyGrammar(self._trial, request, chat, in_reasoning).write()
+        return ReplyGrammar(self._trial, request, chat, rendered).write()
 
     def _generate(self, request: GenerationRequest, prompt: list[int], stops: list[int], engine: Ready) -> Generate:
         if not prompt:
@@ -138,13 +142,15 @@ class Prompter:
         stop_tokens = {token for token in self._defaults.stop_tokens + stops if 0 <= token < engine.vocab_size}
         if request.ignore_eos:
             stop_tokens.clear()
+        without_thinking = isinstance(request.prompt, Conversation) and request.prompt.thinking is False
+        defaults = self._defaults_without_thinking if without_thinking else self._defaults
         return Generate(
             id="",
             prompt=prompt,
             max_tokens=max_tokens,
             min_tokens=min(request.min_tokens, max_tokens),
             stop_tokens=sorted(stop_tokens.union(request.stop_token_ids)),
-            sampling=self._defaults.fill(request.sampling),
+            sampling=defaults.fill(request.sampling),
             logprobs=request.logprobs,
             prompt_logprobs=request.echo and request.logprobs is not None,
             use_cache=request.cache_prompt,
@@ -165,17 +171,20 @@ class Prompter:
         opened = self._render(
             replace(conversation, messages=tuple(earlier) or (Message(role="system"),), continue_final_message=False)
         )
-        end_of_reasoning = self.chat.syntax.end_of_reasoning
-        begun: list[Segment]
-        if not opened.ends_in_reasoning or end_of_reasoning is None:
-            if conversation.continue_reasoning:
-                raise InvalidRequest("The message to continue ends in reasoning, but thinking is off.", "messages")
-            begun = [last.content]
+        reasoning = self.chat.syntax.reasoning
+        turns = list(opened.turns)
+        if reasoning and (opened.ends_in_reasoning or opened.may_reason):
+            if opened.may_reason and (last.reasoning or conversation.continue_reasoning):
+                turns += [reasoning.start, reasoning.marks.padding]
+            turns.append(last.reasoning or "")
+            if not conversation.continue_reasoning:
+                turns += [reasoning.marks.padding, reasoning.end, reasoning.marks.gap, last.content]
         elif conversation.continue_reasoning:
-            begun = [last.reasoning or ""]
+            raise InvalidRequest("The message to continue ends in reasoning, but thinking is off.", "messages")
         else:
-            begun = [last.reasoning or "", end_of_reasoning, last.content]
-        return Rendered(opened.head, [*opened.turns, *begun], ends_in_reasoning=conversation.continue_reasoning)
+            turns.append(last.content)
+        in_reasoning = conversation.continue_reasoning
+        return Rendered(opened.head, turns, ends_in_reasoning=in_reasoning, kept_turns=opened.kept_turns)
 
     def _encode_raw(self, prompt: RawPrompt, at_once: int) -> list[int]:
         if isinstance(prompt.content, str):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ktlite.family.chat.chat_format import Sampled
+from ktlite.family.chat.chat_format import Sampled, Segment
 from ktlite.family.chat.json_text import from_json
 from ktlite.family.chat.schema import Schema, type_of
 from ktlite.frontend.bounded_cache import BoundedCache
@@ -36,14 +36,14 @@ class Replays:
         previous: Message,
         reply: Message,
         tokens: Sequence[int],
-        began_in_reasoning: bool,
+        opening: Sequence[Segment],
         tools: Sequence[Tool] = (),
     ) -> None:
         called = {call.name for call in reply.tool_calls}
         schemas = {tool.name: json.dumps(tool.parameters) for tool in tools if tool.name in called}
         texts = [reply.content, reply.reasoning or "", *(call.arguments for call in reply.tool_calls)]
         size = 4 * len(tokens) + 2 * sum(map(len, texts)) + sum(map(len, schemas.values()))
-        entry = _Reply(reply, Sampled(array("i", tokens), began_in_reasoning), schemas)
+        entry = _Reply(reply, Sampled(array("i", tokens), opening), schemas)
         self._replies.add(_key(previous, reply), entry, size)
 
     def find(self, messages: Sequence[Message]) -> dict[int, Sampled]:

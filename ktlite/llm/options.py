@@ -3,12 +3,12 @@
 import difflib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import msgspec
 
 from ktlite.errors import KtliteError
-from ktlite.server.backend import InvalidRequest
+from ktlite.server.backend import Effort, InvalidRequest
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.completions import CompletionBody
 from ktlite.server.generation import GenerationJob
@@ -37,7 +37,8 @@ class Options(TypedDict, total=False):
 
 class ChatOptions(Options, total=False):
     thinking: bool
-    reasoning_effort: Literal["low", "high", "max"]
+    reasoning_effort: Effort
+    preserve_thinking: bool
     tools: list[dict[str, Any]]
     tool_choice: str | dict[str, Any]
     parallel_tool_calls: bool

@@ -25,6 +25,8 @@ class ChatReply(ChoicesReply):
         super().__init__(body.job(), body, model)
         self._choices = [ChatChoice() for _ in range(self.job.choices)]
         self._started = False
+        offered = (tool.to_tool() for tool in body.tools or ())
+        self._namespaces = {tool.name: tool.namespace for tool in offered if tool.namespace}
 
     def on_delta(self, choice: int, delta: Delta) -> None:
         state = self._choices[choice]
@@ -43,7 +45,7 @@ class ChatReply(ChoicesReply):
 
     def on_call(self, choice: int, call: CallStart) -> None:
         self._choices[choice].calls.append((call, []))
-        self._send_call(choice, _call_fields(call, ""))
+        self._send_call(choice, self._call_fields(call, ""))
 
     def on_arguments(self, choice: int, text: str) -> None:
         self._choices[choice].calls[-1][1].append(text)
@@ -59,8 +61,16 @@ class ChatReply(ChoicesReply):
             message["reasoning_content"] = "".join(state.reasoning)
         if state.calls:
             message["content"] = message["content"] or None
-            message["tool_calls"] = [_call_fields(call, "".join(pieces)) for call, pieces in state.calls]
+            message["tool_calls"] = [self._call_fields(call, "".join(pieces)) for call, pieces in state.calls]
         return {"message": message, "logprobs": {"content": state.logprobs} if state.logprobs else None}
+
+    def _call_fields(self, call: CallStart, arguments: str) -> Json:
+        namespace = self._namespaces.get(call.name)
+        function = {"name": namespace.member if namespace else call.name, "arguments": arguments}
+        fields: Json = {"id": call.id, "type": "function", "function": function}
+        if namespace:
+            fields["namespace"] = namespace.name
+        return fields
 
     def _send_call(self, choice: int, fields: Json) -> None:
         call = {"index": len(self._choices[choice].calls) - 1, **fields}
@@ -80,7 +90,3 @@ class ChatReply(ChoicesReply):
         for index in range(self.job.choices):
             self.send_choice(index, {"delta": opening})
         return change
-
-
-def _call_fields(call: CallStart, arguments: str) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

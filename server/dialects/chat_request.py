@@ -6,29 +6,34 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ktlite.server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
+from ktlite.server.backend import Conversation, InvalidRequest, Message, Namespace, Tool, ToolCall
 from ktlite.server.dialects import fields
 from ktlite.server.dialects.choices import ChoiceOptions
 from ktlite.server.dialects.content import Content, Part, join_texts, omission, text_of
-from ktlite.server.dialects.fields import Name, Schema, ToolChoice, ToolMode, first_given
+from ktlite.server.dialects.fields import Name, Schema, ToolChoice, ToolMode, first_given, flat_name
 from ktlite.server.generation import GenerationJob
 
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
-_THINK_START = re.compile(r"\s*<think>")
-_THINK_END = "</think>"
+_THINK_START = re.compile(r"\s*<(?P<name>(?:\w+:)?think)>\n?")
 
 
 class CalledFunction(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
-    def to_call(self, call_id: str) -> ToolCall:
-        return ToolCall(id=call_id, name=self.name, arguments=fields.arguments_text(self.arguments))
+    def to_call(self, call_id: str, namespace: str | None = None) -> ToolCall:
+        return ToolCall(
+            id=call_id,
+            name=flat_name(namespace, self.name),
+            arguments=fields.arguments_text(self.arguments),
+            namespace=Namespace(namespace, self.name) if namespace else None,
+        )
 
 
 class ChatToolCall(Struct):
     function: CalledFunction
     id: str | None = None
+    namespace: str | None = None
 
 
 class ChatMessage(Struct):
@@ -60,15 +65,17 @@ class ChatMessage(Struct):
         if not text:
             return reasoning or None
         opening = _THINK_START.match(text)
-        return text[opening.end() :] if opening and not reasoning and _THINK_END not in text else None
+        return text[opening.end() :] if opening and not reasoning and _think_end(opening) not in text else None
 
     def _assistant_message(self) -> Message:
         reasoning, text = self._reasoning_and_text()
         # Some clients send reasoning back inside the text, in tags.
-        if not reasoning and (opening := _THINK_START.match(text)) and _THINK_END in text:
-            reasoning, _, text = text[opening.end() :].partition(_THINK_END)
+        if not reasoning and (opening := _THINK_START.match(text)) and _think_end(opening) in text:
+            reasoning, _, text = text[opening.end() :].partition(_think_end(opening))
+            if opening[0].endswith("\n"):  # the tags stand on lines of their own
+                reasoning = reasoning.removesuffix("\n")
             text = text.lstrip("\n")
-        calls = [call.function.to_call(call.id or "") for call in self.tool_calls or ()]
+        calls = [call.function.to_call(call.id or "", call.namespace) for call in self.tool_calls or ()]
         if self.function_call and not calls:
             calls = [self.function_call.to_call("")]
         return Message(role="assistant", content=text, reasoning=reasoning, tool_calls=tuple(calls))
@@ -97,13 +104,24 @@ class ChatFunction(Struct):
         return Tool(name=self.name, description=self.description, parameters=self.parameters, strict=bool(self.strict))
 
 
+class ChatNamespace(Struct):
+    name: Name
+    description: str | None = None
+
+
 class ChatTool(Struct):
     function: ChatFunction
     type: Literal["function"] | None = None
     strict: bool | None = None  # where some clients put it
+    namespace: Name | ChatNamespace | None = None
 
     def to_tool(self) -> Tool:
-        return replace(self.function.to_tool(), strict=bool(first_given(self.function.strict, self.strict)))
+        tool = replace(self.function.to_tool(), strict=bool(first_given(self.function.strict, self.strict)))
+        if self.namespace is None:
+            return tool
+        group = ChatNamespace(self.namespace) if isinstance(self.namespace, str) else self.namespace
+        namespace = Namespace(group.name, tool.name, group.description)
+        return replace(tool, name=flat_name(group.name, tool.name), namespace=namespace)
 
 
 class AllowedTools(Struct):
@@ -114,13 +132,15 @@ class AllowedTools(Struct):
 class ChatToolChoice(Struct):
     type: Literal["function", "allowed_tools"] | None = None
     function: ChatFunction | None = None
+    namespace: str | None = None
     allowed_tools: AllowedTools | None = None
 
     def to_choice(self) -> ToolChoice:
         if self.type != "allowed_tools":
-            return ToolChoice("required", fields.required(self.function, "tool_choice.function").name)
+            name = fields.required(self.function, "tool_choice.function").name
+            return ToolChoice("required", flat_name(self.namespace, name))
         allowed: AllowedTools = fields.required(self.allowed_tools, "tool_choice.allowed_tools")
-        return ToolChoice.among((tool.function.name for tool in allowed.tools), allowed.mode)
+        return ToolChoice.among((tool.to_tool().name for tool in allowed.tools), allowed.mode)
 
 
 class ChatOptions(ChoiceOptions, kw_only=True):
@@ -150,6 +170,8 @@ class ChatOptions(ChoiceOptions, kw_only=True):
             response_format=self.json_format(),
             thinking=thinking.enabled,
             effort=thinking.effort,
+            adaptive_thinking=thinking.adaptive,
+            preserve_thinking=thinking.preserve,
             reasoning_budget=thinking.budget,
             continue_final_message=continues,
             continue_reasoning=unfinished is not None,
@@ -185,6 +207,10 @@ class ChatBody(ChatOptions, kw_only=True):
         logprobs = (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
         max_tokens = self.max_completion_tokens or self.max_tokens
         return self.to_job("chat", [self.conversation(self.messages)], max_tokens, n=self.n, logprobs=logprobs)
+
+
+def _think_end(opening: re.Match[str]) -> str:
+    return f"</{opening['name']}>"
 
 
 def _thought(part: Part) -> str:

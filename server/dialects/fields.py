@@ -99,5 +99,9 @@ def can_continue(last: Message) -> bool:
     return last.role == "assistant" and not last.tool_calls
 
 
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
 def arguments_text(arguments: Any) -> str:
     return (arguments if isinstance(arguments, str) else msgspec.json.encode(arguments or {}).decode()) or "{}"

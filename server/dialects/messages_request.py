@@ -13,7 +13,7 @@ from ktlite.server.dialects.content import Part, join_texts, text_of
 from ktlite.server.dialects.fields import ToolChoice, ToolMode
 from ktlite.server.dialects.formats import Asked, Format
 from ktlite.server.dialects.options import Options
-from ktlite.server.dialects.thinking import NO_EFFORT, EffortName
+from ktlite.server.dialects.thinking import NO_EFFORT, AskedEffort
 from ktlite.server.generation import GenerationJob
 
 Block = TypeVar("Block")
@@ -79,7 +79,7 @@ class ResultBlock(Struct):
 
 
 class OutputConfig(Struct):
-    effort: EffortName | None = None
+    effort: AskedEffort | None = None
     format: Format | None = None
 
 
@@ -131,7 +131,9 @@ class MessagesPrompt(Options, kw_only=True):
             # In this API it is off unless asked for, and `output_config.effort` alone does not ask.
             thinking=bool(self.thinking_choice().enabled) and effort not in NO_EFFORT,
             effort=thinking.effort,
-            reasoning_budget=thinking.budget,
+            adaptive_thinking=thinking.adaptive,
+            preserve_thinking=thinking.preserve,
+            reasoning_budget=0 if effort in NO_EFFORT else thinking.budget,
             continue_final_message=fields.can_continue(messages[-1]) and self.continue_final_message is not False,
         )
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from ktlite.server.backend import InvalidRequest, Message, Tool, ToolCall
+from ktlite.server.backend import InvalidRequest, Message, Namespace, Tool, ToolCall
 from ktlite.server.dialects import fields
 from ktlite.server.dialects.content import Content, join_texts, omission, text_of, unless_encrypted
-from ktlite.server.dialects.fields import first_given
+from ktlite.server.dialects.fields import first_given, flat_name
 from ktlite.server.dialects.formats import Format
-from ktlite.server.dialects.responses_tools import CUSTOM_INPUT, Callee, ResponsesTool, ToolUpdate, flat_name
+from ktlite.server.dialects.responses_tools import CUSTOM_INPUT, Callee, ResponsesTool, ToolUpdate
 from ktlite.server.dialects.thinking import Reasoning
 
 STATELESS = "nothing is stored, so send the whole history as `input`"
@@ -101,7 +101,10 @@ class Item(Struct):
         elif arguments is None:
             arguments = {key: value for key, value in {"queries": self.queries, "code": self.code}.items() if value}
         return ToolCall(
-            id=self.call_id or "", name=flat_name(self.namespace, name), arguments=fields.arguments_text(arguments)
+            id=self.call_id or "",
+            name=flat_name(self.namespace, name),
+            arguments=fields.arguments_text(arguments),
+            namespace=Namespace(self.namespace, name) if self.namespace else None,
         )
 
     def carried_tools(self) -> Iterator[tuple[Callee, Tool]]:

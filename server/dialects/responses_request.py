@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from ktlite.server.backend import Conversation, Message, Tool
 from ktlite.server.dialects import fields
 from ktlite.server.dialects.content import join_texts
-from ktlite.server.dialects.fields import ToolChoice, ToolMode
+from ktlite.server.dialects.fields import ToolChoice, ToolMode, flat_name
 from ktlite.server.dialects.formats import Asked
 from ktlite.server.dialects.options import Options
 from ktlite.server.dialects.responses_items import STATELESS, Item, TextOptions, to_messages
-from ktlite.server.dialects.responses_tools import Callee, ResponsesTool, ToolReference, ToolSet, ToolUpdate, flat_name
+from ktlite.server.dialects.responses_tools import Callee, ResponsesTool, ToolReference, ToolSet, ToolUpdate
 from ktlite.server.generation import GenerationJob
 
 
@@ -111,6 +111,8 @@ class ResponsesBody(Options, kw_only=True):
             response_format=self.json_format(),
             thinking=thinking.enabled,
             effort=thinking.effort,
+            adaptive_thinking=thinking.adaptive,
+            preserve_thinking=thinking.preserve,
             reasoning_budget=thinking.budget,
             continue_final_message=continues,
         )

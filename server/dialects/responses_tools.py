@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ktlite.server.backend import InvalidRequest, Tool
+from ktlite.server.backend import InvalidRequest, Namespace, Tool
 from ktlite.server.dialects import fields
+from ktlite.server.dialects.fields import flat_name
 from ktlite.server.limits import MAX_TOOLS
 
 ToolKind = Literal["function", "custom", "tool_search"]
@@ -46,24 +47,29 @@ class ResponsesTool(Struct, omit_defaults=True):
     def is_hosted(self) -> bool:
         return self.type != "namespace" and not any(self.flatten())
 
-    def flatten(self, namespace: str | None = None) -> Iterator[tuple[Callee, Tool]]:
+    def flatten(self, group: "ResponsesTool | None" = None) -> Iterator[tuple[Callee, Tool]]:
         if self.type == "namespace":
             for member in self.tools or ():
-                yield from member.flatten(fields.required(self.name, "tools.name"))
+                yield from member.flatten(self)
         elif self.type == "tool_search" and self.execution == "client":
-            yield self._entry(Callee("tool_search", "tool_search"), self.parameters)
+            yield self._entry("tool_search", "tool_search", self.parameters, None)
         elif self.type == "custom":
-            yield self._entry(Callee("custom", fields.required(self.name, "tools.name"), namespace), self._freeform())
+            yield self._entry("custom", fields.required(self.name, "tools.name"), self._freeform(), group)
         elif self.type in ("function", None):
-            yield self._entry(Callee("function", fields.required(self.name, "tools.name"), namespace), self.parameters)
+            yield self._entry("function", fields.required(self.name, "tools.name"), self.parameters, group)
 
-    def _entry(self, callee: Callee, parameters: fields.Schema | None) -> tuple[Callee, Tool]:
+    def _entry(
+        self, kind: ToolKind, name: str, parameters: fields.Schema | None, group: "ResponsesTool | None"
+    ) -> tuple[Callee, Tool]:
+        namespace = Namespace(fields.required(group.name, "tools.name"), name, group.description) if group else None
+        callee = Callee(kind, name, namespace.name if namespace else None)
         return callee, Tool(
-            name=flat_name(callee.namespace, callee.name),
+            name=flat_name(callee.namespace, name),
             description=self.description,
             parameters=parameters,
             strict=bool(self.strict),
             deferred=bool(self.defer_loading),
+            namespace=namespace,
         )
 
     def _freeform(self) -> fields.Schema:
@@ -143,7 +149,3 @@ class ToolSet:
             if tool.name in self._known:  # it stays where it is shown
                 self._known[tool.name] = callee, replace(tool, deferred=self._known[tool.name][1].deferred)
         self.add(defined)
-
-
-def flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name

@@ -31,6 +31,7 @@ class Markup:
     tools: Mapping[str, Tool]
     cut_off: bool  # by the token limit
     in_reasoning: bool  # with no answer after it
+    constrained: bool = False  # the reply followed a grammar
     _schemas: dict[str, Schema] = field(default_factory=dict, init=False)
 
     def schema(self, name: str) -> Schema:
@@ -61,6 +62,7 @@ class Reading:
     text: str  # whatever is not a call
     calls: list[Call]
     ends_with_calls: bool = False
+    before_calls: int = 0  # how much of `text` precedes the first call
 
 
 class Fences:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from ktlite.checkpoint import Checkpoint
 from ktlite.family.chat.chat_format import (
     ChatFormat,
+    Recommended,
     Rendered,
     Sampled,
     Schemas,
@@ -20,6 +21,8 @@ from ktlite.family.chat.template import ChatTemplate, Slots
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.models.granite import call_reader, calls
 from ktlite.server.backend import Conversation, Message
+
+RECOMMENDED = Recommended()
 
 
 def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:

@@ -15,6 +15,7 @@ from ktlite.server.backend import (
     Delta,
     GenerationRequest,
     Message,
+    ResponseFormat,
     Tool,
     ToolCall,
 )
@@ -43,6 +44,27 @@ def user(text):
 
 def chat(*messages, **options):
     return Conversation(messages=messages or (user("Hi"),), **options)
+
+
+def to_message(message):
+    return Message(
+        role=message["role"],
+        content=message.get("content") or "",
+        reasoning=message.get("reasoning_content"),
+        tool_calls=tuple(ToolCall(id=call["id"], **call["function"]) for call in message.get("tool_calls", [])),
+        tool_call_id=message.get("tool_call_id", ""),
+    )
+
+
+def from_case(case):
+    """One of DeepSeek's prompt cases."""
+    return chat(
+        *map(to_message, case["messages"]),
+        tools=tuple(Tool(**tool["function"]) for tool in case.get("tools", [])),
+        thinking=case["thinking"],
+        effort=case["effort"],
+        response_format=ResponseFormat(case["response_schema"]) if "response_schema" in case else None,
+    )
 
 
 @dataclass

@@ -69,7 +69,7 @@ def test_calls_that_the_client_never_saw_are_not_replayed(tmp_path):
 def test_old_replies_are_forgotten():
     replays, replies = Replays(max_bytes=50_000), [Message(role="assistant", content=str(n)) for n in range(100)]
     for reply in replies:
-        replays.remember(user("Go"), reply, range(1000), began_in_reasoning=False)
+        replays.remember(user("Go"), reply, range(1000), opening=())
     held = [n for n, reply in enumerate(replies) if replays.find([user("Go"), reply])]
     assert held == list(range(89, 100))
 
@@ -106,5 +106,5 @@ SENT = {"steps": [{"all": True}], "note": "a \n", "count": 1}
 def test_only_the_schemas_defaults_count_as_no_change(change, replayed):
     sent = Message(role="assistant", tool_calls=(ToolCall(id="a", name="deploy", arguments=json.dumps(SENT)),))
     replays = Replays()
-    replays.remember(user("Go"), sent, [5], began_in_reasoning=False, tools=[DEPLOY])
+    replays.remember(user("Go"), sent, [5], opening=(), tools=[DEPLOY])
     assert bool(replays.find([user("Go"), with_arguments(**SENT | change)(sent)])) == replayed

@@ -112,6 +112,9 @@ def test_sampling_fields(translate):
         ({"reasoning_effort": "none"}, False, None),
         ({"reasoning_effort": "minimal"}, True, "low"),
         ({"reasoning_effort": "xhigh"}, True, "high"),
+        ({"reasoning_effort": 30}, True, 30),
+        ({"chat_template_kwargs": {"reasoning_effort": 100, "thinking_mode": "enabled"}}, True, 100),
+        ({"chat_template_kwargs": {"thinking_mode": "disabled"}}, False, None),
         ({"thinking": {"type": "disabled"}, "reasoning_effort": "max"}, False, "max"),
         ({"chat_template_kwargs": {"thinking": True}}, True, None),
         ({"chat_template_kwargs": {"enable_thinking": False}}, False, None),
@@ -120,6 +123,12 @@ def test_sampling_fields(translate):
 def test_thinking_switches(translate, fields, thinking, effort):
     prompt = translate(**fields).prompt
     assert (prompt.thinking, prompt.effort) == (thinking, effort)
+
+
+@pytest.mark.parametrize("effort", [0, 101, 7.5, True])
+def test_an_effort_outside_the_scale_is_refused(http, effort):
+    response = http.post(PATH, json={"messages": HELLO, "reasoning_effort": effort})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "reasoning_effort")
 
 
 def test_roles_and_parts(translate):
@@ -140,6 +149,8 @@ def test_roles_and_parts(translate):
     "fields",
     [
         {"content": "<think>Hm.</think>Pear."},
+        {"content": "<think>\nHm.\n</think>\n\nPear."},
+        {"content": "<mm:think>Hm.</mm:think>Pear."},
         {"content": "\n<think>Hm.</think>\n\nPear.", "reasoning_content": ""},
         {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, "Pear."]},
         {"content": [{"type": "reasoning", "text": "Hm."}, {"type": "text", "text": "Pear."}]},

@@ -211,7 +211,7 @@ def test_options(translate):
         tools=[FUNCTION],
         tool_choice={"type": "function", "name": "weather"},
     ).prompt
-    assert (prompt.thinking, prompt.effort, prompt.response_format) == (True, "high", ResponseFormat(WEATHER))
+    assert (prompt.thinking, prompt.effort, prompt.response_format) == (True, "medium", ResponseFormat(WEATHER))
     assert (prompt.tool_choice, prompt.forced_tool) == ("required", "weather")
 
 

@@ -1,28 +1,29 @@
 """Reads the markup at the end of a reply, and tells the calls that the model makes from those that it quotes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ktlite.family.chat.calls import SPARE_CLOSER, Call, Fences, Markup, Reading
+from ktlite.family.chat.reasoning import Reasoning, ReasoningMarks
 from ktlite.family.chat.reply import CALL_TOKEN, ReplySyntax
 from ktlite.family.chat.tagged.invokes import Invoke, InvokeReader
 from ktlite.family.chat.tagged.layout import Layout
 from ktlite.family.chat.tagged.tags import Tag, TagFinder, TagFormat
 
 
-def reply_syntax(tag_format: TagFormat, mark: int | None, end_of_reasoning: int | None) -> ReplySyntax:
-    """`mark` is the token that `tag_format.mark` spells."""
+def reply_syntax(tag_format: TagFormat, controls: Mapping[str, int], marks: ReasoningMarks) -> ReplySyntax:
+    """`controls` are the tokenizer's, which has the reasoning's marks and the format's own."""
     if tag_format.mark:
         starts = [f"<{CALL_TOKEN}", f"</{CALL_TOKEN}"]
     else:
         starts = [f"<{name}" for name in (tag_format.block, *tag_format.other_blocks, tag_format.invoke)]
     lead = tag_format.lead
     return ReplySyntax(
-        call_token=mark,
+        call_token=controls[tag_format.mark] if tag_format.mark else None,
         call_spelling=tag_format.mark,
         openers=tuple(lead[skipped:] + start for start in starts for skipped in range(len(lead) + 1)),
         read_calls=_Reader(tag_format).read,
-        end_of_reasoning=end_of_reasoning,
+        reasoning=Reasoning(marks, controls[marks.start], controls[marks.end]),
     )
 
 
@@ -56,6 +57,7 @@ class _Reader:
         calls: list[Call] = []
         fences = Fences()
         fences.read(markup.preceding)
+        before_calls = 0
         kept_from = 0
         prose_from = 0
         for stretch in self._stretches(markup):
@@ -68,15 +70,18 @@ class _Reader:
                 continue
             admitted, refused = _admit(stretch, markup, in_prose)
             if admitted or _is_leftover(stretch, markup, in_prose, after_calls=bool(calls)):
+                texts.append(_without_lead(text[kept_from : stretch.start], self._format.lead))
+                if admitted and not calls:
+                    before_calls = sum(map(len, texts))
                 calls += admitted
-                texts += [_without_lead(text[kept_from : stretch.start], self._format.lead), *refused]
+                texts += refused
                 kept_from = stretch.end
         tail = text[kept_from:]
         if kept_from and not tail.strip():
-            return Reading("".join(texts), calls, ends_with_calls=bool(calls))
+            return Reading("".join(texts), calls, bool(calls), before_calls)
         if kept_from and not markup.preceding and not any(texts):
             tail = tail.lstrip("\n")  # the line breaks only parted it from the markup
-        return Reading("".join(texts) + tail, calls)
+        return Reading("".join(texts) + tail, calls, before_calls=before_calls)
 
     def _stretches(self, markup: Markup) -> Iterator[_Stretch]:
         text = markup.text

@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 from ktlite.errors import CheckpointError
+from ktlite.family.chat.chat_format import Recommended
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.defaults import Defaults
 from ktlite.models import family_module, open_model
@@ -91,7 +92,7 @@ def test_the_template_and_the_sampling_defaults(opening):
     keys = {"tokenizer.chat_template": "a", "tokenizer.chat_template.tool_use": "b", "tokenizer.ggml.eot_token_id": 7}
     checkpoint = opening(keys | {f"general.sampling.{key}": value for key, value in sampling.items()})
     assert checkpoint.chat_template() == ("a", {"bos_token": "<s>", "eos_token": "</s>"}, "b")
-    assert Defaults.read(checkpoint) == Defaults([1, 7], True, 0.6, 0.95, 20, 0.05, 1.1)
+    assert Defaults.read(checkpoint, Recommended(), {}) == Defaults([1, 7], True, 0.6, 0.95, 20, 0.05, 1.1)
     assert opening({}).chat_template() is None
 
 

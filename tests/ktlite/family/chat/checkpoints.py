@@ -13,6 +13,7 @@ from ktlite.family.chat import tokenizer as chat_tokenizer
 
 V4_SPECIAL = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
 V4_UNFLAGGED = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
+V41_UNFLAGGED = [*V4_UNFLAGGED, "<｜System｜>"]
 GRANITE_SPECIAL = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
 GRANITE_TEMPLATE = """
 {%- macro turn(role, text) %}<|start_of_role|>{{ role }}<|end_of_role|>{{ text + eos_token + '\\n' }}{% endmacro %}
@@ -37,6 +38,11 @@ def small_v4(folder):
     return write_files(folder, config=config, tokenizer=_small_tokenizer(tuple(V4_SPECIAL), tuple(V4_UNFLAGGED)))
 
 
+def small_v41(folder):
+    config = {"model_type": "deepseek_v41", "eos_token_id": 1}
+    return write_files(folder, config=config, tokenizer=_small_tokenizer(tuple(V4_SPECIAL), tuple(V41_UNFLAGGED)))
+
+
 def small_granite(folder, template=GRANITE_TEMPLATE):
     return write_files(
         folder,
@@ -59,6 +65,15 @@ def real_v4(folder, shared_data, release="flash-0731"):
         folder,
         config=(data / release / "config.json").read_text(),
         generation_config=(data / "generation_config.json").read_text(),
+        tokenizer=gzip.decompress((data / "tokenizer.json.gz").read_bytes()).decode(),
+    )
+
+
+def real_v41(folder, shared_data):
+    data = shared_data / "deepseek-v4.1"
+    return write_files(
+        folder,
+        config=(data / "flash/config.json").read_text(),
         tokenizer=gzip.decompress((data / "tokenizer.json.gz").read_bytes()).decode(),
     )
 

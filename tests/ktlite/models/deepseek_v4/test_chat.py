@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ktlite.server.backend import Message, ResponseFormat, Tool, ToolCall
 from tests.ktlite.family.chat.checkpoints import V4_SPECIAL, V4_UNFLAGGED, real_v4, small_v4
-from tests.ktlite.frontend.conversations import GREP, READ, TOOLS, FrontEnd, chat, user
+from tests.ktlite.frontend.conversations import GREP, READ, TOOLS, FrontEnd, chat, from_case, user
 
 BOS, EOS = V4_SPECIAL
 
@@ -21,27 +21,11 @@ def releases(tmp_path_factory, shared_data):
     return {name: FrontEnd(real_v4(tmp_path_factory.mktemp(name), shared_data, at)) for name, at in folders.items()}
 
 
-def to_message(message):
-    return Message(
-        role=message["role"],
-        content=message.get("content") or "",
-        reasoning=message.get("reasoning_content"),
-        tool_calls=tuple(ToolCall(id=call["id"], **call["function"]) for call in message.get("tool_calls", [])),
-        tool_call_id=message.get("tool_call_id", ""),
-    )
-
-
 def test_prompts_are_those_of_deepseeks_encoder(releases, shared_data):
     cases = json.loads((shared_data / "deepseek-v4/encoding/cases.json").read_text())
     assert len(cases) == 15
     for case in cases:
-        conversation = chat(
-            *map(to_message, case["messages"]),
-            tools=tuple(Tool(**tool["function"]) for tool in case.get("tools", [])),
-            thinking=case["thinking"],
-            effort=case["effort"],
-            response_format=ResponseFormat(case["response_schema"]) if "response_schema" in case else None,
-        )
+        conversation = from_case(case)
         assert releases[case["variant"]].prepare(conversation).generate.prompt == case["expected_ids"], case["name"]
 
 

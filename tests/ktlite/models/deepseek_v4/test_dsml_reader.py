@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktlite.models.deepseek_v4.dsml import write_calls
-from ktlite.server.backend import ToolCall
+from ktlite.models.deepseek.dsml import write_calls
+from ktlite.models.deepseek_v4.chat import TAGS
 from tests.ktlite.family.chat.checkpoints import small_v4, spelt_out, tokenizer_of, vocab_size
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
 from tests.ktlite.frontend.scripted_engine import scripted_server
@@ -194,7 +194,7 @@ VALUES = st.recursive(
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.dictionaries(st.text("abc_ <>é", max_size=5), VALUES, max_size=4))
 def test_written_calls_read_back(front, arguments):
-    pieces = write_calls([ToolCall(id="", name="grep", arguments=json.dumps(arguments))], dsml=0)
+    pieces = write_calls(TAGS, 0, [("grep", arguments)])
     reply = read(front, "".join(piece if isinstance(piece, str) else D for piece in pieces))
     assert (reply.text, reply.calls, reply.repairs) == ("", [("grep", arguments)], {})
 

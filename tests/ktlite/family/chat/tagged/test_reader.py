@@ -8,15 +8,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ktlite.family.chat.reasoning import ReasoningMarks
 from ktlite.family.chat.reply import CALL_TOKEN, ReplyParser
 from ktlite.family.chat.tagged.reader import reply_syntax
 from ktlite.family.chat.tagged.tags import TagFormat
-from ktlite.models.deepseek_v4 import dsml
+from ktlite.models.deepseek import dsml
+from ktlite.models.deepseek_v4 import chat as v4
+from ktlite.models.deepseek_v41 import chat as v41
 from ktlite.server.backend import Tool
 from tests.ktlite.family.chat.work import assert_linear
 from tests.ktlite.frontend.conversations import schema
 
 D = dsml.SPELLING
+CONTROLS = {D: 0, "<think>": 1, "</think>": 2}
 STRING = {"type": "string"}
 SAVE = Tool(name="save", parameters=schema(["path"], path=STRING, text=STRING, mode={"type": "integer"}))
 
@@ -53,7 +57,7 @@ class Family:
 
     def read(self, text, cut_off=False, seed=None):
         """With a seed, the text comes in random pieces."""
-        parser = ReplyParser(reply_syntax(self.tags, 0, None), [SAVE], in_reasoning=False)
+        parser = ReplyParser(reply_syntax(self.tags, CONTROLS, ReasoningMarks()), [SAVE], in_reasoning=False)
         text = text.replace(D, CALL_TOKEN) if self.tags.mark else text
         cuts = [] if seed is None else sorted(random.Random(seed).choices(range(len(text) + 1), k=20))
         released = [parser.push(text[start:end])[1] for start, end in itertools.pairwise([0, *cuts, len(text)])]
@@ -61,12 +65,8 @@ class Family:
 
 
 FAMILIES = {
-    "V4": Family(dsml.TAGS, f'<{D}invoke name="{{}}">', f'<{D}parameter name="{{}}" string="{{}}">'),
-    "V4.1": Family(
-        TagFormat(block="calls", mark=D, gap=" ", lead="\n\n", has_string_attribute=True),
-        f'<{D} invoke name="{{}}">',
-        f'<{D} parameter name="{{}}" string="{{}}">',
-    ),
+    "V4": Family(v4.TAGS, f'<{D}invoke name="{{}}">', f'<{D}parameter name="{{}}" string="{{}}">'),
+    "V4.1": Family(v41.TAGS, f'<{D} invoke name="{{}}">', f'<{D} parameter name="{{}}" string="{{}}">'),
     "MiniMax-M2": Family(
         TagFormat(block="minimax:tool_call", lead="\n"), '<invoke name="{}">', '<parameter name="{}">'
     ),
