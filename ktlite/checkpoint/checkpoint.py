@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
+from cpu_experts.formats import FORMATS, Quantized
 from ktlite.checkpoint.checksums import check_downloads
 from ktlite.checkpoint.files import Stamp
 from ktlite.checkpoint.holes import holds_hole, hole_refusal, refuse_unfilled_ends
@@ -59,8 +60,13 @@ class Checkpoint(ABC):
     def chat_template(self) -> Template | None: ...
 
     @property
+    def tensors_in_files(self) -> Mapping[str, Stored]:
+        """With the scales and whatever else `tensors` hides."""
+        return self.tensors
+
+    @property
     def weight_files(self) -> dict[Path, Stamp]:
-        stamps = {stored.file: stored.stamp for stored in self.tensors.values()}
+        stamps = {stored.file: stored.stamp for stored in self.tensors_in_files.values()}
         return dict(sorted(stamps.items()))
 
     def check_downloads(self) -> None:
@@ -103,12 +109,22 @@ class Checkpoint(ABC):
             raise hole_refusal(stored.file, self.name_in_file(name))
         return data
 
+    def read_quantized(self, name: str) -> Quantized:
+        """A tensor whose `dtype` names a weight format. As `read`, and it refuses weights that are not finite."""
+        rows = self.read(name)
+        return FORMATS[self.tensors[name].dtype].from_gguf(rows.reshape(-1, rows.shape[-1]))
+
+    def kv_scales(self, attention: str) -> tuple[float, float]:
+        """What to divide this module's keys and values by for an FP8 cache: as calibrated, or else 1."""
+        return 1.0, 1.0
+
     def name_in_file(self, name: str) -> str:
         """What a message calls the tensor, so that the user finds it in the files."""
         return name
 
     def _refuse_unfilled(self) -> None:
-        refuse_unfilled_ends({name: each for name, each in self.tensors.items() if each.file not in self.checksums})
+        tensors = self.tensors_in_files.items()
+        refuse_unfilled_ends({name: each for name, each in tensors if each.file not in self.checksums})
 
     def _verify_formats(self, expected: Mapping[str, Expected]) -> None:
         """Names the kind of misfit that takes most bytes, which tells a release in another format by its experts."""

@@ -7,6 +7,7 @@ the shapes of the tensors, whereas a model's own zeros follow them. These are ta
 - whole rows of a table over the tokens or the experts;
 - whole rows of another matrix, if they are few or scattered, as dead channels are;
 - in a quantised matrix, a few whole blocks at either end, which a quantiser makes of very small weights;
+- blocks of FP4 or FP8 whose own scale is the least there is, which says that they are dead;
 - short runs all over a matrix, or a matrix with hardly anything else, as synthetic checkpoints have.
 
 So a hole goes unseen if it fits one of these, or is under 1 KB and inside one tensor.
@@ -28,6 +29,7 @@ from ktlite.errors import CheckpointError
 _EXPERT = re.compile(r".*\.experts\.\d+\.")
 _ROUTER = re.compile(r"router|\.gate\.weight")
 _TOKEN_TABLE = re.compile(r"embed|head\.")
+_CODES = (".weight", ".weight_packed")
 
 _WORD = 8  # bytes are compared this many at a time, so a run's ends are known only this well
 _SHORTEST_RUN = 64  # shorter ones come about by chance
@@ -50,6 +52,30 @@ def holds_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data
     return has_zero_scale and _lacks_scales(data, read_bytes(codes, tensors[codes], index))
 
 
+def codes_have_hole(name: str, stored: Stored, codes: np.ndarray, scales: np.ndarray) -> bool:
+    """Of a quantised safetensors matrix. `scales` are [rows, blocks], as floats or as bytes."""
+    may_be_zero = is_expert(name, stored) or bool(_ROUTER.search(name))
+    block_bytes = codes.shape[1] // scales.shape[1]
+    if not has_hole(name, codes, may_be_zero, block_bytes):
+        return False
+    if scales.dtype != np.uint8 or not codes.any():
+        return True
+    without_dead_blocks = codes | (scales <= 1).repeat(block_bytes, 1)
+    return has_hole(name, without_dead_blocks, may_be_zero, block_bytes)
+
+
+def scales_have_hole(dtype: str, scales: np.ndarray, codes: np.ndarray) -> bool:
+    """Whether `scales` [rows, blocks] are zero where the codes are not. A small E4M3 may have been rounded to that."""
+    if scales.all():
+        return False
+    are_lacking = (scales == 0) & codes.reshape(*scales.shape, -1).any(-1)
+    if scales.dtype != np.uint8:
+        return bool(are_lacking.any())
+    if dtype != "F8_E4M3" and _lacks_scales(scales, codes):
+        return True
+    return has_hole(".weight", (~are_lacking).view(np.uint8), may_be_zero=False)
+
+
 def refuse_unfilled_ends(tensors: Mapping[str, Stored]) -> None:
     """Each matrix at a file's end could be dead, but not several that begin in the middle of an expert."""
     last_first: dict[Path, list[str]] = defaultdict(list)
@@ -58,13 +84,13 @@ def refuse_unfilled_ends(tensors: Mapping[str, Stored]) -> None:
     for file, names in last_first.items():
         zeros = next((place for place, name in enumerate(names) if not ends_in_zeros(tensors[name])), 0)
         expert = _EXPERT.match(names[zeros])  # of the last tensor that has its bytes
-        if zeros > 1 and expert and names[zeros - 1].startswith(expert[0]) and names[zeros].endswith(".weight"):
+        if zeros > 1 and expert and names[zeros - 1].startswith(expert[0]) and names[zeros].endswith(_CODES):
             raise hole_refusal(file, names[zeros - 1])
 
 
 def has_hole(name: str, data: np.ndarray, may_be_zero: bool, block_bytes: int = 0) -> bool:
     """`data` is as it lies in the file. Sound weights cost a look at one word in 512 bytes."""
-    is_weight = name.endswith(".weight")
+    is_weight = name.endswith(_CODES)
     words = data.ravel()[: data.size - data.size % _WORD].view(np.uint64)
     if not words.size or (words[-1] and words[:: _SHORTEST_HOLE // 2 // _WORD].all()):
         return False

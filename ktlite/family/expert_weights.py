@@ -29,10 +29,10 @@ def conversion_of(checkpoint: Checkpoint, experts: Iterable[Iterable[str]]) -> s
 
 
 def read_matrix(checkpoint: Checkpoint, name: str) -> Quantized:
-    """From GGUF's blocks, from floats, or from MXFP4's codes, which have a `.scale` beside their `.weight`."""
+    """From any format, from floats, or from DeepSeek's MXFP4, which has a `.scale` beside its `.weight`."""
     dtype = checkpoint.tensors[name].dtype
     if dtype in FORMATS:
-        return FORMATS[dtype].from_gguf(checkpoint.read(name))
+        return checkpoint.read_quantized(name)
     if dtype in FLOATS:
         return read_as_q8_0(checkpoint, name)
     scales_name = name.removesuffix("weight") + "scale"
@@ -40,6 +40,11 @@ def read_matrix(checkpoint: Checkpoint, name: str) -> Quantized:
     if scales.max() == NAN_SCALE:
         raise not_finite(checkpoint, scales_name)
     return Quantized(MXFP4, (checkpoint.read(name), scales))
+
+
+def read_stacked_expert(checkpoint: Checkpoint, gate_and_up: str, down: str, expert: int) -> list[Quantized]:
+    """Its gate, up and down, from two stacks of floats. The first has each expert's gate above its up."""
+    return [*halves(read_as_q8_0(checkpoint, gate_and_up, expert)), read_as_q8_0(checkpoint, down, expert)]
 
 
 def read_as_q8_0(checkpoint: Checkpoint, name: str, index: int | None = None) -> Quantized:

@@ -52,6 +52,9 @@ class WeightReader:
             raise damaged(self._checkpoint.tensors[name].file, f"holds values outside 0 to {limit - 1} in {name}")
         return tensor.int()
 
+    def kv_scales(self, attention: str) -> tuple[float, float]:
+        return self._checkpoint.kv_scales(attention)
+
     def matrix(self, *names: str) -> AnyMatrix:
         """The rows of these layers' weights, joined, so that one product serves them all. They keep their size."""
         parts = tuple(self._alike(list(run)) for _, run in groupby(names, self._type_of))
@@ -84,10 +87,9 @@ class WeightReader:
         return QuantizedMatrix(weight_format, shape, memory.to(self._device))
 
     def _read_blocks(self, name: str) -> Quantized:
-        stored = self._checkpoint.tensors[name]
-        rows = self._checkpoint.read(name)  # which refuses a scale that is not finite
-        self._advance(stored.size)
-        return FORMATS[stored.dtype].from_gguf(rows.reshape(-1, rows.shape[-1]))
+        matrix = self._checkpoint.read_quantized(name)
+        self._advance(self._checkpoint.tensors[name].size)
+        return matrix
 
 
 def not_finite(checkpoint: Checkpoint, name: str) -> CheckpointError:

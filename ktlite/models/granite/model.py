@@ -6,7 +6,7 @@ from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.checkpoint import Checkpoint
 from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
-from ktlite.family.expert_weights import conversion_of, formats_of, halves, read_as_q8_0, read_matrix
+from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix, read_stacked_expert
 from ktlite.family.experts import ExpertShape
 from ktlite.family.state import Field, State, StateLayout
 from ktlite.family.weights import WeightReader
@@ -54,8 +54,8 @@ class Granite:
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:
         if not self._stacked:
             return [read_matrix(self._checkpoint, name) for name in expert_matrices(layer, expert)]
-        gate_and_up, down = (read_as_q8_0(self._checkpoint, name, expert) for name in expert_stacks(layer))
-        return [*halves(gate_and_up), down]
+        gate_and_up, down = expert_stacks(layer)
+        return read_stacked_expert(self._checkpoint, gate_and_up, down, expert)
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
         return Network(self._config, weights, kernels, state, numerics.activations)

@@ -14,6 +14,7 @@ from cpu_experts.tiers import Tier, best_tier
 from gpu_attention.checks.comparison import tensors_in
 from gpu_attention.checks.differences import relative_difference
 from gpu_attention.kernels import Kernels
+from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.stored import Stored
 from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.errors import KtliteError
@@ -46,6 +47,8 @@ class Matrices:
 
     def read(self, name):
         return self.rows[name].copy()
+
+    read_quantized = Checkpoint.read_quantized
 
     def weights(self):
         types = (gguf.GGMLQuantizationType[each.dtype] for each in self.tensors.values())
