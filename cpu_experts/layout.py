@@ -21,8 +21,10 @@ class ExpertFormats(NamedTuple):
             return self.gate.name
         return f"{self.gate.name} gate, {self.up.name} up, {self.down.name} down"
 
-    def expert_bytes(self, hidden: int, inter: int) -> int:
-        return sum(each.matrix_bytes(*shape) for each, shape in zip(self, matrix_shapes(hidden, inter), strict=True))
+    def expert_bytes(self, hidden: int, inter: int, slices: int = 1) -> int:
+        whole = sum(each.matrix_bytes(*shape) for each, shape in zip(self, matrix_shapes(hidden, inter), strict=True))
+        row_scales = self.down.matrix_bytes(hidden, 0)  # which each slice has a copy of
+        return whole + (slices - 1) * row_scales
 
 
 def matrix_shapes(hidden: int, width: int) -> list[tuple[int, int]]:

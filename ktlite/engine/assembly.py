@@ -63,7 +63,7 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
         resources.enter_context(closing(cache))
         if machine.gpu:
             resources.enter_context(confined_to(plan.cores.spare))
-        sizes = DeviceSizes(architecture, numerics, config, machine.gpu is not None)
+        sizes = DeviceSizes(architecture, numerics, config, machine.gpu is not None, plan.cores.widths)
         yield Engine(
             runner,
             Scheduler(cache, runner, config.max_num_seqs, needs_snapshots),

@@ -46,7 +46,7 @@ class HostExperts:
 
         The `gpu_only` experts get no place in the store.
         """
-        self.shape = shape
+        self.shape = shape.in_slices(widths)
         self.tier = tier
         self.mailbox_pinned = False
         self.store_pinned = False  # all of it, so that no upload blocks its caller

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -40,6 +40,7 @@ class ExpertShape:
     draft_layers: int = 0  # the last of the layers, which belong to a draft head
     draft_per_layer: int | None = None  # where those layers differ from the others
     draft_top_k: int | None = None
+    slices: int = 1  # the pools that an expert is cut between. The plan and the store set it
 
     @property
     def layers(self) -> int:
@@ -72,7 +73,7 @@ class ExpertShape:
         classes = []
         for formats in dict.fromkeys(self.formats):
             layers = tuple(layer for layer, own in enumerate(self.formats) if own == formats)
-            size = formats.expert_bytes(self.hidden, self.inter)
+            size = formats.expert_bytes(self.hidden, self.inter, self.slices)
             classes.append(SizeClass(formats, layers, sum(self.layer_counts[layer] for layer in layers), size))
         return tuple(classes)
 
@@ -110,6 +111,10 @@ class ExpertShape:
         if staging and len(self.classes) > 1:
             staging += 1  # each class rounds their start up to a whole slot of its own
         return self.bytes_of(hot) + staging * max(each.expert_bytes for each in self.classes)
+
+    def in_slices(self, widths: Sequence[int]) -> "ExpertShape":
+        """With the sizes that experts have once they are cut, since each slice has its own copy of any row scales."""
+        return replace(self, slices=len(widths))
 
     def layouts(self, widths: tuple[int, ...]) -> list[ExpertLayout]:
         """Of each class, cut into slices of these widths."""

@@ -35,8 +35,9 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     """Settings that are given are met, or refused with a value that would work."""
     tier = choose_tier(config, machine)
     cores = choose_cores(config, machine, model.experts)
-    host_sizes = HostSizes(model.experts, config, machine, cores, _MAILBOX_TOKENS)
-    device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None)
+    shape = model.experts.in_slices(cores.widths)
+    host_sizes = HostSizes(shape, config, machine, cores, _MAILBOX_TOKENS)
+    device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None, cores.widths)
     if machine.gpu:
         try:
             device = plan_device(device_sizes, config, machine.gpu.memory, host_sizes.without_room())
@@ -46,10 +47,10 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
         mailbox_tokens = _MAILBOX_TOKENS
     else:
         if config.gpu_experts == "auto":
-            config = replace(config, gpu_experts=_hot_without_gpu(model.experts, machine, cores))
-        budget = host_sizes.left_for_cpu_device(model.experts.bytes_of(device_sizes.slots(int(config.gpu_experts)).hot))
+            config = replace(config, gpu_experts=_hot_without_gpu(shape, machine, cores))
+        budget = host_sizes.left_for_cpu_device(shape.bytes_of(device_sizes.slots(int(config.gpu_experts)).hot))
         try:
-            device = plan_device(device_sizes, config, budget, gpu_only=[0] * len(model.experts.classes))
+            device = plan_device(device_sizes, config, budget, gpu_only=[0] * len(shape.classes))
         except ConfigError as error:
             raise ConfigError(_sentences(host_sizes.cgroup_note(), str(error))) from None
         host = host_sizes.plan(cpu_device=device.total)

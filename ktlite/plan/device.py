@@ -65,8 +65,10 @@ class Choice:
 class DeviceSizes:
     """The bytes that each choice takes."""
 
-    def __init__(self, model: Architecture, numerics: Numerics, config: Config, on_gpu: bool) -> None:
-        self.shape = model.experts
+    def __init__(
+        self, model: Architecture, numerics: Numerics, config: Config, on_gpu: bool, widths: tuple[int, ...]
+    ) -> None:
+        self.shape = model.experts.in_slices(widths)
         self.max_positions = model.max_positions
         self.on_gpu = on_gpu
         self._footprint = model.footprint(numerics)

@@ -2,6 +2,7 @@ import pytest
 
 from cpu_experts.activation import Activation
 from cpu_experts.formats import MXFP4, Q8_0
+from cpu_experts.formats.nvfp4 import NVFP4
 from cpu_experts.layout import ExpertFormats, ExpertLayout, split_width
 from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, Q2_K
 
@@ -46,3 +47,11 @@ def test_split_width(inter, shares, widths):
 def test_impossible_splits_are_refused(inter, shares):
     with pytest.raises(ValueError, match=r"cannot be cut|positive share"):
         split_width(inter, shares, 32)
+
+
+@pytest.mark.parametrize("widths", [(512,), (256, 128, 128)])
+def test_each_slice_of_down_has_its_own_row_scales(widths):
+    formats = ExpertFormats(NVFP4, NVFP4, NVFP4)
+    size = 1_769_472 + 4 * (2 * 512 + len(widths) * 2048)
+    assert ExpertLayout(2048, widths, Activation(), formats).expert_bytes == size
+    assert formats.expert_bytes(2048, 512, len(widths)) == size

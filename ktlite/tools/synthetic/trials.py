@@ -79,7 +79,7 @@ class Trials:
     def time_link(self, config: Config) -> Rates:
         with self.open_pools(config) as host:
             host.pin()
-            staging = torch.empty(_STAGING_SLOTS, self.expert_bytes, dtype=torch.uint8, device="cuda")
+            staging = torch.empty(_STAGING_SLOTS, host.shape.mean_bytes, dtype=torch.uint8, device="cuda")
             return measure_rates(host, staging)
 
     @contextmanager
