@@ -5,6 +5,7 @@ import mmap
 import os
 import platform
 import signal
+from contextlib import suppress
 
 import numpy as np
 
@@ -23,6 +24,8 @@ _PR_SET_PDEATHSIG = 1
 _ARCH_PRCTL = 158
 _ARCH_REQ_XCOMP_PERM = 0x1023
 _XFEATURE_XTILEDATA = 18
+_FUTEX_WAIT = 0
+FUTEX_WAKE = 1
 MADV_HUGEPAGE = 14
 MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
@@ -83,6 +86,16 @@ def nodes_of(addresses: np.ndarray) -> np.ndarray:
     for index, address in enumerate(addresses.tolist()):
         _call("syscall", SYSCALLS["get_mempolicy"], nodes[index:].ctypes.data, 0, 0, address, _NODE_OF_ADDRESS)
     return nodes
+
+
+def sleep_while(word: np.ndarray, value: int) -> None:
+    """While the int32 `word`, which other processes may share, has this value. May return early."""
+    with suppress(BlockingIOError, InterruptedError):
+        _call("syscall", SYSCALLS["futex"], word.ctypes.data, _FUTEX_WAIT, value, 0)
+
+
+def wake_all(word: np.ndarray) -> None:
+    _call("syscall", SYSCALLS["futex"], word.ctypes.data, FUTEX_WAKE, 2**31 - 1)
 
 
 def permit_amx() -> bool:

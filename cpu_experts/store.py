@@ -6,6 +6,7 @@ import mmap
 import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from cpu_experts.layout import ExpertLayout, matrix_shapes
 logger = logging.getLogger(__name__)
 
 _EXTENT = 8 * linux.HUGE_PAGE  # memory is allocated in pieces of this size, by the first writer that needs one
+_WORTH_A_THREAD = 512 << 10  # bytes to copy
 _SAMPLES = 1024  # pages of each region whose node is checked
 
 
@@ -71,18 +73,34 @@ class ExpertStore:
         index = place - self.places[size_class].start
         return self.memory[self.start(size_class, part) + index * size :][:size]
 
-    def write(self, place: int, gate: Quantized, up: Quantized, down: Quantized) -> None:
-        """Cut whole matrices into slices. Many threads may write different places at once."""
+    def write(
+        self, place: int, gate: Quantized, up: Quantized, down: Quantized, copiers: Executor | None = None
+    ) -> None:
+        """Cut whole matrices into slices. Many threads may write different places at once.
+
+        `copiers` share the work, for a caller who waits for this one expert.
+        """
         layout = self.layouts[self._class_of(place)]
         _check_expert(layout, gate, up, down)
+        copies = []
         for part, (start, end) in enumerate(pairwise(accumulate(layout.widths, initial=0))):
             pieces = [plane[start:end] for plane in (*gate.planes, *up.planes)]
             pieces += down.cut_columns(start, end)
             target = self.slice(place, part)
             self._allocate(target)
             for piece in pieces:
-                target[: piece.size].reshape(piece.shape)[:] = piece
+                own = target[: piece.size].reshape(piece.shape)
                 target = target[piece.size :]
+                if copiers and piece.size >= _WORTH_A_THREAD:
+                    copies.append(copiers.submit(np.copyto, own, piece))
+                else:
+                    own[:] = piece
+        for copy in copies:
+            copy.result()
+
+    def allocate_all(self) -> None:
+        """The places that have not been written too. Once memory is pinned it can no longer become huge pages."""
+        self._allocate(self.memory)
 
     def misplaced_share(self) -> float:
         """Of a sample of the written pages that should be on a node, the share that is on another."""

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from cpu_experts.compiling.native import inner
 from cpu_experts.compiling.simd import CACHE_LINE, I32, I64, Emitter, Value
-from cpu_experts.linux import IS_X86, SYSCALLS
+from cpu_experts.linux import FUTEX_WAKE, IS_X86, SYSCALLS
 
 _FUTEX = SYSCALLS["futex"]
 _FUTEX_WAIT_PRIVATE = 128
@@ -140,3 +140,9 @@ def sleep_while(words: np.ndarray, index: int, value: int) -> None:
 @inner
 def wake_all(words: np.ndarray, index: int) -> None:
     _syscall(_FUTEX, address_of(words, index), _FUTEX_WAKE_PRIVATE, 2**31 - 1, 0)
+
+
+@inner
+def wake_other_processes(words: np.ndarray, index: int) -> None:
+    """Those in `linux.sleep_while`, on a word of shared memory."""
+    _syscall(_FUTEX, address_of(words, index), FUTEX_WAKE, 2**31 - 1, 0)

@@ -8,6 +8,8 @@ import numpy as np
 
 from cpu_experts import linux
 
+ABSENT = -2  # in place of a place, ABSENT - e names an expert e that is not in the store. -1 is no expert at all
+
 _ALIGNMENT = 128  # CPUs fetch cache lines in pairs
 
 
@@ -17,6 +19,9 @@ class Mailbox:
     During a burst the sender writes the payload, then any new value to `request`, and waits until done[p, 0] equals
     it for every pool. The answer is NaN if an expert or the token count is out of range, or if the experts are of
     several size classes.
+
+    A request that names absent experts is not answered. The pools write its ticket to `stalled`, wake whoever sleeps
+    on that word, and wait until someone has put places there instead.
     """
 
     def __init__(self, hidden: int, top_k: int, pools: int, capacity: int, descriptor: int | None = None) -> None:
@@ -28,13 +33,14 @@ class Mailbox:
         self.pools = pools
         self.capacity = capacity
         choices = (capacity, top_k)
-        shapes = [(1,), (1,), (pools, _ALIGNMENT // 4), choices, choices, (capacity, hidden), (pools, capacity, hidden)]
+        signals = [(1,), (1,), (1,), (pools, _ALIGNMENT // 4)]
+        shapes = [*signals, choices, choices, (capacity, hidden), (pools, capacity, hidden)]
         starts = np.cumsum([0, *(linux.round_up(4 * math.prod(shape), _ALIGNMENT) for shape in shapes)])
         if descriptor is None:
             descriptor = linux.create_shared("ktlite-mailbox", linux.round_up(int(starts[-1]), mmap.PAGESIZE))
         self.descriptor = descriptor
         self.memory = linux.map_shared(descriptor)
-        self.request, self.tokens, self.done, self.experts, weights, x, out = (
+        self.request, self.tokens, self.stalled, self.done, self.experts, weights, x, out = (
             np.ndarray(shape, np.int32, self.memory, start) for shape, start in zip(shapes, starts, strict=False)
         )
         self.weights, self.x, self.out = (words.view(np.float32) for words in (weights, x, out))

@@ -6,10 +6,20 @@ a helper that has not joined, so one that is slow to wake or has lost its core h
 
 import numpy as np
 
-from cpu_experts.compiling.intrinsics import await_zero, fetch_add, load, sleep_while, spin, store, wake_all
-from cpu_experts.compiling.native import entry
+from cpu_experts.compiling.intrinsics import (
+    await_zero,
+    fetch_add,
+    load,
+    sleep_while,
+    spin,
+    store,
+    wake_all,
+    wake_other_processes,
+)
+from cpu_experts.compiling.native import entry, inner
 from cpu_experts.kernels.job import WORD_PITCH, PoolJob, aligned_zeros
 from cpu_experts.kernels.stages import plan, work
+from cpu_experts.pool.mailbox import ABSENT
 
 RESTING, BURSTING, DISBANDED = range(3)
 
@@ -74,7 +84,7 @@ def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> N
 @entry
 def answer_doorbell(signals: np.ndarray, job: PoolJob, doorbell: tuple, payload: tuple, out: np.ndarray) -> None:
     """Lead a job for each ticket that differs from the last one answered, until the burst ends."""
-    request, tokens, done = doorbell
+    request, tokens, stalled, done = doorbell
     x, experts, weights = payload
     spins = np.int64(0)
     while load(signals, _MODE) == BURSTING:
@@ -83,7 +93,21 @@ def answer_doorbell(signals: np.ndarray, job: PoolJob, doorbell: tuple, payload:
             spins = spin(spins)
             continue
         count = load(tokens, 0)
-        if not (0 <= count <= len(x) and lead(signals, job, x, experts[:count], weights[:count], out)):
+        is_in_range = 0 <= count <= len(x)
+        if is_in_range and _names_absent(experts[:count]):
+            if store(stalled, 0, ticket) != ticket:
+                wake_other_processes(stalled, 0)
+            spins = spin(spins)
+            continue
+        if not (is_in_range and lead(signals, job, x, experts[:count], weights[:count], out)):
             out[:] = np.nan
         store(done, 0, ticket)
         spins = np.int64(0)
+
+
+@inner
+def _names_absent(experts: np.ndarray) -> bool:
+    found = False
+    for choice in range(experts.size):
+        found |= load(experts, choice) <= ABSENT
+    return found

@@ -89,7 +89,7 @@ class _Worker:
         mailbox = Mailbox(layout.hidden, setup.top_k, len(layout.widths), setup.capacity, setup.mailbox)
         self._out = mailbox.out[part]
         self._payload = mailbox.x, mailbox.experts, mailbox.weights
-        self._doorbell = mailbox.request, mailbox.tokens, mailbox.done[part]
+        self._doorbell = mailbox.request, mailbox.tokens, mailbox.stalled, mailbox.done[part]
         self._signals = team.create_signals()
         self._helpers: list[Thread] = []
         self._burst_leader: Thread | None = None  # answers the doorbell

@@ -19,6 +19,9 @@ from gpu_attention.tokens import FEW_TOKENS
 # EXPIRED stays set, and skips every later wait, until the host clears it.
 TICKET, POSTED, EXPIRED = 0, 1, 2
 _TICKET, _POSTED, _EXPIRED = tl.constexpr(TICKET), tl.constexpr(POSTED), tl.constexpr(EXPIRED)
+# The word of a pool's line in `Doorbell.done` that the host changes for as long as the pool waits for a slow drive.
+READING = 1
+_READING = tl.constexpr(READING)
 _COLLECT_SPAN = 1024
 
 
@@ -28,9 +31,9 @@ class Doorbell:
 
     state: Tensor  # int32 [3]
     request: Tensor | None  # int32 [1]: the ticket of the posted work
-    done: Tensor | None  # int32 [pools, line]: first, the ticket that each pool answered last
+    done: Tensor | None  # int32 [pools, line]: the ticket that each pool answered last, and then READING
     tokens: Tensor  # int32 [1]
-    experts: Tensor  # int32 [capacity, k]: places in the store, or -1
+    experts: Tensor  # int32 [capacity, k]: what `homes` has for each choice, or -1
     weights: Tensor  # float32 [capacity, k]
     x: Tensor  # float32 [capacity, D]
     answers: Tensor  # float32 [pools, capacity, D]
@@ -41,7 +44,7 @@ class Doorbell:
 class Fetches:
     """The misses that cross PCIe instead, into the slots from `first_slot` on."""
 
-    share: Tensor  # int32 [T × k + 1]: how many to fetch, by the number of distinct missed experts
+    share: Tensor  # int32 [T × k + 1]: how many to fetch, by the number of distinct missed experts in the store
     orders: Tensor  # int32 [1 + slots]: how many to fetch now, and then their places in the store
     first_slot: int
 
@@ -49,13 +52,14 @@ class Fetches:
 def post_misses_twin(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
     """Share the misses between PCIe and the pools, and give the places with the fetched experts' slots filled in.
 
-    `homes` (int32 [experts]) holds the places of the layer's experts in the store.
+    `homes` (int32 [experts]) holds the places of the layer's experts in the store. One that is not there has a number
+    below -1, which is always posted: the pools wait for the host to read that expert.
     """
     experts = routing.experts.cpu().numpy()
     places = routing.places.cpu().numpy().copy()
     home_of = homes.cpu().numpy()
     for_pools = (experts >= 0) & (places < 0)
-    missed = list(dict.fromkeys(experts[for_pools].tolist()))
+    missed = list(dict.fromkeys(experts[for_pools & (home_of[experts] >= 0)].tolist()))
     fetched = int(fetches.share[len(missed)])
     fetches.orders[0] = fetched
     for order, expert in enumerate(missed[:fetched]):
@@ -77,15 +81,22 @@ def post_misses_twin(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetche
 
 
 def collect_answers_twin(bell: Doorbell, out: Tensor) -> None:
-    """Wait for the pools, if anything was posted, and add their answers to `out` (float32 [T, D])."""
+    """Wait for the pools, if anything was posted, and add their answers to `out` (float32 [T, D]).
+
+    A deadline at which READING has changed, from 0 or from what it was at the last one, is followed by another.
+    """
     ticket, posted, _ = bell.state.tolist()
     if not posted:
         return
     deadline = time.monotonic() + bell.deadline_ms / 1000
+    reading = 0
     while bell.done is not None and (bell.done.numpy()[:, 0] != ticket).any():
         if time.monotonic() > deadline:
-            bell.state[EXPIRED] = 1
-            return
+            if int(bell.done[0, READING]) == reading:
+                bell.state[EXPIRED] = 1
+                return
+            reading = int(bell.done[0, READING])
+            deadline = time.monotonic() + bell.deadline_ms / 1000
         time.sleep(0)
     for token in range(len(out)):
         if posted >> token & 1:
@@ -147,16 +158,18 @@ def _post_misses(
     missed = (experts >= 0) & (places < 0)
     home = tl.load(homes + experts, missed, -1)
     # Experts are ordered by their first missed pairs. One promoted during routing may have both hits and misses.
-    alike = missed[None, :] & (experts[:, None] == experts[None, :])
+    stored = missed & (home >= 0)
+    alike = stored[None, :] & (experts[:, None] == experts[None, :])
     first = tl.min(tl.where(alike, pairs[None, :], PAIR_SPAN), 1)
-    leads = missed & (first == pairs)
+    leads = stored & (first == pairs)
     order = tl.sum((leads[None, :] & (pairs[None, :] < first[:, None])).to(tl.int32), 1)
     fetched = tl.load(share + tl.sum(leads.to(tl.int32)))
     tl.store(orders, fetched)
     tl.store(orders + 1 + order, home, leads & (order < fetched))
-    tl.store(places_out + pairs, tl.where(missed & (order < fetched), first_slot + order, places), real)
+    is_fetched = stored & (order < fetched)
+    tl.store(places_out + pairs, tl.where(is_fetched, first_slot + order, places), real)
 
-    for_pools = missed & (order >= fetched) & (expired == 0)
+    for_pools = missed & ~is_fetched & (expired == 0)
     posted = tl.reduce_or(tl.where(for_pools, 1 << (pairs // TOP_K), 0), 0)
     tl.store(state + _POSTED, posted)
     if posted != 0:
@@ -193,10 +206,18 @@ def _collect_answers(
     if (tl.load(state + _POSTED) >> token) & 1:
         if done is not None:
             ticket = tl.load(state + _TICKET)
-            deadline = _nanoseconds() + deadline_ms.to(tl.int64) * 1_000_000  # type: ignore[attr-defined]
+            patience = deadline_ms.to(tl.int64) * 1_000_000  # type: ignore[attr-defined]
+            deadline = _nanoseconds() + patience
+            reading = tl.zeros((), tl.int32)
             for pool in tl.static_range(POOLS):
                 answered = _load_acquire(done + pool * done_stride)
-                while (answered != ticket) & (_nanoseconds() < deadline):
+                has_time = tl.full((), True, tl.int1)
+                while (answered != ticket) & has_time:
+                    if _nanoseconds() >= deadline:
+                        latest = _load_acquire(done + _READING)
+                        has_time = latest != reading
+                        reading = latest
+                        deadline = _nanoseconds() + patience
                     answered = _load_acquire(done + pool * done_stride)
                 tl.store(state + _EXPIRED, 1, answered != ticket)
         at = token * hidden + channels
@@ -229,7 +250,10 @@ def _unheard_bell(random: RandomInputs, bell: Doorbell, ticket: int, posted: int
 def _post_examples(
     random: RandomInputs, x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell
 ) -> Iterator[Arguments]:
-    """Tokens that share experts. First a third are resident and half the misses fetched, and then all are posted."""
+    """Tokens that share experts. First a third are resident and half the misses fetched, and then all are posted.
+
+    A quarter are not in the store.
+    """
     tokens, top_k = routing.experts.shape
     experts = random.normal(tokens, min(3 * top_k, len(homes))).topk(top_k).indices.int()
     half = torch.arange(1 + tokens * top_k, dtype=torch.int32, device=random.device) // 2
@@ -238,7 +262,7 @@ def _post_examples(
         own_routing = Routing(experts, places, random.normal(tokens, top_k))
         own_fetches = Fetches(share, torch.zeros_like(share), first_slot=1000)
         own_bell = _unheard_bell(random, bell, ticket=7, posted=0)
-        yield random.like(x), own_routing, random.like(homes), own_fetches, own_bell
+        yield random.like(x), own_routing, random.like(homes) - 64, own_fetches, own_bell
 
 
 def _collect_examples(random: RandomInputs, bell: Doorbell, out: Tensor) -> Iterator[Arguments]:

@@ -13,9 +13,10 @@ import numpy as np
 import psutil
 import pytest
 
+from cpu_experts import linux
 from cpu_experts.activation import Activation
 from cpu_experts.layout import ExpertLayout
-from cpu_experts.pool.mailbox import Mailbox
+from cpu_experts.pool.mailbox import ABSENT, Mailbox
 from cpu_experts.pool.pools import PoolError, Pools, PoolSpec
 from cpu_experts.tiers import Tier, best_tier
 from tests.cpu_experts.reference import ALL_MXFP4, ALL_Q8_0, MIXED, TOLERANCE, Bank, relative_error
@@ -152,7 +153,7 @@ def test_doorbell_is_heard_only_when_rung_in_a_burst(rig):
     rig.answer()
 
 
-@pytest.mark.parametrize(("tokens", "experts"), [(1, 6), (1, -2), (1, (2, -1, 3)), (CAPACITY + 1, 0), (-1, 0)])
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 6), (1, (2, -1, 3)), (CAPACITY + 1, 0), (-1, 0)])
 def test_bad_batches_are_refused_or_answered_with_nan(rig, tokens, experts):
     rig.load(1)
     rig.mailbox.tokens[0] = tokens
@@ -162,6 +163,24 @@ def test_bad_batches_are_refused_or_answered_with_nan(rig, tokens, experts):
     rig.pools.open_burst()
     rig.ring(rig.mailbox.request[0] ^ 1)
     assert np.isnan(rig.mailbox.out[:, 0]).all()
+
+
+def test_a_request_that_names_an_absent_expert_waits_for_its_place(rig):
+    rig.load(2)
+    mailbox = rig.mailbox
+    place = mailbox.experts[1, 2]
+    mailbox.experts[1, 2] = ABSENT - 5
+    with pytest.raises(ValueError, match="experts must be"):
+        rig.pools.submit(2)
+    rig.pools.open_burst()
+    sleeper = threading.Thread(target=linux.sleep_while, args=(mailbox.stalled, int(mailbox.stalled[0])), daemon=True)
+    sleeper.start()
+    mailbox.request[0] = ticket = 12345
+    eventually(lambda: mailbox.stalled[0] == ticket and not sleeper.is_alive())
+    assert (mailbox.out == 7).all() and ticket not in mailbox.done[:, 0]
+    mailbox.experts[1, 2] = place
+    rig.ring(ticket)
+    rig.answer()
 
 
 def test_submit_during_a_burst(rig):

@@ -1,4 +1,5 @@
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from gpu_attention.experts.doorbell import (
     EXPIRED,
     POSTED,
+    READING,
     Doorbell,
     Fetches,
     collect_answers,
@@ -42,12 +44,12 @@ def doorbell(device, hidden=HIDDEN, top_k=3, deadline_ms=5000):
     )
 
 
-def posted(post, bell, device, fetched):
+def posted(post, bell, device, fetched, homes=range(100, 108)):
     torch.manual_seed(0)
     x = torch.randn(4, HIDDEN).to(device)
     routing = Routing(integers(EXPERTS, device), integers(PLACES, device), torch.rand(4, 3).to(device))
-    fetches = Fetches(integers([0, 0, 0, 0, fetched], device), integers([9] * 5, device), 40)
-    places = post(x, routing, integers(range(100, 108), device), fetches, bell)
+    fetches = Fetches(integers([0, 0, 0, fetched, fetched], device), integers([9] * 5, device), 40)
+    places = post(x, routing, integers(homes, device), fetches, bell)
     return x, routing, places.tolist(), fetches.orders.tolist()
 
 
@@ -111,6 +113,37 @@ def test_a_missed_deadline_sticks_and_skips_later_waits(post, collect, device):
     assert bell.state[EXPIRED]
     posted(post, bell, device, fetched=0)
     assert (bell.request.item(), bell.state[POSTED].item(), bell.state[EXPIRED].item()) == (1, 0, 1)
+
+
+@both
+def test_an_expert_that_is_not_in_the_store_is_posted_and_never_fetched(post, collect, device):
+    bell = doorbell(device)
+    _, _, places, orders = posted(post, bell, device, fetched=3, homes=[100, 101, 102, 103, -6, 105, 106, 107])
+    assert orders[:4] == [3, 107, 105, 102]
+    assert places == [[-1, 30, 40], [40, 31, -1], [-1, -1, -1], [41, 30, 42]]
+    assert bell.experts[:4].tolist() == [[-6, -1, -1], [-1, -1, -6], [-1, -1, -1], [-1, -1, -1]]
+
+
+@both
+@pytest.mark.parametrize("answers", [True, False])
+def test_the_deadline_moves_for_as_long_as_the_host_reads(post, collect, device, answers):
+    bell = doorbell(device, deadline_ms=400)
+    out = torch.ones(4, HIDDEN, device=device)
+    collect(bell, out)  # compiles
+    posted(post, bell, device, fetched=0)
+
+    def read_slowly():
+        for _ in range(50):
+            bell.done.numpy()[:, READING] += 1
+            time.sleep(0.02)
+        bell.done.numpy()[:, 0] = answers
+
+    reader = threading.Thread(target=read_slowly)
+    reader.start()
+    collect(bell, out)
+    assert bool(bell.state[EXPIRED]) != answers
+    assert bell.done[0, READING] == 50
+    reader.join()
 
 
 def launch_the_hand_off():
