@@ -60,7 +60,7 @@ def dspark_keys(config: dict[str, Any]) -> dict[str, Any]:
 def parts_of(tensors: Mapping[str, Expected], sizes: Sizes) -> dict[str, Part]:
     """From the tensors that the family expects, where each quantised matrix has a `.scale`."""
     parts = {}
-    for name, (shape, dtypes) in tensors.items():
+    for name, (shape, dtypes, *_) in tensors.items():
         if name.endswith(".scale"):
             continue
         role = _OUTSIDE_LAYERS.get(name) or role_by_ending(name, _ENDINGS)
