@@ -52,6 +52,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), _help("auto, cpu or cuda[:N].")] = "auto"
     precision: Annotated[Literal["fast", "reference"], _help("reference is float32 throughout, and slow.")] = "fast"
+    kv_cache: Annotated[Literal["bf16", "fp8"], _help("fp8 halves the keys and values, and rounds them.")] = "bf16"
     gpu_experts: Annotated[Annotated[int, Meta(ge=0)] | Auto, _help("Hot experts for each layer, on average.")] = "auto"
     gpu_memory: Annotated[Gigabytes | None, _help("The most GPU memory to use. By default all that is free.")] = None
     ram: Annotated[Gigabytes | None, _help("The most RAM to use. By default all that is available.")] = None

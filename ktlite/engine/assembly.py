@@ -20,12 +20,13 @@ from ktlite.engine.machine import choose_device, confined_to, read_machine
 from ktlite.engine.profiling import EarlierUsage, first_profile
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.family.chat.constraint import Constraints
-from ktlite.family.contract import PRECISIONS, Architecture, Numerics
+from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import State
 from ktlite.messages import Ready
 from ktlite.models import check_config, family_module, open_model
 from ktlite.plan import Plan, make_plan
 from ktlite.plan.device import DeviceSizes
+from ktlite.plan.kv_cache import choose_numerics
 from ktlite.plan.machine import CUDA_RUNTIME, GB
 from ktlite.plan.summary import log_plan
 
@@ -38,9 +39,9 @@ def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
 @contextmanager
 def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | None = None) -> Iterator[Engine]:
     """`path` is the checkpoint's, and `sockets` is a private folder. `numerics` overrides the precision's."""
-    numerics = numerics or PRECISIONS[config.precision]
     checkpoint = open_model(path, draft=config.draft)
     architecture = describe_model(checkpoint, config)
+    numerics = numerics or choose_numerics(architecture, config)
     refuse_on_gpu(checkpoint, config)
     device = choose_device(config.device)
     machine = read_machine(config, device)

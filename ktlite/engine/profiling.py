@@ -44,6 +44,7 @@ class EarlierUsage:
             experts=experts.per_layer,
             top_k=experts.top_k,
             expert_bytes=experts.mean_bytes,
+            layer_numbers=experts.layer_numbers[: experts.main_layers] if experts.dense_layers else (),
         )
         path = Path(config.profile).expanduser().resolve() if config.profile else None
         usage = earlier_usage(path, shape)

@@ -14,11 +14,11 @@ def _rehearse(config: Config) -> None:
     # Only now, so that the process is tied to its parent while it imports torch.
     from ktlite.engine.headers import describe_without_weights
     from ktlite.engine.machine import choose_device, read_machine
-    from ktlite.family.contract import PRECISIONS
     from ktlite.plan import make_plan
+    from ktlite.plan.kv_cache import choose_numerics
 
     model = describe_without_weights(config)
-    make_plan(model, PRECISIONS[config.precision], config, read_machine(config, choose_device(config.device)))
+    make_plan(model, choose_numerics(model, config), config, read_machine(config, choose_device(config.device)))
 
 
 if __name__ == "__main__":

@@ -40,11 +40,17 @@ class ExpertShape:
     draft_layers: int = 0  # the last of the layers, which belong to a draft head
     draft_per_layer: int | None = None  # where those layers differ from the others
     draft_top_k: int | None = None
+    dense_layers: tuple[int, ...] = ()  # the model's layers without experts, which no other field counts
     slices: int = 1  # the pools that an expert is cut between. The plan and the store set it
 
     @property
     def layers(self) -> int:
         return len(self.formats)
+
+    @property
+    def layer_numbers(self) -> tuple[int, ...]:
+        """By which users know the layers, since the dense ones count for those too."""
+        return tuple(layer for layer in range(self.layers + len(self.dense_layers)) if layer not in self.dense_layers)
 
     @property
     def main_layers(self) -> int:

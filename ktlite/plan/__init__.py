@@ -13,6 +13,7 @@ from ktlite.family.experts import ExpertShape
 from ktlite.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
 from ktlite.plan.host import HostPlan, HostSizes
+from ktlite.plan.kv_cache import Fp8Gain, fp8_gain, fp8_remedy
 from ktlite.plan.machine import GB, Machine
 
 __all__ = ["GB", "TILE_TOKENS", "MemoryPlan", "Plan", "make_plan"]
@@ -29,6 +30,7 @@ class Plan:
     tier: Tier
     mailbox_tokens: int
     notices: tuple[str, ...]  # what costs speed, and how much
+    fp8_gain: Fp8Gain | None  # if the KV cache could be FP8, and is not
 
 
 def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: Machine) -> Plan:
@@ -38,11 +40,14 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     shape = model.experts.in_slices(cores.widths)
     host_sizes = HostSizes(shape, config, machine, cores, _MAILBOX_TOKENS)
     device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None, cores.widths)
+    fp8_sizes = DeviceSizes(model, numerics._replace(fp8_cache=True), config, machine.gpu is not None, cores.widths)
     if machine.gpu:
         try:
             device = plan_device(device_sizes, config, machine.gpu.memory, host_sizes.without_room())
         except ConfigError as error:
-            raise ConfigError(_sentences(host_sizes.why_short(), str(error), host_sizes.cache_remedy())) from None
+            with_fp8 = fp8_remedy(fp8_sizes, config, machine.gpu.memory, host_sizes.without_room())
+            remedies = with_fp8, host_sizes.cache_remedy()
+            raise ConfigError(_sentences(host_sizes.why_short(), str(error), *remedies)) from None
         host = host_sizes.plan()
         mailbox_tokens = _MAILBOX_TOKENS
     else:
@@ -66,7 +71,7 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
             f"which leaves {device.hot_slots - host.gpu_only} slots to follow the routing."
         )
         notices.append(_sentences(short, host_sizes.why_short()))
-    return Plan(device, host, cores, tier, mailbox_tokens, tuple(notices))
+    return Plan(device, host, cores, tier, mailbox_tokens, tuple(notices), fp8_gain(device_sizes, fp8_sizes, device))
 
 
 def _sentences(*sentences: str) -> str:

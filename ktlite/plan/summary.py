@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ktlite.config import Config
-from ktlite.family.contract import PRECISIONS, Architecture
+from ktlite.family.contract import Architecture
 from ktlite.family.experts import ExpertShape
 from ktlite.plan import GB, Plan, make_plan
 from ktlite.plan.cores import format_cpu_list
 from ktlite.plan.estimate import estimate_decode
+from ktlite.plan.kv_cache import choose_numerics
 from ktlite.plan.machine import Assumed, Machine
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
     """Sizes are in bytes."""
     machine = assumed.machine
     shape = model.experts
-    plan = make_plan(model, PRECISIONS[config.precision], config, machine)
+    plan = make_plan(model, choose_numerics(model, config), config, machine)
     device = plan.device
     host = plan.host
     pools = [
@@ -51,6 +52,8 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
         "gpu_only_experts": host.gpu_only,
         "max_model_len": device.max_model_len,
         "prefill_chunk": device.chunk,
+        "kv_cache": config.kv_cache,
+        "fp8_gain": vars(plan.fp8_gain) if plan.fp8_gain else None,
         "decode_estimate": vars(estimate_decode(shape, plan, assumed.gpu_bandwidth if machine.gpu else None)),
         "notices": plan.notices,
     }
@@ -70,6 +73,10 @@ def log_plan(architecture: Architecture, config: Config, machine: Machine, plan:
     ):
         log.info("%s: %s", place, ", ".join(f"{part} {size / GB:.2f} GB" for part, size in parts.items() if size))
     log.info("The context is %d tokens, prefilled %d at a time", device.max_model_len, device.chunk)
+    if config.kv_cache == "fp8":
+        log.info("The KV cache is FP8")
+    elif plan.fp8_gain:
+        log.info("%s", _fp8_gain(vars(plan.fp8_gain)))
     for number, (pool, width) in enumerate(zip(plan.cores.pools, plan.cores.widths, strict=True)):
         log.info(
             "Pool %d on NUMA node %s: %d threads with %s kernels, and %d of every expert's %d channels (%.2f GB)",
@@ -99,6 +106,7 @@ def _model(model: Architecture) -> dict[str, Any]:
     return {
         "name": model.name,
         "layers": shape.main_layers,
+        "dense_layers": len(shape.dense_layers),
         "draft_layers": shape.draft_layers,
         "experts": shape.per_layer,
         "width": shape.inter,
@@ -109,7 +117,7 @@ def _size_classes(shape: ExpertShape, plan: Plan) -> list[dict[str, Any]]:
     return [
         {
             "formats": str(each.formats),
-            "layers": each.layers,
+            "layers": tuple(shape.layer_numbers[layer] for layer in each.layers),
             "experts": each.count,
             "expert_bytes": each.expert_bytes,
             "hot_experts": hot,
@@ -120,6 +128,8 @@ def _size_classes(shape: ExpertShape, plan: Plan) -> list[dict[str, Any]]:
 
 def _title(model: dict[str, Any]) -> str:
     title = f"{model['name']}: {model['layers']} layers of {model['experts']} experts"
+    if model["dense_layers"]:
+        title += f", beside {model['dense_layers']} without"
     return f"{title}, and {model['draft_layers']} in its draft head" if model["draft_layers"] else title
 
 
@@ -155,6 +165,17 @@ def _settings(summary: dict[str, Any]) -> Iterator[str]:
     )
     yield f"  --max-model-len {summary['max_model_len']}"
     yield f"  --prefill-chunk {summary['prefill_chunk']}"
+    if summary["kv_cache"] == "fp8":
+        yield "  --kv-cache fp8"
+    elif summary["fp8_gain"]:
+        yield f"  {_fp8_gain(summary['fp8_gain'])}"
+
+
+def _fp8_gain(gain: dict[str, int]) -> str:
+    return (
+        f"--kv-cache fp8 would free {gain['freed_bytes'] / GB:.2f} GB, with which --gpu-experts {gain['gpu_experts']} "
+        f"or --max-model-len {gain['max_model_len']} would fit"
+    )
 
 
 def _estimate(estimate: dict[str, float]) -> Iterator[str]:

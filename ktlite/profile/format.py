@@ -31,6 +31,10 @@ class Shape(Struct, frozen=True, kw_only=True):
     experts: Size  # in each layer
     top_k: Size
     expert_bytes: Size  # the mean
+    layer_numbers: tuple[Count, ...] = ()  # in the model, if that has other layers too, without experts
+
+    def model_layer(self, layer: int) -> int:
+        return self.layer_numbers[layer] if self.layer_numbers else layer
 
     def __str__(self) -> str:
         size = f"{self.expert_bytes / 2**20:.3g} MB each"
@@ -142,6 +146,7 @@ class Profile(Struct, kw_only=True):
         run = self.run
         if not (
             len(usage.counts) == len(usage.resident) == shape.layers
+            and len(shape.layer_numbers) in (0, shape.layers)
             and all(len(row) == shape.experts for row in usage.counts)
             and all(expert < shape.experts for row in usage.resident for expert in row)
             and len(run.layer_hits) == (shape.layers if run.routed else 0)

@@ -44,7 +44,7 @@ class Granite:
         config = self._config
         layers = tuple(range(config.num_hidden_layers))
         row = 2 * config.num_key_value_heads * config.head_dim
-        return StateLayout({"keys_and_values": Field(layers, PAGE_TOKENS, numerics.activations, row)})
+        return StateLayout({"keys_and_values": Field(layers, PAGE_TOKENS, numerics.kv_dtype, row)})
 
     def footprint(self, numerics: Numerics) -> Footprint:
         # Three float32 residuals or updates, and attention's input, heads and results.

@@ -43,12 +43,13 @@ def as_text(report: Report) -> str:
 
 def _decoding(report: Report, decoding: Decoding) -> Iterator[str]:
     rates = decoding.layer_hit_rates
+    worst, best = (report.shape.model_layer(rates.index(rate)) for rate in (min(rates), max(rates)))
     time = decoding.token_time
     yield ""
     yield f"Decoded {decoding.tokens:,} tokens at {number(decoding.tokens_per_second)} tokens/s"
     yield (
-        f"Hit rate {percent(decoding.hit_rate)}, from {percent(min(rates))} in layer {rates.index(min(rates))} "
-        f"to {percent(max(rates))} in layer {rates.index(max(rates))}"
+        f"Hit rate {percent(decoding.hit_rate)}, from {percent(min(rates))} in layer {worst} "
+        f"to {percent(max(rates))} in layer {best}"
     )
     yield f"Promotions {decoding.promotions:,}, or {number(decoding.promotions / decoding.tokens)} a token"
     if drafts := decoding.speculation:

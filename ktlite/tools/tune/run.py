@@ -8,8 +8,8 @@ import msgspec
 from ktlite.config import Config, Promotion
 from ktlite.engine.headers import describe_without_weights
 from ktlite.engine.machine import choose_device, read_machine
-from ktlite.family.contract import PRECISIONS
 from ktlite.plan import make_plan
+from ktlite.plan.kv_cache import choose_numerics
 from ktlite.tools.synthetic.trials import Trials
 from ktlite.tools.tune.search import Trial, search
 
@@ -18,7 +18,7 @@ def tune(config: Config, seconds: float, tell: Callable[[str], None]) -> str:
     """The file's text. `tell` hears of each figure as it is measured."""
     model = describe_without_weights(config)
     machine = read_machine(config, choose_device(config.device))
-    make_plan(model, PRECISIONS[config.precision], config, machine)  # refuses what `serve` would
+    make_plan(model, choose_numerics(model, config), config, machine)  # refuses what `serve` would
     trials = Trials(model.experts, machine)
     findings = search(config, machine, trials, seconds, lambda trial: tell(_figure(trial)))
 
