@@ -20,8 +20,15 @@ FOLDERS = {  # by the config's model_type
     "deepseek_v4": "deepseek_v4",
     "deepseek_v41": "deepseek_v41",
     "granitemoe": "granite",
+    "minimax_m2": "minimax_m2",
+    "minimax_m3_vl": "minimax_m3",
 }
-GGUF_FOLDERS = {"deepseek4": "deepseek_v4", "granitemoe": "granite"}  # by general.architecture
+GGUF_FOLDERS = {  # by general.architecture
+    "deepseek4": "deepseek_v4",
+    "granitemoe": "granite",
+    "minimax-m2": "minimax_m2",
+    "minimax-m3": "minimax_m3",
+}
 
 
 def open_model(path: Path, release: str = "auto", draft: str | None = None) -> Checkpoint:

@@ -9,7 +9,7 @@ from ktlite.family.batch import Batch, Tile
 from ktlite.family.blocks.norm import Norm, NormShape
 from ktlite.family.blocks.parts import Parts, Tensors
 from ktlite.family.blocks.vocabulary import Vocabulary
-from ktlite.family.contract import DraftHead
+from ktlite.family.contract import DraftHead, Numerics
 
 Mixer = Callable[[Tensor, Tile], Tensor]  # attention of any kind. It is given one tile after another
 Mlp = Callable[[Tensor, Batch], Tensor]
@@ -63,3 +63,8 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.logits(hidden)
+
+
+def chunk_token_bytes(hidden: int, widest_mlp: int, numerics: Numerics) -> int:
+    """For a `Footprint`: a layer's residual and update, and its new residual and input, by tile and joined."""
+    return hidden * 16 + (2 * hidden + widest_mlp) * numerics.activations.itemsize

@@ -15,9 +15,15 @@ from ktlite.engine.runner.self_check import check_kernels
 from ktlite.errors import KtliteError
 from tests.checkpoints import write_v4
 from tests.ktlite.engine.harness import DEVICES, running
+from tests.ktlite.engine.runner import block_faults  # noqa: F401
 from tests.ktlite.engine.runner.faults import FAULTS, zeroed
+from tests.ktlite.models.minimax.checkpoints import write_m3
 
-ONLY_IN_GRANITE = {"add_rms_norm", "store_heads", "paged_attention"}
+# For the kernels that V4 does not call.
+FAMILY_OF = {
+    **dict.fromkeys(("add_rms_norm", "store_heads", "paged_attention"), "granite"),
+    **dict.fromkeys(("select_blocks", "attend_blocks"), "m3"),
+}
 WITH_DSPARK = {"compress_ratios": [0, 4, 128, 0], "dspark_target_layer_ids": [1, 2], "dspark_markov_rank": 32}
 # Flash's choice of entries. The context is far too short for the indexer to have one of its own.
 INDEXER = {"index_topk": 512, "index_n_heads": 16}
@@ -58,7 +64,7 @@ def started(folder, device):
 def engines(request, tmp_path_factory, granite_folder):
     v4_folder = write_v4(tmp_path_factory.mktemp("dspark"), **WITH_DSPARK, **INDEXER)
     with ExitStack() as stack:
-        folders = {"v4": v4_folder, "granite": granite_folder}
+        folders = {"v4": v4_folder, "granite": granite_folder, "m3": write_m3(tmp_path_factory.mktemp("m3"))}
         yield {family: stack.enter_context(started(folder, request.param)) for family, folder in folders.items()}
 
 
@@ -72,7 +78,7 @@ def test_every_kernel_has_a_fault():
 )
 def test_a_fault_is_caught(engines, name, fault):
     with pytest.raises(KtliteError, match=f"kernel {name} fails"):
-        engines["granite" if name in ONLY_IN_GRANITE else "v4"].check_with(**{name: fault})
+        engines[FAMILY_OF.get(name, "v4")].check_with(**{name: fault})
 
 
 def test_right_kernels_pass_and_all_are_reached(engines):

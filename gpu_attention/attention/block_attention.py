@@ -1,0 +1,158 @@
+"""Block-sparse attention: causal grouped-query attention that reads only the blocks which each KV head has chosen."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_attention.attention.kv_cache import random_pages, read_keys_and_values, unlike_scales
+from gpu_attention.attention.kv_softmax import as_operand, attend_tile, attend_where, cache_factors, join_splits
+from gpu_attention.attention.paged_attention import paged_attention
+from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
+from gpu_attention.card import await_inputs, multiprocessors, starts_early
+from gpu_attention.checks.inputs import RandomInputs
+from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
+
+
+class _Tile(NamedTuple):
+    values: int  # of keys
+    warps: int
+    stages: int
+
+
+_DECODE_TILE = _Tile(8192, 4, 3)
+_PREFILL_TILE = _Tile(8192, 4, 3)
+_FLOAT32_TILE = _Tile(2048, 4, 1)
+_LEAST_SIDE = 16  # of what tensor cores take
+_PROGRAMS = 2  # for each multiprocessor, up to which the chosen blocks are split
+
+
+def attend_blocks_twin(
+    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, chosen: Tensor, block_tokens: int,
+    tokens: Tokens,
+) -> Tensor:  # fmt: skip
+    """As `paged_attention`, over the blocks [T, G, top_k] that `select_blocks` chose."""
+    grouped = queries.unflatten(1, (chosen.shape[1], -1))
+    out = torch.empty_like(grouped)
+    for run in tokens.runs:
+        positions = torch.arange(run.end, device=queries.device)
+        is_past = positions <= tokens.positions[run.span, None]
+        for group, (keys, values) in enumerate(read_keys_and_values(pages, scales, tokens, run, queries.shape[2])):
+            is_chosen = is_past.new_zeros((len(is_past), run.end // block_tokens + 2))  # the last column takes -1
+            is_chosen[torch.arange(len(is_past), device=queries.device)[:, None], chosen[run.span, group]] = True
+            allowed = is_past & is_chosen[:, positions // block_tokens]
+            out[run.span, group] = attend_where(grouped[run.span, group], keys, values, allowed, scale)
+    return out.flatten(1, 2)
+
+
+def random_choice(random: RandomInputs, tokens: Tokens, groups: int, top_k: int, block_tokens: int) -> Tensor:
+    """As `select_blocks` gives it, with the token's own block and others by chance."""
+    blocks = torch.arange(max(triton.cdiv(tokens.longest, block_tokens), top_k), device=random.device)
+    own = (tokens.positions // block_tokens)[:, None, None]
+    scores = random.normal(len(tokens), groups, len(blocks))
+    best = scores.masked_fill(blocks == own, torch.inf).masked_fill(blocks > own, -torch.inf).topk(top_k).indices
+    best = best.sort().values
+    return torch.where(best <= own, best, -1).int()
+
+
+def _examples(
+    random: RandomInputs, queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, chosen: Tensor,
+    block_tokens: int, tokens: Tokens,
+) -> Iterator[Arguments]:  # fmt: skip
+    """Three times the blocks that can be chosen, and a scale at which the scores of random vectors differ."""
+    _, groups, top_k = chosen.shape
+    batch = random.tokens_like(tokens, 3 * top_k * block_tokens + 5)
+    cache = random_pages(random, batch, pages), unlike_scales(scales)
+    own_choice = random_choice(random, batch, groups, top_k, block_tokens)
+    yield random.like(queries, len(batch)), *cache, queries.shape[2] ** -0.5, own_choice, block_tokens, batch
+
+
+@kernel(attend_blocks_twin, Check(examples=_examples, tolerance=ROUNDING))
+def attend_blocks(
+    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, chosen: Tensor, block_tokens: int,
+    tokens: Tokens,
+) -> Tensor:  # fmt: skip
+    count, heads, width = queries.shape
+    _, groups, top_k = chosen.shape
+    if (
+        count > FEW_TOKENS and tokens.longest <= top_k * block_tokens
+    ):  # every block is chosen, so tokens can share reads
+        return paged_attention(queries, pages, scales, scale, tokens)
+    tile = _DECODE_TILE if count <= FEW_TOKENS else _PREFILL_TILE
+    if queries.dtype == torch.float32:
+        tile = _FLOAT32_TILE
+    block = max(triton.next_power_of_2(width), _LEAST_SIDE)
+    step = min(max(tile.values // block, _LEAST_SIDE), block_tokens)
+    splits = min(max(_PROGRAMS * multiprocessors(queries.device) // (count * groups), 1), top_k * block_tokens // step)
+    means, log_sums = split_scratch(queries, heads, splits)
+    _attend_kernel[(count, splits, groups)](
+        queries, float(scale), means, log_sums, chosen, pages, *pages.stride()[:2], scales, tokens.page_table,
+        tokens.page_table.stride(0), tokens.lanes, tokens.positions, PAGE_ROWS=PAGE_TOKENS, BLOCK_TOKENS=block_tokens,
+        TOP_K=top_k, GROUPS=groups, MEMBERS=heads // groups, WIDTH=width, BLOCK=block, STEP=step,
+        KEYS=max(step, _LEAST_SIDE), ROWS=max(triton.next_power_of_2(heads // groups), _LEAST_SIDE),
+        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
+    )  # fmt: skip
+    return means.squeeze(2) if splits == 1 else join_splits(means, log_sums, None, None)
+
+
+@triton.jit
+def _locate(
+    chosen: tl.tensor, table: tl.tensor, tile: tl.tensor, tiles: tl.tensor, PAGE_ROWS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The first position of a tile of the chosen blocks, and its page."""
+    first = tl.load(chosen + tile * STEP // BLOCK_TOKENS, tile < tiles, 0) * BLOCK_TOKENS + tile * STEP % BLOCK_TOKENS
+    return first, tl.load(table + first // PAGE_ROWS)
+
+
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["page_table", "lanes", "positions"])
+def _attend_kernel(
+    queries: tl.tensor, scale: float, means: tl.tensor, log_sums: tl.tensor, chosen: tl.tensor, pages: tl.tensor,
+    page_stride: int, row_stride: int, scales: tl.tensor, page_table: tl.tensor, table_stride: int, lanes: tl.tensor,
+    positions: tl.tensor, PAGE_ROWS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A group's heads for one token, over every `splits`th tile of STEP keys. The last block is the token's own.
+
+    One group goes after another, so that in prefill its rows stay in the L2 cache. Each tile is located a tile ahead.
+    """
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    group = tl.program_id(2)
+    members = tl.arange(0, ROWS)
+    rows = (token * GROUPS + group) * MEMBERS + members
+    columns = tl.arange(0, BLOCK)[None, :]
+    present = (members < MEMBERS)[:, None] & (columns < WIDTH)
+    query = as_operand(tl.load(queries + rows[:, None] * WIDTH + columns, present, 0.0), pages)
+    score_factor, value_factor = cache_factors(scale, scales)
+    position = tl.load(positions + token)
+    table = page_table + tl.load(lanes + token).to(tl.int64) * table_stride
+    chosen += (token * GROUPS + group) * TOP_K
+    tiles = (tl.minimum(position // BLOCK_TOKENS, TOP_K - 1) * BLOCK_TOKENS + position % BLOCK_TOKENS) // STEP + 1
+    places = tl.arange(0, KEYS)
+    offsets = places[:, None] * row_stride + columns + group * WIDTH
+
+    max_score = tl.full((ROWS,), NO_SCORE, tl.float32)
+    exp_sum = tl.zeros((ROWS,), tl.float32)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    first, page = _locate(chosen, table, split, tiles, PAGE_ROWS, BLOCK_TOKENS, STEP)
+    for tile in range(split, tiles, splits):
+        sources = pages + page.to(tl.int64) * page_stride + first % PAGE_ROWS * row_stride + offsets
+        allowed = places < tl.minimum(position + 1 - first, STEP)
+        first, page = _locate(chosen, table, tile + splits, tiles, PAGE_ROWS, BLOCK_TOKENS, STEP)
+        total, max_score, exp_sum = attend_tile(
+            query, score_factor, sources, allowed[:, None] & (columns < WIDTH), allowed[None, :], total, max_score,
+            exp_sum, GROUPS * WIDTH,
+        )  # fmt: skip
+
+    factor, log_sum = close_split(max_score, exp_sum)
+    rows = rows * splits + split
+    tl.store(means + rows[:, None] * WIDTH + columns, total * (factor * value_factor), present)
+    tl.store(log_sums + rows, log_sum, members < MEMBERS)
