@@ -15,7 +15,7 @@ from ktlite.engine.cache import SnapshotKind
 from ktlite.engine.outbox import Outbox
 from ktlite.engine.runner.prefill import Chunk
 from ktlite.engine.runner.runner import Runner
-from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, short_chunks, snapshot_points
+from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, plan_next_needed, short_chunks, snapshot_points
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.family.batch import SnapshotOrder
@@ -148,20 +148,23 @@ class Prefilling:
 
     def _start_job(self, chunks: list[PlannedChunk]) -> PrefillJob:
         snapshots = self._reserve_snapshots(chunks)
-        inputs = [
-            Chunk(sequence.lane, start, sequence.tokens[start:end], len(sequence.tokens) - end, list(orders))
-            for (sequence, start, end), orders in zip(chunks, snapshots, strict=True)
-        ]
+        inputs = []
+        for chunk, orders in zip(chunks, snapshots, strict=True):
+            sequence, start, end = chunk
+            needed = plan_next_needed(chunk, self._scheduler.cache.snapshot_cost, self._runner.state.replay_tokens)
+            following = len(sequence.tokens) - end
+            inputs.append(Chunk(sequence.lane, start, sequence.tokens[start:end], following, list(orders), needed))
         return PrefillJob(chunks, snapshots, self._runner.prefiller.forward(inputs))
 
     def _reserve_snapshots(self, chunks: list[PlannedChunk]) -> list[Snapshots]:
         """The slots may be few, so each chunk gets its most useful snapshot before any gets a second."""
         cache = self._scheduler.cache
+        costs = cache.snapshot_cost, self._runner.state.replay_tokens
         wanted = [
             (usefulness, index, position, kind)
             for index, chunk in enumerate(chunks)
             if self._scheduler.needs_snapshots and chunk.sequence.request.use_cache
-            for usefulness, (position, kind) in enumerate(snapshot_points(chunk, cache.snapshot_cost).items())
+            for usefulness, (position, kind) in enumerate(snapshot_points(chunk, *costs).items())
         ]
         reserved = [Snapshots() for _ in chunks]
         for _, index, position, kind in sorted(wanted):
@@ -198,7 +201,7 @@ class Prefilling:
         """Add the prompt's log-probabilities to the reply, if they are wanted. Returns whether they are finite."""
         sequence, start, end = chunk
         request = sequence.request
-        if not request.prompt_logprobs or sequence.generated:
+        if not sequence.needs_every_logit:
             return True
         scores = self._runner.prefiller.score(hidden, request.prompt[start + 1 : end + 1], request.logprobs or 0)
         self._outbox.replies[sequence].prompt_logprobs += scores

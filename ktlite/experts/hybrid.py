@@ -12,6 +12,7 @@ from ktlite.experts.host import HostExperts
 from ktlite.experts.prefill import PrefillExperts, UploadRing
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import LayerPlan, Rates, fetch_shares, plan_layer
+from ktlite.family.batch import Batch
 from ktlite.family.transfer import Uploader
 
 # In prefill the host waits for the pools, but not for uploads: behind those it can queue the next layer's kernels.
@@ -58,10 +59,10 @@ class HybridExperts:
         most = self.slots.staging_count if can_fetch else 0
         return fetch_shares(rates, self._pcie_share, FEW_TOKENS, self.host.shape.most_choices, most)
 
-    def for_prefill(self, ages: np.ndarray) -> PrefillExperts:
-        """`ages` counts, for each token, the tokens between it and its prompt's end."""
-
-        def warm(layer: int, experts: np.ndarray) -> None:
+    def for_prefill(self) -> PrefillExperts:
+        def warm(layer: int, experts: np.ndarray, batch: Batch) -> None:
+            # How far each token lies from its prompt's end. The placement learns most from the last ones.
+            ages = np.concatenate([tile.following + np.arange(len(tile.ids))[::-1] for tile in batch.tiles])
             self.slots.placement.warm(self._first_of_layer[layer] + experts, ages)
 
         return PrefillExperts(self.host, self.slots, self._ring, self._kernels, self._uploader, self._plan_layer, warm)

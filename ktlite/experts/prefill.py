@@ -17,7 +17,7 @@ from ktlite.family.batch import Batch
 from ktlite.family.transfer import Download, Uploader
 
 Planner = Callable[[int, np.ndarray, np.ndarray], LayerPlan]  # of a layer, its experts' counts, and which are resident
-Observer = Callable[[int, np.ndarray], None]  # of a layer and its experts [T, k]
+Observer = Callable[[int, np.ndarray, Batch], None]  # of a layer, its experts [T, k], and their tokens
 
 
 class UploadRing:
@@ -112,7 +112,7 @@ class PrefillExperts:
         cold = np.where(slot_of[experts] < 0, self._host.homes[layer * shape.per_layer + experts], -1)
         pooled_tokens = self._submit(x, cold, weights.view(np.float32)) if len(plan.pooled) else None
         self._work = _LayerWork(own, x, routing.weights.clone(), experts, counts, slot_of, plan, groups, pooled_tokens)
-        self._observer(layer, experts)
+        self._observer(layer, experts, batch)
 
     def finish(self, out: Tensor) -> None:
         work = self._work

@@ -25,6 +25,10 @@ class Tile:
     ids: Tensor  # int32 [T]
     tokens: Tokens
     snapshot: SnapshotOrder | None = None  # to be taken at the tile's end
+    following: int = 0  # how many tokens of its prompt come after these
+    # How many tokens lie between its end and the next position at which the rings, and the output of the token before,
+    # are needed. None if every token's output is. See `StateLayout.replay_tokens`.
+    until_needed: int | None = None
 
 
 class RoutedExperts(Protocol):

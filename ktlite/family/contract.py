@@ -65,7 +65,10 @@ class Model(Protocol):
     def draft_head(self) -> DraftHead | None: ...
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
-        """Pauses after each layer, and returns the head's input [T, D]."""
+        """Pauses after each layer, and returns the head's input [T, D].
+
+        A row that its tile does not need may hold anything that is finite only if the token's pages are.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [T, vocabulary]"""

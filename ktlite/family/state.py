@@ -56,6 +56,9 @@ class StateLayout:
     paged: Mapping[str, Field]
     rings: Mapping[str, Ring] = field(default_factory=dict)
     running: Mapping[str, Field] = field(default_factory=dict)  # a snapshot keeps all of it
+    # If not 0, some layers run only on this many tokens before a prompt's end or a snapshot, and leave their rings
+    # incomplete elsewhere. So snapshots cost work, and must be planned that far ahead.
+    replay_tokens: int = 0
 
     @property
     def page_bytes(self) -> int:
@@ -85,6 +88,7 @@ class State:
         self, layout: StateLayout, pages: int, snapshots: int, lanes: int, pages_per_lane: int, device: torch.device
     ) -> None:
         self._layout = layout
+        self.replay_tokens = layout.replay_tokens
         self.pages = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
         self.pages[0] = 0  # padding tokens read it
         self.snapshots = torch.empty(snapshots, layout.snapshot_bytes, dtype=torch.uint8, device=device)

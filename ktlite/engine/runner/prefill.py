@@ -26,6 +26,9 @@ class Chunk(NamedTuple):
     ids: Sequence[int]
     following: int = 0  # how many tokens of the prompt come after these
     snapshots: Sequence[SnapshotOrder] = ()
+    next_needed: int | None = (
+        None  # its prompt's end, or a later chunk's first snapshot; None if all outputs are wanted
+    )
 
 
 class Prefiller:
@@ -43,10 +46,8 @@ class Prefiller:
         lengths = [len(chunk.ids) for chunk in chunks]
         ids = self._uploader.integers(np.concatenate([chunk.ids for chunk in chunks]))
         lanes = self._uploader.integers(np.repeat([chunk.lane for chunk in chunks], lengths))
-        # How far each token lies from its prompt's end. The placement learns most from the last ones.
-        ages = np.concatenate([chunk.following + np.arange(len(chunk.ids))[::-1] for chunk in chunks])
         tiles = [tile for chunk in chunks for tile in self._tiles(chunk)]
-        hidden = yield from self._model.forward(Batch(tiles, ids, lanes, self._experts.for_prefill(ages)))
+        hidden = yield from self._model.forward(Batch(tiles, ids, lanes, self._experts.for_prefill()))
         return list(hidden.split(lengths))
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -72,4 +73,8 @@ class Prefiller:
             inputs[1, :count] = np.arange(first, last)
             inputs[2:] = [[first], [last], [chunk.lane]]
             ids, positions, starts, ends, lanes = self._uploader.integers(inputs)[:, :count]
-            yield Tile(ids, Tokens(positions, starts, ends, lanes, self._state.page_table, last), due.get(last))
+            tokens = Tokens(positions, starts, ends, lanes, self._state.page_table, last)
+            until_needed = None
+            if chunk.next_needed is not None:
+                until_needed = min(position for position in (*due, chunk.next_needed) if position >= last) - last
+            yield Tile(ids, tokens, due.get(last), chunk.following + end - last, until_needed)

@@ -8,6 +8,7 @@ from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.plan.device import SHORT_TOKENS
 
 SNAPSHOT_INTERVAL = 8192
+_REPLAYS_APART = 12  # the least distance between regular snapshots, in the tokens that each makes a model replay
 # Marks are never superseded. A client that changes every reply forks at every turn, and would fill all slots with them.
 _MARKED_FORK_GAIN = 1.125  # how many times longer than the cached prefix a fork must be to count as a mark
 
@@ -40,28 +41,49 @@ def long_chunks(candidates: list[Sequence], chunk_tokens: int) -> list[PlannedCh
     return [PlannedChunk(sequence, sequence.computed, sequence.computed + min(sequence.remaining, chunk_tokens))]
 
 
-def snapshot_points(chunk: PlannedChunk, cost: int = 1) -> dict[int, SnapshotKind]:
+def snapshot_points(chunk: PlannedChunk, cost: int = 1, replay_tokens: int = 0) -> dict[int, SnapshotKind]:
     """Positions inside the chunk at which a later prompt is likely to resume, the most useful first.
 
-    Snapshots of a higher `cost` lie further apart, and a mark must save as many pages as it costs.
+    Snapshots of a higher `cost` lie further apart, and a mark must save as many pages as it costs. So do those that
+    cost `replay_tokens` of work, and a chunk's end then gets none.
     """
     sequence, start, end = chunk
     prompt_end = len(sequence.tokens) - 1
     cached = sequence.cached_tokens or 0
     marks = [mark for mark in sorted(sequence.marks) if mark >= cost * PAGE_TOKENS]
     fork_is_mark = sequence.fork >= _MARKED_FORK_GAIN * cached and sequence.fork >= cost * PAGE_TOKENS
+    interval = cost * SNAPSHOT_INTERVAL
+    while interval < _REPLAYS_APART * replay_tokens:
+        interval *= 2
+    last = min(end, prompt_end)
     wanted = [
         (prompt_end, SnapshotKind.PROMPT_END),
         (min(sequence.request.cache_turn, prompt_end), SnapshotKind.TURN),
         *((mark, SnapshotKind.MARK) for mark in marks),
         (sequence.fork, SnapshotKind.MARK if fork_is_mark else SnapshotKind.INTERVAL),
         # A request that is dropped keeps its finished chunks.
-        (min(end, prompt_end), SnapshotKind.INTERVAL),
-        *((position, SnapshotKind.INTERVAL) for position in range(0, end, cost * SNAPSHOT_INTERVAL)),
+        (0 if replay_tokens else last, SnapshotKind.INTERVAL),
+        *((position, SnapshotKind.INTERVAL) for position in range(0, last + 1, interval)),
     ]
     points: dict[int, SnapshotKind] = {}
     for length, kind in wanted:
         position = length // PAGE_TOKENS * PAGE_TOKENS
-        if start < position <= end:
+        if start < position <= end and position >= sequence.exact_from:
             points[position] = min(kind, points.get(position, kind))
     return points
+
+
+def plan_next_needed(chunk: PlannedChunk, cost: int, replay_tokens: int) -> int | None:
+    """The first position after the chunk's own snapshots at which all layers must be up to date, or None for all.
+
+    The chunk will prepare for that one. A snapshot that is asked for later can come sooner only if it needs nothing of
+    this chunk, which the sequence is told.
+    """
+    sequence, _, end = chunk
+    if not replay_tokens or sequence.needs_every_logit:
+        return None
+    rest = PlannedChunk(sequence, end, len(sequence.tokens))
+    points = snapshot_points(rest, cost, replay_tokens) if sequence.request.use_cache else {}
+    needed = min(points, default=rest.end)
+    sequence.exact_from = max(sequence.exact_from, min(needed, end + replay_tokens))
+    return needed

@@ -115,6 +115,7 @@ class Scheduler:
         sequence.pages = []
         sequence.reply_snapshot = None
         sequence.computed = 0
+        sequence.exact_from = 0
         sequence.queued = 0
         sequence.decoding = False
 

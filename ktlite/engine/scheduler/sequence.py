@@ -19,6 +19,7 @@ class Sequence:
     # While it is admitted:
     lane: int = PADDING_LANE
     fork: int = 0  # where it parts from an earlier prompt, as later ones may too
+    exact_from: int = 0  # before it, the chunks so far have skipped work that a snapshot would need
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # positions whose state is known to be good
     queued: int = 0  # further positions, in decode steps that the host has not read
@@ -41,7 +42,10 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def needs_every_logit(self) -> bool:
+        return self.request.prompt_logprobs and not self.generated
+
+    @property
     def reusable_pages(self) -> int:
         """How many pages the cache may supply. The last token is always computed, for its logits."""
-        needs_every_logit = self.request.prompt_logprobs and not self.generated
-        return 0 if needs_every_logit or not self.request.use_cache else (len(self.tokens) - 1) // PAGE_TOKENS
+        return 0 if self.needs_every_logit or not self.request.use_cache else (len(self.tokens) - 1) // PAGE_TOKENS

@@ -132,7 +132,10 @@ class Harness:
         def recorded_prefill(chunks):
             outputs = yield from prefill(chunks)
             for chunk, hidden in zip(chunks, outputs, strict=True):
-                keep(chunk.lane, chunk.start, runner.prefiller.logits(hidden))
+                if chunk.next_needed is None:
+                    keep(chunk.lane, chunk.start, runner.prefiller.logits(hidden))
+                elif not chunk.following:  # a short prefill has logits only for a prompt's last token
+                    keep(chunk.lane, chunk.start + len(hidden) - 1, runner.prefiller.logits(hidden[-1:]))
             return outputs
 
         def recorded_decode(feeds, *options):

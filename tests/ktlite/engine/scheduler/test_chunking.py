@@ -1,7 +1,7 @@
 import pytest
 
 from ktlite.engine.cache import SnapshotKind
-from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, short_chunks, snapshot_points
+from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, plan_next_needed, short_chunks, snapshot_points
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.messages import Generate
 from ktlite.plan.device import SHORT_TOKENS
@@ -68,3 +68,35 @@ def test_costly_snapshots_lie_far_apart_and_where_the_next_turn_will_part():
     chunk = PlannedChunk(prompt(70_000, marks=[300, 5000], cache_turn=9000), 0, 70_000)
     assert snapshot_points(chunk, cost=7) == {69_888: END, 8960: SnapshotKind.TURN, 4992: MARK, 57_344: INTERVAL}
     assert snapshot_points(PlannedChunk(prompt(300, cache_turn=298), 0, 300)) == {256: SnapshotKind.TURN}
+
+
+def test_snapshots_that_cost_a_replay_lie_far_apart_and_not_at_a_chunks_end():
+    sequence = prompt(70_000, marks=[5000])
+    assert snapshot_points(PlannedChunk(sequence, 0, 8192), replay_tokens=2541) == {4992: MARK}
+    assert snapshot_points(PlannedChunk(sequence, 8192, 32_768), replay_tokens=2541) == {32_768: INTERVAL}
+    assert snapshot_points(PlannedChunk(sequence, 32_768, 70_000), replay_tokens=2541) == {
+        69_888: END,
+        65_536: INTERVAL,
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "end", "replay", "needed"),
+    [
+        ({}, 4096, 2541, 8960),
+        ({}, 8960, 2541, 19_968),
+        ({}, 20_000, 2541, 20_000),
+        ({"use_cache": False}, 4096, 2541, 20_000),
+        ({"prompt_logprobs": True}, 4096, 2541, None),
+        ({}, 4096, 0, None),
+    ],
+)
+def test_a_chunk_prepares_for_the_next_snapshot_or_its_prompts_end(fields, end, replay, needed):
+    assert plan_next_needed(PlannedChunk(prompt(20_000, marks=[9000], **fields), 0, end), 1, replay) == needed
+
+
+def test_a_late_mark_is_taken_only_if_no_skipped_work_bears_on_it():
+    sequence = prompt(20_000)
+    plan_next_needed(PlannedChunk(sequence, 0, 4096), 1, 2541)
+    sequence.marks |= {6528, 6656}  # 2,432 and 2,560 tokens after that chunk
+    assert snapshot_points(PlannedChunk(sequence, 4096, 8192), replay_tokens=2541) == {6656: MARK}
