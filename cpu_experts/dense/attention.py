@@ -17,6 +17,7 @@ from cpu_experts.kernels.activations import exp
 
 PAGE_ROWS = 128
 _NAN = 0x7FC0  # in BF16; rounding could carry another NaN's bits round to zero
+_NO_SCORE = -1e30
 _TOKENS = 24  # of one run, which meet each page together
 _PEAK, _DENOMINATOR = -2, -1  # in a query's row of state. The peak is its largest score so far
 
@@ -58,8 +59,13 @@ def store_heads(
     return queries
 
 
-def attend(crew: Crew, queries: np.ndarray, pages: np.ndarray, scale: float, places: Places) -> np.ndarray:
-    """[T, H, d], for queries of that shape, over pages whose rows have G keys and then G values."""
+def attend(
+    crew: Crew, queries: np.ndarray, pages: np.ndarray, scale: float, places: Places, skips_first: bool = False
+) -> np.ndarray:
+    """[T, H, d], for queries of that shape, over pages whose rows have G keys and then G values.
+
+    With `skips_first` no later token sees position 0.
+    """
     tokens, heads, width = queries.shape
     if width % STEP or pages.shape[1] != PAGE_ROWS or pages.shape[2] % (2 * width):
         raise ValueError(f"cannot attend with queries {queries.shape} over pages {pages.shape}")
@@ -68,7 +74,7 @@ def attend(crew: Crew, queries: np.ndarray, pages: np.ndarray, scale: float, pla
     grouped = np.empty((groups, tokens * members, width), np.float32)
     scratch = np.empty((crew.size, _TOKENS * members, PAGE_ROWS + width + STEP), np.float32)
     out = np.empty(queries.shape, np.float32)
-    paged = pages.view(np.uint8), pages.itemsize
+    paged = pages.view(np.uint8), pages.itemsize, skips_first
     crew.run(
         _attend, crew.signals, crew.plain(queries, np.float32), *paged, scale, tuple(places), grouped, scratch, out
     )
@@ -149,7 +155,7 @@ def _attend_group(
 ) -> None:  # fmt: skip
     """Online softmax. A query's row of `state` has a page's scores, the sum of values, the peak and the denominator."""
     count, width = queries.shape
-    base, page_bytes, pitch, itemsize = paging
+    base, page_bytes, pitch, itemsize, skips_first = paging
     end = position + count // members
     to_values = groups * width * itemsize
     scores = address_of(state, 0), state.strides[0]
@@ -166,6 +172,8 @@ def _attend_group(
         for query in range(count):
             own = state[query]
             visible = position + query // members + 1 - page * PAGE_ROWS
+            if skips_first and page == 0 and visible > 1:
+                own[0] = _NO_SCORE
             peak, page_sum = _softmax_step((address_of(own, 0), visible, own[_PEAK]))
             if peak > own[_PEAK]:
                 rescale = math.exp(own[_PEAK] - peak)
@@ -209,11 +217,11 @@ _share = together(_work)
 
 @entry
 def _attend(
-    signals: np.ndarray, queries: np.ndarray, pages: np.ndarray, itemsize: int, scale: float, places: tuple,
-    grouped: np.ndarray, scratch: np.ndarray, out: np.ndarray,
+    signals: np.ndarray, queries: np.ndarray, pages: np.ndarray, itemsize: int, skips_first: bool, scale: float,
+    places: tuple, grouped: np.ndarray, scratch: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
     page_bytes, pitch, _ = pages.strides
-    paging = np.int64(pages.ctypes.data), page_bytes, pitch, itemsize
+    paging = np.int64(pages.ctypes.data), page_bytes, pitch, itemsize, skips_first
     members = out.shape[1] // len(grouped)
     for token in range(len(queries)):
         for head in range(out.shape[1]):

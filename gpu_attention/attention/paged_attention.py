@@ -52,17 +52,21 @@ _CHECKED_CONTEXT = 4500
 
 
 def paged_attention_twin(
-    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens, gates: Tensor | None = None
-) -> Tensor:
+    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens, gates: Tensor | None = None,
+    skips_first: bool = False,
+) -> Tensor:  # fmt: skip
     """[T, H, d], for the queries and the pages of `store_heads`. Each result is multiplied by the sigmoid of its gate.
 
-    Unless the pages are FP8 they have the queries' type, or else those are float32 on a CPU.
+    Unless the pages are FP8 they have the queries' type, or else those are float32 on a CPU. With `skips_first`
+    no later token sees position 0, where a draft head that runs one position ahead has no row.
     """
     width = queries.shape[2]
     grouped = queries.unflatten(1, (pages.shape[2] // width // 2, -1))
     out = torch.empty_like(grouped, dtype=torch.float32)
     for run in tokens.runs:
         allowed = torch.arange(run.end, device=queries.device) <= tokens.positions[run.span, None]
+        if skips_first:
+            allowed[:, 0] = tokens.positions[run.span] == 0
         for group, (keys, values) in enumerate(read_keys_and_values(pages, scales, tokens, run, width)):
             out[run.span, group] = attend_where(grouped[run.span, group], keys, values, allowed, scale)
     out = out.flatten(1, 2)
@@ -73,7 +77,7 @@ def paged_attention_twin(
 
 def _examples(
     random: RandomInputs, queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens,
-    gates: Tensor | None,
+    gates: Tensor | None, skips_first: bool,
 ) -> Iterator[Arguments]:  # fmt: skip
     """More keys than one tile for each split, and a scale at which the scores of random vectors differ."""
     width = queries.shape[2]
@@ -83,13 +87,15 @@ def _examples(
     batch = random.tokens_like(tokens, context)
     own_gates = None if gates is None else random.like(gates, len(batch))
     own_pages = random_pages(random, batch, pages)
-    yield random.like(queries, len(batch)), own_pages, unlike_scales(scales), width**-0.5, batch, own_gates
+    own_queries = random.like(queries, len(batch))
+    yield own_queries, own_pages, unlike_scales(scales), width**-0.5, batch, own_gates, skips_first
 
 
 @kernel(paged_attention_twin, Check(examples=_examples, tolerance=ROUNDING))
 def paged_attention(
-    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens, gates: Tensor | None = None
-) -> Tensor:
+    queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens, gates: Tensor | None = None,
+    skips_first: bool = False,
+) -> Tensor:  # fmt: skip
     count, heads, width = queries.shape
     if width > WIDEST_HEAD:
         raise ValueError(f"paged attention takes heads of up to {WIDEST_HEAD} channels, not {width}")
@@ -102,6 +108,7 @@ def paged_attention(
     options = {
         "PAGE_ROWS": PAGE_TOKENS, "GROUPS": groups, "MEMBERS": members, "WIDTH": width, "BLOCK": block,
         "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": starts_early(),
+        "SKIPS_FIRST": skips_first,
     }  # fmt: skip
 
     if count <= FEW_TOKENS:
@@ -149,7 +156,7 @@ def _attend_tokens(
     log_sums: tl.tensor, pages: tl.tensor, page_stride: int, row_stride: int, scales: tl.tensor, table: tl.tensor,
     leader: tl.tensor, tokens: tl.tensor, position: tl.tensor, group: tl.tensor, split: tl.tensor, used: tl.tensor,
     PAGE_ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    KEYS: tl.constexpr, ROWS: tl.constexpr, SPARE_MASKS: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, SKIPS_FIRST: tl.constexpr, SPARE_MASKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A group's heads for `tokens` of one run, over every `used`th tile of keys from the `split`th on.
 
@@ -188,6 +195,8 @@ def _attend_tokens(
         page = tl.load(table + (first + stride) // PAGE_ROWS, first + stride < end, 0)
         stored = (first + places < end)[:, None] & (columns < WIDTH)
         allowed = places[None, :] <= (position - first + steps)[:, None]
+        if SKIPS_FIRST:
+            allowed &= (first + places > 0)[None, :] | (position + steps == 0)[:, None]
         total, max_score, exp_sum = attend_tile(
             query, score_factor, sources, stored, allowed, total, max_score, exp_sum, GROUPS * WIDTH
         )
@@ -212,7 +221,7 @@ def _decode_kernel(
     page_stride: int, row_stride: int, scales: tl.tensor, page_table: tl.tensor, table_stride: int, lanes: tl.tensor,
     positions: tl.tensor, ends: tl.tensor, PAGE_ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, LONE_KEYS: tl.constexpr,
-    LONE_ROWS: tl.constexpr,
+    LONE_ROWS: tl.constexpr, SKIPS_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     """A group's programs go through the runs together, so they share the work evenly whatever the lengths are."""
     await_inputs()
@@ -231,13 +240,13 @@ def _decode_kernel(
                 _attend_tokens(
                     queries, scale, None, 0, 0, means, log_sums, pages, page_stride, row_stride, scales, table, leader,
                     tokens, position, group, split, used, PAGE_ROWS, GROUPS, MEMBERS, WIDTH, BLOCK, LONE_KEYS,
-                    LONE_ROWS, SPARE_MASKS=False,
+                    LONE_ROWS, SKIPS_FIRST, SPARE_MASKS=False,
                 )  # fmt: skip
             else:
                 _attend_tokens(
                     queries, scale, None, 0, 0, means, log_sums, pages, page_stride, row_stride, scales, table, leader,
                     tokens, position, group, split, used, PAGE_ROWS, GROUPS, MEMBERS, WIDTH, BLOCK, KEYS, ROWS,
-                    SPARE_MASKS=False,
+                    SKIPS_FIRST, SPARE_MASKS=False,
                 )  # fmt: skip
         split = (split + splits - used) % splits  # the next run begins with the programs that this one left idle
         leader += tokens
@@ -251,7 +260,7 @@ def _prefill_kernel(
     log_sums: tl.tensor, count: int, pages: tl.tensor, page_stride: int, row_stride: int, scales: tl.tensor,
     page_table: tl.tensor, table_stride: int, lanes: tl.tensor, positions: tl.tensor, PAGE_ROWS: tl.constexpr,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, SKIPS_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     """One group goes after another, so that its rows stay in the L2 cache. The tokens that see most go first."""
     await_inputs()
@@ -261,5 +270,5 @@ def _prefill_kernel(
     _attend_tokens(
         queries, scale, gates, gate_stride, gate_head_stride, means, log_sums, pages, page_stride, row_stride, scales,
         table, leader, tokens, tl.load(positions + leader), tl.program_id(2), tl.program_id(1), tl.num_programs(1),
-        PAGE_ROWS, GROUPS, MEMBERS, WIDTH, BLOCK, KEYS, ROWS, SPARE_MASKS=True,
+        PAGE_ROWS, GROUPS, MEMBERS, WIDTH, BLOCK, KEYS, ROWS, SKIPS_FIRST, SPARE_MASKS=not SKIPS_FIRST,
     )  # fmt: skip

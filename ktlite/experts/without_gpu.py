@@ -107,11 +107,11 @@ class _Dense:
 
     def paged_attention(
         self, queries: Tensor, pages: Tensor, scales: Tensor | None, scale: float, tokens: Tokens,
-        gates: Tensor | None = None,
+        gates: Tensor | None = None, skips_first: bool = False,
     ) -> Tensor:  # fmt: skip
         if not self._has_attention_kernels(queries, pages):
-            return paged_attention_twin(queries, pages, scales, scale, tokens, gates)
-        out = attention.attend(self._crew, _floats(queries), _array(pages), float(scale), _places(tokens))
+            return paged_attention_twin(queries, pages, scales, scale, tokens, gates, skips_first)
+        out = attention.attend(self._crew, _floats(queries), _array(pages), float(scale), _places(tokens), skips_first)
         if gates is None:
             return _tensor(out, queries.dtype)
         return (_tensor(out) * gates.float().sigmoid()).to(queries.dtype)

@@ -31,6 +31,7 @@ class AttentionShape:
     norm: NormShape
     norm_over: Literal["head", "all_heads"] = "head"  # what one statistic covers, of the queries or of the keys
     output_gate: bool = False  # in `q_proj`, each head's query is followed by a gate for its output
+    skips_first: bool = False  # position 0 holds no row, because the block runs one position ahead
 
     @property
     def query_rows(self) -> int:
@@ -97,15 +98,21 @@ class Attention:
 
     def __call__(self, x: Tensor, tile: Tile) -> Tensor:
         """float32 [T, D], for one tile's tokens."""
+        queries, projected = self.store(x, tile)
+        attended = self._attend(queries, projected, tile.tokens)
+        return self._kernels.linear(attended.flatten(1), self._out, torch.float32)
+
+    def store(self, x: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
+        """Put the tile's keys and values in their pages. Returns its queries, and all its projections."""
         shape = self._shape
         projected = self._kernels.linear(x, self._projection)
         heads = projected[:, : shape.query_rows + 2 * shape.kv_rows].view(len(x), -1, shape.head_dim)
-        queries = self._kernels.store_heads(heads, self._transform, self._pages, self._scales, tile.tokens)
-        attended = self._attend(queries, projected, tile.tokens)
-        return self._kernels.linear(attended.flatten(1), self._out, torch.float32)
+        return self._kernels.store_heads(heads, self._transform, self._pages, self._scales, tile.tokens), projected
 
     def _attend(self, queries: Tensor, projected: Tensor, tokens: Tokens) -> Tensor:
         gates = None
         if self._shape.output_gate:
             gates = projected[:, : self._shape.query_rows].view(len(queries), -1, 2, self._shape.head_dim)[:, :, 1]
-        return self._kernels.paged_attention(queries, self._pages, self._scales, self._scale, tokens, gates)
+        return self._kernels.paged_attention(
+            queries, self._pages, self._scales, self._scale, tokens, gates, self._shape.skips_first
+        )

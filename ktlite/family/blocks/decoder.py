@@ -24,7 +24,7 @@ def layer_norms(shape: NormShape, hidden: int, name: str) -> Tensors:
 
 class DecoderLayer:
     def __init__(self, parts: Parts, norm: NormShape, name: str, mixer: Mixer, mlp: Mlp) -> None:
-        self._mixer_norm, self._mlp_norm = (Norm(parts, norm, f"{name}.{each}") for each in _NORMS)
+        self.mixer_norm, self._mlp_norm = (Norm(parts, norm, f"{name}.{each}") for each in _NORMS)
         self.mixer = mixer
         self.mlp = mlp
 
@@ -33,7 +33,7 @@ class DecoderLayer:
         residuals = []
         inputs = []
         for tile, own_residual, own_update in zip(batch.tiles, batch.split(residual), batch.split(update), strict=True):
-            own_residual, x = self._mixer_norm.add(own_residual, own_update)
+            own_residual, x = self.mixer_norm.add(own_residual, own_update)
             own_residual, x = self._mlp_norm.add(own_residual, self.mixer(x, tile))
             residuals.append(own_residual)
             inputs.append(x)

@@ -64,6 +64,17 @@ def test_matches_its_twin(shape, runs, dtype, stored, gated):
     assert_near(paged_attention(*case), paged_attention_twin(*case), dtype == BF16 and 8e-3)
 
 
+@pytest.mark.parametrize("runs", [[(0, 1), (1, 3), (130, 131)], [(0, 17)]])
+def test_position_0_can_be_skipped(runs):
+    case = make_case(ODD, runs, F32)
+    _, pages, _, _, tokens, _ = case
+    later = tokens.positions > 0
+    before = paged_attention_twin(*case, skips_first=True)
+    assert_near(paged_attention(*case, skips_first=True), before)
+    pages[tokens.page_table[1:, 0], 0] += 5
+    assert_near(paged_attention(*case, skips_first=True)[later], before[later])
+
+
 def test_nan_stays_with_its_sequence():
     queries, *rest = make_case(ODD, [(3, 4), (20, 21)], F32)
     queries[0, :, 5] = torch.nan

@@ -69,10 +69,10 @@ def drafts_do_not_see_ahead(kernel, queries, memory, *rest):
 
 
 @fault_in("paged_attention")
-def wrong_keys_past_4k_tokens(kernel, queries, pages, scales, scale, tokens, gates):
+def wrong_keys_past_4k_tokens(kernel, queries, pages, scales, scale, tokens, *rest):
     table = tokens.page_table.clone()
     table[:, 32:33] = 0
-    return kernel(queries, pages, scales, scale, replace(tokens, page_table=table), gates)
+    return kernel(queries, pages, scales, scale, replace(tokens, page_table=table), *rest)
 
 
 @fault_in("store_heads")
