@@ -129,7 +129,7 @@ class GgufCheckpoint(Checkpoint):
         for name, stored in self._splits.tensors.items():
             layer, own_name = layer_and_name(name)
             parts = self._translation.official_tensors(layer, own_name, stored)
-            if not parts or (layer is not None and layer >= layers):
+            if not parts or (layer is not None and layer >= layers + self._translation.draft_blocks):
                 raise unknown_tensor(name, stored)
             tensors.append(_Tensor(name, stored.file, parts))
         return tensors + self._draft_tensors

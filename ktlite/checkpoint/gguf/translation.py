@@ -24,6 +24,7 @@ class GgufTranslation(ABC):
     """From GGUF's keys, names and order of rows to those of the publisher's release."""
 
     config: dict[str, Any]  # under transformers' keys
+    draft_blocks = 0  # that follow the layers in the model's own files
 
     @abstractmethod
     def __init__(self, splits: Splits, keys: Metadata, vocab_size: int) -> None:

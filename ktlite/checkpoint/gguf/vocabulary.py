@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from gguf import TokenType
 from msgspec import Meta
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ktlite.checkpoint.checkpoint import Template
 from ktlite.checkpoint.files import damaged
@@ -17,9 +17,14 @@ _DEEPSEEK = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"""
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
+_QWEN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 # A file has only the name of its pre-tokenizer. These are the patterns that cut a text, in turn; none means GPT-2's.
 # Granite's is called refact, for which llama.cpp splits digits first. Granite's own tokenizer does not.
-_PRE_TOKENIZERS = {"joyai-llm": _DEEPSEEK, "deepseek-v3": _DEEPSEEK, "refact": (), "gpt-2": ()}
+_PRE_TOKENIZERS = {"joyai-llm": _DEEPSEEK, "deepseek-v3": _DEEPSEEK, "refact": (), "gpt-2": (), "qwen35": _QWEN}
+_WITH_NFC = ("qwen35",)  # the publisher's tokenizer composes accents first, although llama.cpp does not
 
 _NO_TOKENIZER = ("none", "no_vocab")
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -64,6 +69,8 @@ class Vocabulary:
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not cuts)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes]) if cuts else to_bytes
+        if self._keys.get("pre", str, "default") in _WITH_NFC:
+            tokenizer.normalizer = normalizers.NFC()
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_tokens(
             [
