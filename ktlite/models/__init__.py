@@ -22,12 +22,15 @@ FOLDERS = {  # by the config's model_type
     "granitemoe": "granite",
     "minimax_m2": "minimax_m2",
     "minimax_m3_vl": "minimax_m3",
+    "qwen3_5_moe": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5",
 }
 GGUF_FOLDERS = {  # by general.architecture
     "deepseek4": "deepseek_v4",
     "granitemoe": "granite",
     "minimax-m2": "minimax_m2",
     "minimax-m3": "minimax_m3",
+    "qwen35moe": "qwen3_5",
 }
 
 

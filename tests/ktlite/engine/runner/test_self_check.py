@@ -15,14 +15,16 @@ from ktlite.engine.runner.self_check import check_kernels
 from ktlite.errors import KtliteError
 from tests.checkpoints import write_v4
 from tests.ktlite.engine.harness import DEVICES, running
-from tests.ktlite.engine.runner import block_faults  # noqa: F401
+from tests.ktlite.engine.runner import block_faults, delta_faults  # noqa: F401
 from tests.ktlite.engine.runner.faults import FAULTS, zeroed
 from tests.ktlite.models.minimax.checkpoints import write_m3
+from tests.ktlite.models.qwen3_5.checkpoints import write_qwen
 
 # For the kernels that V4 does not call.
 FAMILY_OF = {
     **dict.fromkeys(("add_rms_norm", "store_heads", "paged_attention"), "granite"),
     **dict.fromkeys(("select_blocks", "attend_blocks"), "m3"),
+    "gated_delta_net": "qwen",
 }
 WITH_DSPARK = {"compress_ratios": [0, 4, 128, 0], "dspark_target_layer_ids": [1, 2], "dspark_markov_rank": 32}
 # Flash's choice of entries. The context is far too short for the indexer to have one of its own.
@@ -65,6 +67,7 @@ def engines(request, tmp_path_factory, granite_folder):
     v4_folder = write_v4(tmp_path_factory.mktemp("dspark"), **WITH_DSPARK, **INDEXER)
     with ExitStack() as stack:
         folders = {"v4": v4_folder, "granite": granite_folder, "m3": write_m3(tmp_path_factory.mktemp("m3"))}
+        folders["qwen"] = write_qwen(tmp_path_factory.mktemp("qwen"))
         yield {family: stack.enter_context(started(folder, request.param)) for family, folder in folders.items()}
 
 

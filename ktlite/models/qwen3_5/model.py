@@ -1,0 +1,89 @@
+"""Qwen3.5 MoE as the engine sees it."""
+
+from cpu_experts.activation import Activation
+from cpu_experts.formats import Quantized
+from gpu_attention.kernels import Kernels
+from ktlite.checkpoint import Checkpoint
+from ktlite.family.blocks.decoder import chunk_token_bytes
+from ktlite.family.blocks.parts import Parts
+from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
+from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix, read_stacked_expert
+from ktlite.family.experts import ExpertShape
+from ktlite.family.state import Ring, State, StateLayout
+from ktlite.family.weights import WeightReader
+from ktlite.models.qwen3_5.config import Config
+from ktlite.models.qwen3_5.network import Network
+from ktlite.models.qwen3_5.tensors import TEXT_PREFIX, Shapes
+
+_SKIPPED = ("model.visual.", "lm_head.weight")  # some writers keep a tied head's copy
+
+
+class Qwen:
+    name = "Qwen3.5 MoE"
+
+    def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
+        self._checkpoint = checkpoint
+        tensors = checkpoint.tensors
+        prefix = TEXT_PREFIX if any(name.startswith(TEXT_PREFIX) for name in tensors) else "model"
+        self._shapes = shapes = Shapes(checkpoint.settings(Config), prefix)
+        config = shapes.config
+        has_mtp = "mtp.fc.weight" in tensors and config.mtp_num_hidden_layers in (None, 1)
+        self.draft_head: str | None = choose_draft_head("mtp" if has_mtp else None, speculate)
+        self._with_mtp = self.draft_head is not None
+        layers = range(shapes.mtp_layer + 1 if self._with_mtp else shapes.mtp_layer)
+        self._stacked = [shapes.expert_stacks(layer)[0] in tensors for layer in layers]
+
+        dense = shapes.dense_tensors(self._with_mtp)
+        expected = dict(dense)
+        for layer in layers:
+            expected |= shapes.expert_tensors(layer, self._stacked[layer])
+        checkpoint.verify(expected, skipped=_SKIPPED if self._with_mtp else (*_SKIPPED, "mtp."))
+        self._dense_bytes = sum(tensors[name].size for name in dense)
+        self.vocab_size = config.vocab_size
+        self.max_positions = config.rope.context(config.max_position_embeddings)
+        first_experts = [self._first_expert(layer) for layer in layers]
+        self.conversion = conversion_of(checkpoint, first_experts)
+        self.experts = ExpertShape(
+            formats=tuple(formats_of(checkpoint, names) for names in first_experts),
+            per_layer=config.num_experts,
+            top_k=config.num_experts_per_tok,
+            hidden=config.hidden_size,
+            inter=config.moe_intermediate_size,
+            activation=Activation(),
+            draft_layers=len(layers) - config.num_hidden_layers,
+        )
+
+    def state_layout(self, numerics: Numerics) -> StateLayout:
+        shapes = self._shapes
+        paged_layers = shapes.config.full_layers
+        rings = shapes.delta_net.rings(numerics)
+        if self._with_mtp:
+            paged_layers += (shapes.mtp_layer,)
+            rings["outputs"] = Ring((shapes.mtp_layer,), 1, numerics.activations, shapes.config.hidden_size, reach=1)
+        return StateLayout(shapes.attention.pages(paged_layers, numerics), rings, shapes.delta_net.running())
+
+    def footprint(self, numerics: Numerics) -> Footprint:
+        shapes = self._shapes
+        config = shapes.config
+        per_token = chunk_token_bytes(config.hidden_size, config.shared_expert_intermediate_size, numerics)
+        scratch = max(shapes.delta_net.scratch_bytes(numerics), shapes.attention.scratch_bytes(numerics))
+        return Footprint(self._dense_bytes, per_token, scratch)
+
+    def read_expert(self, layer: int, expert: int) -> list[Quantized]:
+        if self._stacked[layer]:
+            return read_stacked_expert(self._checkpoint, *self._shapes.expert_stacks(layer), expert)
+        return [read_matrix(self._checkpoint, name) for name in self._shapes.expert_matrices(layer, expert)]
+
+    def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
+        return Network(Parts(weights, kernels, state, numerics), self._shapes, self._with_mtp)
+
+    def _first_expert(self, layer: int) -> list[str]:
+        """The tensors that hold its gate, up and down."""
+        if not self._stacked[layer]:
+            return self._shapes.expert_matrices(layer, 0)
+        gate_and_up, down = self._shapes.expert_stacks(layer)
+        return [gate_and_up, gate_and_up, down]
+
+
+def describe(checkpoint: Checkpoint, speculate: str = "off") -> Architecture:
+    return Qwen(checkpoint, speculate)
