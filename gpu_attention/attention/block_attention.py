@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.attention import block_prefill
+from gpu_attention.attention.block_indexer import Selection, choose_by_scores
 from gpu_attention.attention.kv_cache import random_pages, read_keys_and_values, unlike_scales
 from gpu_attention.attention.kv_softmax import as_operand, attend_tile, attend_where, cache_factors, join_splits
 from gpu_attention.attention.paged_attention import paged_attention
 from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
 from gpu_attention.card import await_inputs, multiprocessors, starts_early
-from gpu_attention.checks.inputs import RandomInputs
+from gpu_attention.checks.inputs import PREFILL_TOKENS, RandomInputs
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
@@ -24,11 +26,13 @@ class _Tile(NamedTuple):
     stages: int
 
 
-_DECODE_TILE = _Tile(8192, 4, 3)
-_PREFILL_TILE = _Tile(8192, 4, 3)
+_TILE = _Tile(8192, 4, 3)
 _FLOAT32_TILE = _Tile(2048, 4, 1)
 _LEAST_SIDE = 16  # of what tensor cores take
 _PROGRAMS = 2  # for each multiprocessor, up to which the chosen blocks are split
+# From here on sorting by block pays.
+_SORTED_TOKENS = 256
+_SORTED_SHARING = 4  # tokens that choose a block, on average
 
 
 def attend_blocks_twin(
@@ -51,12 +55,8 @@ def attend_blocks_twin(
 
 def random_choice(random: RandomInputs, tokens: Tokens, groups: int, top_k: int, block_tokens: int) -> Tensor:
     """As `select_blocks` gives it, with the token's own block and others by chance."""
-    blocks = torch.arange(max(triton.cdiv(tokens.longest, block_tokens), top_k), device=random.device)
-    own = (tokens.positions // block_tokens)[:, None, None]
-    scores = random.normal(len(tokens), groups, len(blocks))
-    best = scores.masked_fill(blocks == own, torch.inf).masked_fill(blocks > own, -torch.inf).topk(top_k).indices
-    best = best.sort().values
-    return torch.where(best <= own, best, -1).int()
+    scores = random.normal(len(tokens), groups, max(triton.cdiv(tokens.longest, block_tokens), top_k))
+    return choose_by_scores(scores, Selection(block_tokens, top_k, local=1), tokens.positions)
 
 
 def _examples(
@@ -65,10 +65,11 @@ def _examples(
 ) -> Iterator[Arguments]:  # fmt: skip
     """Three times the blocks that can be chosen, and a scale at which the scores of random vectors differ."""
     _, groups, top_k = chosen.shape
-    batch = random.tokens_like(tokens, 3 * top_k * block_tokens + 5)
-    cache = random_pages(random, batch, pages), unlike_scales(scales)
-    own_choice = random_choice(random, batch, groups, top_k, block_tokens)
-    yield random.like(queries, len(batch)), *cache, queries.shape[2] ** -0.5, own_choice, block_tokens, batch
+    for prefill_tokens in (PREFILL_TOKENS,) if len(tokens) <= FEW_TOKENS else (PREFILL_TOKENS, _SORTED_TOKENS + 3):
+        batch = random.tokens_like(tokens, 3 * top_k * block_tokens + 5, prefill_tokens)
+        cache = random_pages(random, batch, pages), unlike_scales(scales)
+        own_choice = random_choice(random, batch, groups, top_k, block_tokens)
+        yield random.like(queries, len(batch)), *cache, queries.shape[2] ** -0.5, own_choice, block_tokens, batch
 
 
 @kernel(attend_blocks_twin, Check(examples=_examples, tolerance=ROUNDING))
@@ -78,13 +79,13 @@ def attend_blocks(
 ) -> Tensor:  # fmt: skip
     count, heads, width = queries.shape
     _, groups, top_k = chosen.shape
-    if (
-        count > FEW_TOKENS and tokens.longest <= top_k * block_tokens
-    ):  # every block is chosen, so tokens can share reads
+    if count > FEW_TOKENS and tokens.longest <= top_k * block_tokens:  # every block is chosen
         return paged_attention(queries, pages, scales, scale, tokens)
-    tile = _DECODE_TILE if count <= FEW_TOKENS else _PREFILL_TILE
-    if queries.dtype == torch.float32:
-        tile = _FLOAT32_TILE
+    is_shared = count >= _SORTED_TOKENS and count * top_k * block_tokens >= _SORTED_SHARING * tokens.longest
+    if is_shared and queries.dtype != torch.float32 and width <= block_prefill.WIDEST_HEAD:
+        return block_prefill.attend_by_block(queries, pages, scales, scale, chosen, block_tokens, tokens)
+
+    tile = _FLOAT32_TILE if queries.dtype == torch.float32 else _TILE
     block = max(triton.next_power_of_2(width), _LEAST_SIDE)
     step = min(max(tile.values // block, _LEAST_SIDE), block_tokens)
     splits = min(max(_PROGRAMS * multiprocessors(queries.device) // (count * groups), 1), top_k * block_tokens // step)

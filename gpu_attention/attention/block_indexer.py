@@ -51,12 +51,17 @@ def select_blocks_twin(queries: Tensor, keys: Tensor, selection: Selection, toke
     chosen = torch.empty((*queries.shape[:2], selection.top_k), dtype=torch.int32, device=queries.device)
     for run in tokens.runs:
         scores = _scores_twin(queries[run.span], keys, selection, tokens, run)
-        own = (tokens.positions[run.span] // selection.block_tokens)[:, None, None]
-        blocks = torch.arange(scores.shape[2], device=scores.device)
-        scores = scores.masked_fill(blocks > own - selection.local, torch.inf).masked_fill(blocks > own, -torch.inf)
-        best = scores.argsort(dim=2, descending=True, stable=True)[:, :, : selection.top_k].sort().values
-        chosen[run.span] = torch.where(best <= own, best, -1)
+        chosen[run.span] = choose_by_scores(scores, selection, tokens.positions[run.span])
     return chosen
+
+
+def choose_by_scores(scores: Tensor, selection: Selection, positions: Tensor) -> Tensor:
+    """The twin's choice, from scores [T, G, at least top_k blocks]."""
+    own = (positions // selection.block_tokens)[:, None, None]
+    blocks = torch.arange(scores.shape[2], device=scores.device)
+    scores = scores.masked_fill(blocks > own - selection.local, torch.inf).masked_fill(blocks > own, -torch.inf)
+    best = scores.argsort(dim=2, descending=True, stable=True)[:, :, : selection.top_k].sort().values
+    return torch.where(best <= own, best, -1).int()
 
 
 def _scores_twin(queries: Tensor, keys: Tensor, selection: Selection, tokens: Tokens, run: Run) -> Tensor:

@@ -64,7 +64,7 @@ def cache_factors(scale: float, scales: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def _load_rows(sources: tl.tensor, stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def load_rows(sources: tl.tensor, stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     rows = tl.load(sources, stored, 0)
     if rows.dtype == tl.uint8:
         rows = rows.to(tl.float8e4nv, bitcast=True)
@@ -77,8 +77,8 @@ def attend_tile(
     total: tl.tensor, max_score: tl.tensor, exp_sum: tl.tensor, TO_VALUES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Add the keys that are `stored` [keys, d] to the running softmax. `allowed` [rows, keys] is None if all are."""
-    keys = _load_rows(key_sources, stored, query.dtype)
-    values = _load_rows(key_sources + TO_VALUES, stored, query.dtype)
+    keys = load_rows(key_sources, stored, query.dtype)
+    values = load_rows(key_sources + TO_VALUES, stored, query.dtype)
     scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * score_factor
     if allowed is not None:
         scores = tl.where(allowed, scores, -float("inf"))

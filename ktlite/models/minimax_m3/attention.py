@@ -39,6 +39,11 @@ class IndexerShape:
         """Never FP8: they are a tenth of the cache, and rounding them would change which blocks are chosen."""
         return {_INDEX_PAGES: Field(tuple(layers), PAGE_TOKENS, numerics.activations, self.head_dim)}
 
+    def scratch_bytes(self, numerics: Numerics) -> int:
+        """For each token of a tile: its own heads, and one group's results for each chosen block."""
+        results = self.selection.top_k * self.attention.query_rows // self.attention.kv_heads
+        return self.as_attention.scratch_bytes(numerics) + results * numerics.activations.itemsize
+
 
 class SparseAttention(Attention):
     def __init__(self, parts: Parts, indexer: IndexerShape, name: str, layer: int) -> None:

@@ -44,7 +44,7 @@ class MiniMaxM3:
 
     def footprint(self, numerics: Numerics) -> Footprint:
         shapes = self._shapes
-        indexer_bytes = shapes.indexer.as_attention.scratch_bytes(numerics) if shapes.indexer else 0
+        indexer_bytes = shapes.indexer.scratch_bytes(numerics) if shapes.indexer else 0
         return Footprint(
             weights=sum(self._checkpoint.tensors[name].size for name in shapes.dense_tensors()),
             per_chunk_token=chunk_token_bytes(self.experts.hidden, self._widest_mlp, numerics),

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from gpu_attention.attention.block_attention import attend_blocks, attend_blocks_twin, random_choice
+from gpu_attention.attention.block_prefill import attend_by_block
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.tokens import PAGE_TOKENS
 from tests.gpu_attention.attention import test_paged_attention
@@ -24,7 +25,7 @@ def make_case(shape, runs, dtype, stored, block_tokens, top_k):
         (ODD, [(40, 60)], F32, F32, 32, 2),  # in which all blocks are chosen
         *[
             on_gpu((M3, runs, BF16, stored, 128, 16))
-            for runs in ([(40_000, 40_001)], LONG, [(2040, 2060)], [(30_000, 31_000)])
+            for runs in ([(40_000, 40_001)], LONG, [(2040, 2060)], [(1000, 2500)], [(30_000, 31_000)])
             for stored in (BF16, FP8)
         ],
         on_gpu((M3, [(3000, 3300)], F32, F32, 32, 16)),
@@ -33,6 +34,12 @@ def make_case(shape, runs, dtype, stored, block_tokens, top_k):
 def test_matches_its_twin(case):
     arguments = make_case(*case)
     assert_near(attend_blocks(*arguments), attend_blocks_twin(*arguments), case[2] == BF16 and 8e-3)
+
+
+@pytest.mark.parametrize("case", [(ODD, [(50, 85)], BF16, FP8, 32, 3), ((2, 1, 16), [(250, 270)], BF16, BF16, 128, 2)])
+def test_block_by_block(case):
+    arguments = make_case(*case)
+    assert_near(attend_by_block(*arguments), attend_blocks_twin(*arguments), 8e-3)
 
 
 def test_only_the_chosen_blocks_of_each_head_are_read():

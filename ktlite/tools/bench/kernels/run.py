@@ -12,6 +12,7 @@ from ktlite.errors import KtliteError
 from ktlite.tools.bench.kernels import card
 from ktlite.tools.bench.kernels.attention import CONTEXT_LIMIT, attention_cases
 from ktlite.tools.bench.kernels.cases import FLASH, HEADINGS, Cases
+from ktlite.tools.bench.kernels.grouped_attention import grouped_attention_cases
 from ktlite.tools.bench.kernels.pool import time_pools
 from ktlite.tools.bench.kernels.products import product_cases
 
@@ -29,7 +30,8 @@ def time_kernels(
     if (chosen := FORMATS.get(weight_format.upper())) is None:
         raise KtliteError(f"There is no format {weight_format!r}. Choose from {', '.join(FORMATS)}.")
     formats = ExpertFormats(chosen, chosen, chosen)
-    in_memory = wanted(product_cases(counts, formats) | attention_cases(counts, contexts))
+    attention = attention_cases(counts, contexts) | grouped_attention_cases(counts, contexts)
+    in_memory = wanted(product_cases(counts, formats) | attention)
     over_link = wanted({"fetch_experts": card.fetch})
     if not (only in "pool" or in_memory or over_link):
         raise KtliteError(f"No case has {only!r} in its name. Try pool, linear, experts or attention.")

@@ -1,0 +1,23 @@
+"""Grouped-query and block-sparse attention, at the true shapes."""
+
+import torch
+
+from ktlite.tools.bench.kernels.grouped_attention import grouped_attention_cases
+from tests.gpu_attention.compilation import assert_fits_blackwell
+
+
+def launch(counts, is_wanted):
+    with torch.device("meta"):
+        for name, case in grouped_attention_cases(counts, [32768]).items():
+            if is_wanted(name):
+                case().calls[0]()
+
+
+def launch_the_largest_tiles():
+    """One token's tile is part of the kernel for several. FP8 takes less shared memory, so it has fewer cases."""
+    launch([6], lambda name: "paged_attention: M2, FP8" not in name)
+    launch([2048], lambda name: "FP8" not in name)
+
+
+def test_they_fit_blackwell():
+    assert_fits_blackwell(launch_the_largest_tiles)
