@@ -21,9 +21,23 @@ _QWEN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MINIMAX = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 # A file has only the name of its pre-tokenizer. These are the patterns that cut a text, in turn; none means GPT-2's.
 # Granite's is called refact, for which llama.cpp splits digits first. Granite's own tokenizer does not.
-_PRE_TOKENIZERS = {"joyai-llm": _DEEPSEEK, "deepseek-v3": _DEEPSEEK, "refact": (), "gpt-2": (), "qwen35": _QWEN}
+_PRE_TOKENIZERS = {
+    "joyai-llm": _DEEPSEEK,
+    "deepseek-v3": _DEEPSEEK,
+    "refact": (),
+    "gpt-2": (),
+    "qwen35": _QWEN,
+    "minimax-m2": _MINIMAX,
+}
 _WITH_NFC = ("qwen35",)  # the publisher's tokenizer composes accents first, although llama.cpp does not
 
 _NO_TOKENIZER = ("none", "no_vocab")

@@ -93,7 +93,9 @@ class Attention:
         self._projection = weights.matrix(*(f"{name}.{part}" for part in ("q_proj", "k_proj", "v_proj", *also)))
         self._transform = shape.transform(weights, f"{name}.q_norm", f"{name}.k_norm")
         self._pages = parts.state.paged(PAGES, layer)
-        self._scales: Tensor | None = None
+        self._scales = None
+        if parts.numerics.fp8_cache:
+            self._scales = torch.tensor(weights.kv_scales(name), dtype=torch.float32, device=self._pages.device)
         self._out = weights.matrix(f"{name}.o_proj")
 
     def __call__(self, x: Tensor, tile: Tile) -> Tensor:
