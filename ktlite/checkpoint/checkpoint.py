@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,9 +69,12 @@ class Checkpoint(ABC):
         stamps = {stored.file: stored.stamp for stored in self.tensors_in_files.values()}
         return dict(sorted(stamps.items()))
 
-    def check_downloads(self) -> None:
-        """Holds the files against their publisher's checksums, if there are any. The first time, it reads them all."""
-        self.checksums = check_downloads(self.weight_files)
+    def check_downloads(self, unread: Collection[Path] = ()) -> None:
+        """Holds the files against their publisher's checksums, if there are any. The first time, it reads them all.
+
+        The `unread` ones are spared that. Unless they have passed before, what is read of them is checked for holes.
+        """
+        self.checksums = check_downloads(self.weight_files, unread)
         self._refuse_unfilled()
 
     def settings(self, kind: type[Settings]) -> Settings:

@@ -1,10 +1,11 @@
 """Holding weight files against the publisher's SHA-256, where the download left it."""
 
 import hashlib
+import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from ktlite.checkpoint.files import Stamp, damaged, unchanged
 from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.record import Record
 from ktlite.errors import CheckpointError
+
+log = logging.getLogger(__name__)
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _MOST_THREADS = 8
@@ -25,7 +28,7 @@ class _Published(NamedTuple):
     metadata: Path | None = None  # the file that gave it, unless a blob's name did
 
 
-def check_downloads(files: Mapping[Path, Stamp]) -> dict[Path, str]:
+def check_downloads(files: Mapping[Path, Stamp], unread: Collection[Path] = ()) -> dict[Path, str]:
     """The SHA-256 of each file that proves to be the publisher's. One that has passed before is not read again."""
     for file in files:
         if os.path.lexists(mark := f"{file}.aria2"):
@@ -35,6 +38,9 @@ def check_downloads(files: Mapping[Path, Stamp]) -> dict[Path, str]:
         return {}
     record = Record()
     pending = {file: files[file] for file in published if not record.has(published[file].sha256, files[file])}
+    for file in sorted(pending.keys() & unread):
+        log.info("%s is not held against its SHA-256, since little of it is ever read", file)
+        del pending[file], published[file]
     if pending:
         with progress("Checking the publisher's SHA-256", sum(stamp.size for stamp in pending.values())) as advance:
             _check_all(pending, published, record, advance)

@@ -56,6 +56,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     gpu_experts: Annotated[Annotated[int, Meta(ge=0)] | Auto, _help("Hot experts for each layer, on average.")] = "auto"
     gpu_memory: Annotated[Gigabytes | None, _help("The most GPU memory to use. By default all that is free.")] = None
     ram: Annotated[Gigabytes | None, _help("The most RAM to use. By default all that is available.")] = None
+    lookup_tables: Annotated[
+        Literal["auto", "ram", "disk"], _help("Where Engram's tables are read from. auto uses spare RAM.")
+    ] = "auto"
     max_model_len: Annotated[Tokens | None, _help("Longest prompt plus reply. By default what fits.")] = None
     max_num_seqs: Annotated[Count, Meta(le=1024), _help("Requests that run at once.")] = 8
     prefill_chunk: Annotated[Tokens | Auto, _help("Prompt tokens computed at once.")] = "auto"

@@ -48,7 +48,7 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
     plan = make_plan(architecture, numerics, config, machine)
     earlier = EarlierUsage.read(config, architecture)
     log_plan(architecture, config, machine, plan)
-    checkpoint.check_downloads()
+    checkpoint.check_downloads(plan.tables.unread_files)
     identity = identify(checkpoint, numerics, architecture.conversion)
 
     with ExitStack() as resources, torch.no_grad():

@@ -10,11 +10,13 @@ from ktlite.config import Config
 from ktlite.errors import ConfigError
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.experts import ExpertShape
+from ktlite.family.tables import tables_of
 from ktlite.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
 from ktlite.plan.host import HostPlan, HostSizes
 from ktlite.plan.kv_cache import Fp8Gain, fp8_gain, fp8_remedy
 from ktlite.plan.machine import GB, Machine
+from ktlite.plan.tables import TablePlan, plan_tables
 
 __all__ = ["GB", "TILE_TOKENS", "MemoryPlan", "Plan", "make_plan"]
 
@@ -26,6 +28,7 @@ _SPARE_RAM_SHARE = 0.125  # without a GPU, the most that a second copy of all ex
 class Plan:
     device: MemoryPlan
     host: HostPlan
+    tables: TablePlan
     cores: Cores
     tier: Tier
     mailbox_tokens: int
@@ -61,6 +64,10 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
         host = host_sizes.plan(cpu_device=device.total)
         mailbox_tokens = max(device.chunk, FEW_TOKENS)
 
+    tables = plan_tables(tables_of(model), config.lookup_tables, host.total, host.budget)
+    if tables.in_ram:
+        host.parts["look-up tables"] = tables.ram_bytes
+
     notices = [model.conversion] if model.conversion else []
     notices += cores.notices
     if machine.tiers == (Tier.PORTABLE,):
@@ -71,7 +78,9 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
             f"which leaves {device.hot_slots - host.gpu_only} slots to follow the routing."
         )
         notices.append(_sentences(short, host_sizes.why_short()))
-    return Plan(device, host, cores, tier, mailbox_tokens, tuple(notices), fp8_gain(device_sizes, fp8_sizes, device))
+    return Plan(
+        device, host, tables, cores, tier, mailbox_tokens, tuple(notices), fp8_gain(device_sizes, fp8_sizes, device)
+    )
 
 
 def _sentences(*sentences: str) -> str:

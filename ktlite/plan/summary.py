@@ -43,6 +43,7 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
         "gpu": machine.gpu.name if machine.gpu else None,
         "device": {"budget": device.budget, "total": device.total, "parts": device.parts},
         "ram": {"budget": host.budget, "total": host.total, "parts": host.parts},
+        "lookup_tables": _tables(plan),
         "pools": pools,
         "cpu_tier": plan.tier if assumed.cpu_known or config.precision == "reference" else config.cpu_tier,
         "spare_cores": format_cpu_list(plan.cores.spare),
@@ -72,6 +73,8 @@ def log_plan(architecture: Architecture, config: Config, machine: Machine, plan:
         ("In RAM", plan.host.parts),
     ):
         log.info("%s: %s", place, ", ".join(f"{part} {size / GB:.2f} GB" for part, size in parts.items() if size))
+    for line in _left_on_disk(_tables(plan)):
+        log.info("%s", line)
     log.info("The context is %d tokens, prefilled %d at a time", device.max_model_len, device.chunk)
     if config.kv_cache == "fp8":
         log.info("The KV cache is FP8")
@@ -93,6 +96,7 @@ def as_text(summary: dict[str, Any]) -> str:
         heading,
         _memory(f"On {summary['gpu'] or 'the CPU device'}", summary["device"]),
         _memory("In RAM", summary["ram"]),
+        _left_on_disk(summary["lookup_tables"]),
         _pools(summary),
         _settings(summary),
         _estimate(summary["decode_estimate"]),
@@ -124,6 +128,15 @@ def _size_classes(shape: ExpertShape, plan: Plan) -> list[dict[str, Any]]:
         }
         for each, hot in zip(shape.classes, plan.device.class_slots, strict=True)
     ]
+
+
+def _tables(plan: Plan) -> dict[str, int]:
+    return {"in_ram": plan.tables.ram_bytes, "on_disk": plan.tables.disk_bytes}
+
+
+def _left_on_disk(tables: dict[str, int]) -> Iterator[str]:
+    if size := tables["on_disk"]:
+        yield f"Left in the checkpoint's files: look-up tables {size / GB:.2f} GB, whose rows are read as needed"
 
 
 def _title(model: dict[str, Any]) -> str:

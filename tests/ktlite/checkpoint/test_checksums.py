@@ -124,3 +124,16 @@ def test_a_file_that_aria2_has_marked_is_refused(folder, hashes):
     (folder / f"{SHARD}.aria2").touch()
     with pytest.raises(CheckpointError, match=f"{SHARD} is not fully downloaded"):
         hashes(folder)
+
+
+def test_a_file_that_is_left_unread_is_trusted_only_if_it_has_passed_before(folder):
+    as_local_dir(folder)
+
+    def checked(*unread):
+        checkpoint = open_checkpoint(folder)
+        checkpoint.check_downloads(unread)
+        return set(checkpoint.checksums)
+
+    others = checked(folder / SHARD)
+    assert others == set(folder.glob("*.safetensors")) - {folder / SHARD}
+    assert checked() == checked(folder / SHARD) == others | {folder / SHARD}
