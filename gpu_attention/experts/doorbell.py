@@ -13,6 +13,7 @@ from torch import Tensor
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.experts.router import Routing
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.tickets import load_acquire, nanoseconds, system_fence
 from gpu_attention.tokens import FEW_TOKENS
 
 # The words of `Doorbell.state`. POSTED has a bit for each token with work for the pools; only their rows cross PCIe.
@@ -104,24 +105,6 @@ def collect_answers_twin(bell: Doorbell, out: Tensor) -> None:
                 out[token] += answer.to(out.device)
 
 
-@triton.jit
-def _system_fence() -> None:
-    tl.inline_asm_elementwise("fence.acq_rel.sys; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def _load_acquire(flag: tl.tensor) -> tl.tensor:
-    """Later loads see all that the host wrote before this flag. Unlike a full fence, it waits for no earlier store."""
-    return tl.inline_asm_elementwise(
-        "ld.acquire.sys.global.b32 $0, [$1];", "=r,l", [flag.to(tl.int64)], tl.int32, is_pure=False, pack=1
-    )
-
-
-@triton.jit
-def _nanoseconds() -> tl.tensor:
-    return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, is_pure=False, pack=1)
-
-
 @triton.jit(
     do_not_specialize=["tokens", "first_slot"],
     do_not_specialize_on_alignment=["experts_in", "places_in", "weights_in", "homes", "share"],
@@ -182,7 +165,7 @@ def _post_misses(
                 at = token * HIDDEN + channels
                 tl.store(mail_x + at, tl.load(x + at, channels < HIDDEN).to(tl.float32), channels < HIDDEN)
         if request is not None:
-            _system_fence()
+            system_fence()
             tl.debug_barrier()
             tl.store(state + _TICKET, ticket)
             tl.store(request, ticket)
@@ -207,18 +190,18 @@ def _collect_answers(
         if done is not None:
             ticket = tl.load(state + _TICKET)
             patience = deadline_ms.to(tl.int64) * 1_000_000  # type: ignore[attr-defined]
-            deadline = _nanoseconds() + patience
+            deadline = nanoseconds() + patience
             reading = tl.zeros((), tl.int32)
             for pool in tl.static_range(POOLS):
-                answered = _load_acquire(done + pool * done_stride)
+                answered = load_acquire(done + pool * done_stride)
                 has_time = tl.full((), True, tl.int1)
                 while (answered != ticket) & has_time:
-                    if _nanoseconds() >= deadline:
-                        latest = _load_acquire(done + _READING)
+                    if nanoseconds() >= deadline:
+                        latest = load_acquire(done + _READING)
                         has_time = latest != reading
                         reading = latest
-                        deadline = _nanoseconds() + patience
-                    answered = _load_acquire(done + pool * done_stride)
+                        deadline = nanoseconds() + patience
+                    answered = load_acquire(done + pool * done_stride)
                 tl.store(state + _EXPIRED, 1, answered != ticket)
         at = token * hidden + channels
         inside = channels < hidden

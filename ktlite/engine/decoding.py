@@ -65,12 +65,23 @@ class Decoding:
         return True
 
     def finish(self, forward: Forward) -> bool:
-        """Wait for a pass. If a pool failed it, undo it and all that is queued behind it, and return False."""
-        if self._runner.decoder.finish(forward):
-            self._replays = 0
-            return True
-        self.undo()
-        return False
+        """Wait for a pass. If a pool or a disk was too late for it, undo it and all behind it, and return False."""
+        decoder = self._runner.decoder
+        failures = forward.row_failures()
+        if failures is None and decoder.look_up:
+            log.warning("The disk is slow to give rows of the look-up tables; replaying the step")
+            decoder.look_up.recover()
+            self._take_back()
+            return False
+        if not decoder.finish(forward):
+            self.undo()
+            return False
+        self._replays = 0
+        if failures:
+            by_lane = {lane: failures[token] for token, lane in enumerate(forward.lanes) if token in failures}
+            for sequence in [each for each in self._scheduler.running if each.decoding and each.lane in by_lane]:
+                self._outbox.fail(sequence, by_lane[sequence.lane])
+        return True
 
     def undo(self) -> None:
         """The rings' slack still holds what the undone steps read, so they only have to be run again."""
@@ -78,6 +89,9 @@ class Decoding:
         if self._replays > _MOST_REPLAYS:
             raise KtliteError("The expert pools keep missing their deadline. Try `--dispatch zmq`, which has none.")
         log.warning("An expert pool missed its deadline; replaying the step")
+        self._take_back()
+
+    def _take_back(self) -> None:
         self._runner.experts.decode.recover()
         for sequence in self._scheduler.running:
             sequence.queued = 0

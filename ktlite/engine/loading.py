@@ -33,9 +33,12 @@ from ktlite.experts.split import Rates
 from ktlite.experts.without_gpu import CpuSlots, with_cpu_kernels
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import State
+from ktlite.family.tables import tables_of
 from ktlite.family.transfer import Uploader
 from ktlite.family.weights import WeightReader
-from ktlite.plan import TILE_TOKENS, MemoryPlan, Plan
+from ktlite.plan import TILE_TOKENS, Plan
+from ktlite.tables.look_ups import LookUps
+from ktlite.tables.reader import TableReader
 
 log = logging.getLogger(__name__)
 
@@ -88,10 +91,11 @@ def load_runner(
     architecture: Architecture,
     numerics: Numerics,
     config: Config,
-    plan: MemoryPlan,
+    whole_plan: Plan,
     host: HostExperts,
     slots: Slots,
 ) -> Runner:
+    plan = whole_plan.device
     device = slots.table.device
     on_gpu = device.type == "cuda"
     speculate = architecture.draft_head or ("off" if config.speculate == "off" else "lookup")
@@ -119,9 +123,15 @@ def load_runner(
         doorbell=doorbell,
         dynamic=config.placement == "dynamic",
     )
+    look_ups = None
+    if tables := tables_of(architecture):
+        reader = TableReader(tables, whole_plan.tables.in_ram, checkpoint.checksums)
+        look_ups = LookUps(reader, kernels, uploader, doorbell)
     sizes = {"vocabulary": architecture.vocab_size, "max_sequences": config.max_num_seqs}
     tile_tokens = min(plan.chunk, TILE_TOKENS)
-    runner = Runner(model, state, experts, kernels, uploader, tile_tokens=tile_tokens, speculate=speculate, **sizes)
+    runner = Runner(
+        model, state, experts, kernels, uploader, look_ups, tile_tokens=tile_tokens, speculate=speculate, **sizes
+    )
     if on_gpu:
         log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
         torch.cuda.empty_cache()

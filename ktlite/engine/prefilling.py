@@ -13,7 +13,7 @@ from torch import Tensor
 from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.engine.cache import SnapshotKind
 from ktlite.engine.outbox import Outbox
-from ktlite.engine.runner.prefill import Chunk
+from ktlite.engine.runner.prefill import Chunk, UnreadRowsError, Waiting
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, plan_next_needed, short_chunks, snapshot_points
 from ktlite.engine.scheduler.scheduler import Scheduler
@@ -39,7 +39,7 @@ class PrefillJob:
 
     chunks: list[PlannedChunk]
     snapshots: list[Snapshots]  # reserved for each chunk
-    layers: Generator[None, None, list[Tensor]]
+    layers: Generator[Waiting | None, None, list[Tensor]]
     layers_done: int = 0
     aborted: set[Sequence] = field(default_factory=set)  # they keep their pages while the job writes to them
 
@@ -76,6 +76,9 @@ class Prefilling:
         except torch.OutOfMemoryError:
             self._jobs.pop(kind, None)
             self._restart_in_smaller_chunks(job)
+        except UnreadRowsError as error:
+            del self._jobs[kind]
+            self._restart(job, error.by_lane)
         took = time.monotonic() - started
 
         if not both_run:
@@ -104,35 +107,41 @@ class Prefilling:
 
     def _advance(self, kind: JobKind, job: PrefillJob) -> None:
         try:
-            next(job.layers)
+            pause = next(job.layers)
         except StopIteration as end:
             del self._jobs[kind]
             self._complete(job, end.value)
         else:
-            job.layers_done += 1
+            if not isinstance(pause, Waiting):
+                job.layers_done += 1
             self._log_progress(job)
 
     def _restart_in_smaller_chunks(self, job: PrefillJob) -> None:
-        """Out of memory. Some layers' state has moved on, so the prompts start again from what is cached."""
         self._runner.experts.host.pools.wait()
         tokens = sum(end - start for _, start, end in job.chunks)
-        can_shrink = tokens > PAGE_TOKENS
-        if can_shrink:
+        if tokens > PAGE_TOKENS:
             self._fewer_tokens = max(tokens // 2 // PAGE_TOKENS, 1) * PAGE_TOKENS
             message = "Out of GPU memory. Until it is idle, prefill takes slower chunks of %d tokens"
             log.warning(message, self._fewer_tokens)
+            self._restart(job, {})
+        else:
+            message = "The GPU is out of memory. Is another program using it?"
+            self._restart(job, {chunk.sequence.lane: message for chunk in job.chunks})
+
+    def _restart(self, job: PrefillJob, failures: dict[int, str]) -> None:
+        """Some layers' state has moved on, so prompts start again from what is cached, unless their lane has failed."""
         for (sequence, _, _), snapshots in zip(reversed(job.chunks), reversed(job.snapshots), strict=True):
             self._discard(snapshots)
             if sequence not in self._outbox.replies:
                 continue
             if sequence in job.aborted:
                 self._outbox.drop(sequence)
-            elif can_shrink:
+            elif sequence.lane not in failures:
                 self._outbox.replies[sequence].prompt_logprobs = []
                 self._scheduler.remove(sequence)
                 self._scheduler.waiting.appendleft(sequence)
             else:
-                self._outbox.fail(sequence, "The GPU is out of memory. Is another program using it?")
+                self._outbox.fail(sequence, failures[sequence.lane])
 
     def _start_jobs(self) -> None:
         busy = {chunk.sequence for job in self._jobs.values() for chunk in job.chunks}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpu_attention.experts.router import Router
 from gpu_attention.tokens import Tokens
+from ktlite.family.tables import LookUp
 
 
 class SnapshotOrder(NamedTuple):
@@ -50,6 +51,7 @@ class Batch:
     experts: RoutedExperts
     for_drafts: bool = True  # whether a draft head takes these tokens into its window
     first_row: int = 0  # in the record of the routing, where a draft head passes its experts several times
+    look_up: LookUp | None = None  # for a model that has look-up tables
 
     def join(self, parts: list[Tensor]) -> Tensor:
         return parts[0] if len(self.tiles) == 1 else torch.cat(parts)

@@ -1,6 +1,7 @@
 """The forward pass of a decode step, on inputs of fixed shape so that it can be replayed from a graph."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from itertools import cycle, product
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from ktlite.engine.runner.sampler import Sampler
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.family.contract import Model
 from ktlite.family.transfer import Download
+from ktlite.tables.look_ups import DecodeLookUp
 
 Result = TypeVar("Result")
 
@@ -22,6 +24,9 @@ class Forward(NamedTuple):
 
     tokens: int
     record: Download  # of its routing, and of whether a pool failed it
+    lanes: list[int]  # of each token
+    # Waits, and says by token why rows of look-up tables could not be read. None means that they came too late.
+    row_failures: Callable[[], dict[int, str] | None]
 
 
 class Decoder:
@@ -29,6 +34,7 @@ class Decoder:
         self,
         model: Model,
         experts: HybridExperts,
+        look_up: DecodeLookUp | None,
         sampler: Sampler,
         drafting: Drafting | None,
         inputs: Inputs,
@@ -37,6 +43,7 @@ class Decoder:
     ) -> None:
         self._model = model
         self._experts = experts
+        self.look_up = look_up
         self._sampler = sampler
         self._drafting = drafting
         self.inputs = inputs
@@ -54,8 +61,11 @@ class Decoder:
                 self._drafting.copy_drafts(lane, self.inputs.ids[end - ids.count(DRAFTED) : end])
         self._experts.decode.begin_burst()
         size = next(size for size in self.sizes if size >= count)
+        if self.look_up:
+            self.look_up.begin_step()
         self._graphs.run(self._forward, size, for_drafts and self._drafting is not None)
-        return Forward(count, next(self._records).start())
+        lanes = [lane for lane, _, ids in feeds for _ in ids]
+        return Forward(count, next(self._records).start(), lanes, self.look_up.end_step() if self.look_up else dict)
 
     def finish(self, forward: Forward) -> bool:
         """Wait for the pass, and learn from its routing. False means that a pool failed it."""
@@ -79,11 +89,11 @@ class Decoder:
         ids = self.inputs.ids[:size]
         lanes = self.inputs.lanes[:size]
         ids = torch.where(ids == LATEST, self._sampler.latest.index_select(0, lanes), ids)
-        batch = self.inputs.batch(ids, for_drafts)
+        batch = replace(self.inputs.batch(ids, for_drafts), look_up=self.look_up)
         self._sampler.logits[:size] = self._model.logits(exhaust(self._model.forward(batch)))
 
 
-def exhaust(steps: Generator[None, None, Result]) -> Result:
+def exhaust(steps: Generator[object, None, Result]) -> Result:
     """Run a forward pass through its pauses."""
     while True:
         try:

@@ -19,6 +19,7 @@ from ktlite.family.batch import SnapshotOrder
 from ktlite.family.contract import Model
 from ktlite.family.state import State
 from ktlite.family.transfer import Uploader
+from ktlite.tables.look_ups import LookUps
 
 
 class Runner:
@@ -29,6 +30,7 @@ class Runner:
         experts: HybridExperts,
         kernels: Kernels,
         uploader: Uploader,
+        look_ups: LookUps | None,
         *,
         vocabulary: int,
         max_sequences: int,
@@ -46,8 +48,9 @@ class Runner:
         head = model.draft_head
         inputs = partial(Inputs, state.page_table, experts.decode, uploader)
         self.drafting = Drafting(head, experts, kernels, inputs(), sizes, graphs) if head else None
-        self.decoder = Decoder(model, experts, self.sampler, self.drafting, inputs(), sizes, graphs)
-        self.prefiller = Prefiller(model, state, experts, uploader, tile_tokens)
+        look_up = look_ups.decode if look_ups else None
+        self.decoder = Decoder(model, experts, look_up, self.sampler, self.drafting, inputs(), sizes, graphs)
+        self.prefiller = Prefiller(model, state, experts, look_ups, uploader, tile_tokens)
 
     def map_pages(self, lane: int, first: int, pages: Sequence[int]) -> None:
         """Page 0 follows them, so that a draft head that writes beyond a sequence's pages spoils no other's."""
