@@ -48,11 +48,17 @@ def chain_drafts_twin(logits: Tensor, first: Tensor, embeddings: Tensor, table: 
     return torch.stack(tokens[1:], 1)
 
 
-def draft_confidence_twin(streams: Tensor, head: HyperConnection, embeddings: Tensor, weights: Tensor) -> Tensor:
-    """float32 [T]: `weights` [D + rank] times the head's input before its norm, beside `embeddings` [T, rank]."""
-    logits = rms(streams.flatten(1), head.norm_eps) @ head.projection[:STREAMS].T
-    gates = (logits * head.scale[0] + head.base[:STREAMS]).sigmoid() + head.gate_eps
-    return torch.cat([(gates[:, :, None] * streams.float()).sum(1), embeddings.float()], 1) @ weights
+def draft_confidence_twin(
+    streams: Tensor, head: HyperConnection, embeddings: Tensor, weights: Tensor, reads: Tensor | None = None
+) -> Tensor:
+    """float32 [T]: `weights` [D + rank] times the head's input before its norm, beside `embeddings` [T, rank].
+
+    `reads` [T, 4] take the place of the head's own gates.
+    """
+    if reads is None:
+        logits = rms(streams.flatten(1), head.norm_eps) @ head.projection[:STREAMS].T
+        reads = (logits * head.scale[0] + head.base[:STREAMS]).sigmoid() + head.gate_eps
+    return torch.cat([(reads[:, :, None] * streams.float()).sum(1), embeddings.float()], 1) @ weights
 
 
 def _follow_examples(random: RandomInputs, checked: Tensor, drawn: Tensor, inputs: Tensor) -> Iterator[Arguments]:
@@ -100,13 +106,15 @@ def chain_drafts(logits: Tensor, first: Tensor, embeddings: Tensor, table: Tenso
 
 
 @kernel(draft_confidence_twin, Check(tolerance=ROUNDING))
-def draft_confidence(streams: Tensor, head: HyperConnection, embeddings: Tensor, weights: Tensor) -> Tensor:
+def draft_confidence(
+    streams: Tensor, head: HyperConnection, embeddings: Tensor, weights: Tensor, reads: Tensor | None = None
+) -> Tensor:
     count, _, width = streams.shape
     rank = embeddings.shape[1]
     out = weights.new_empty(count)
     _confidence_kernel[(count,)](
-        streams, head.projection, head.base, head.scale, head.norm_eps, head.gate_eps, embeddings, weights, out, width,
-        triton.next_power_of_2(width), rank, triton.next_power_of_2(rank), num_warps=16,
+        streams, head.projection, head.base, head.scale, head.norm_eps, head.gate_eps, reads, embeddings, weights, out,
+        width, triton.next_power_of_2(width), rank, triton.next_power_of_2(rank), num_warps=16,
     )  # fmt: skip
     return out
 
@@ -156,8 +164,8 @@ def _chain_kernel(
 @triton.jit
 def _confidence_kernel(
     streams: tl.tensor, projection: tl.tensor, base: tl.tensor, scale: tl.tensor, norm_eps: float, gate_eps: float,
-    embeddings: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
+    reads: tl.tensor, embeddings: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     four = tl.arange(0, 4)
@@ -172,8 +180,11 @@ def _confidence_kernel(
         logits += tl.sum(matrix * values, 1)
         squares += tl.sum(values * values)
         scores = tl.where(four == stream, tl.sum(values * own_weights), scores)
-    logits *= tl.rsqrt(squares / (4 * WIDTH) + norm_eps)
-    gates = tl.sigmoid(logits * tl.load(scale) + tl.load(base + four)) + gate_eps
+    if reads is None:
+        logits *= tl.rsqrt(squares / (4 * WIDTH) + norm_eps)
+        gates = tl.sigmoid(logits * tl.load(scale) + tl.load(base + four)) + gate_eps
+    else:
+        gates = tl.load(reads + token * 4 + four)
     ranks = tl.arange(0, RANK_BLOCK)
     embedding = tl.load(embeddings + token * RANK + ranks, ranks < RANK, 0.0).to(tl.float32)
     tl.store(

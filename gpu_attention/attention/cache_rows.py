@@ -2,7 +2,7 @@
 
 A packed vector is FP8 up to its rotary channels, then those in the activations' type (its tail), then one scale for
 each 64 FP8 values.
-A packed key is FP4 after a Hadamard rotation, then one scale for each 32 values.
+A packed key is FP4, in V4 after a Hadamard rotation, then one scale for each 32 values.
 """
 
 import torch
@@ -34,8 +34,8 @@ def key_row(width: int, packed: bool) -> tuple[torch.dtype, int]:
     """The type and length of a stored key. A packed row's scales are padded to a word."""
     if not packed:
         return torch.float32, width
-    if width not in (32, 64, 128):
-        raise ValueError(f"a packed key has 32, 64 or 128 channels, not {width}")
+    if width not in (32, 64, 96, 128):
+        raise ValueError(f"a packed key has 32, 64, 96 or 128 channels, not {width}")
     return torch.uint8, width // 2 + 4
 
 
@@ -64,11 +64,11 @@ def hadamard(x: Tensor) -> Tensor:
     return x @ matrix * x.shape[-1] ** -0.5
 
 
-def store_keys(x: Tensor, dtype: torch.dtype) -> Tensor:
+def store_keys(x: Tensor, dtype: torch.dtype, with_hadamard: bool = True) -> Tensor:
     """Without rounding, the rotation cancels between queries and keys, so float32 rows leave it out."""
     if dtype != torch.uint8:
         return x
-    rows = torch.cat(pack_fp4(hadamard(x)), -1)
+    rows = torch.cat(pack_fp4(hadamard(x) if with_hadamard else x), -1)
     return torch.nn.functional.pad(rows, (0, key_row(x.shape[-1], True)[1] - rows.shape[-1]))
 
 

@@ -13,6 +13,8 @@ from gpu_attention.attention.cache_rows import load_keys, load_vectors, store_ke
 from gpu_attention.attention.rings import recall, recalled_rows
 from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencies
 from gpu_attention.attention.row_codec import page_rows, write_key, write_vector
+from gpu_attention.attention.scaled_codec import write_fp8_row
+from gpu_attention.attention.scaled_rows import fp8_row, load_fp8_rows, store_fp8_rows
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.checks.differences import share_of_other_codes
 from gpu_attention.checks.inputs import RandomInputs, page_count
@@ -34,10 +36,15 @@ class Compressor:
 
 
 def window_rows_twin(
-    x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype
+    x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype, all_fp8: bool = False
 ) -> Tensor:
-    """x [T, d], perhaps a range of a wider tensor's columns, after its norm and RoPE, as rows of `dtype`."""
+    """x [T, d], perhaps a range of a wider tensor's columns, after its norm and RoPE, as rows of `dtype`.
+
+    Packed rows are those of `cache_rows`, or with `all_fp8` those of `scaled_rows`.
+    """
     vectors = rotate_tail(rms(x, eps) * norm, tokens.positions, frequencies)
+    if all_fp8:
+        return store_fp8_rows(vectors, dtype)
     return store_vectors(vectors, 2 * len(frequencies), dtype, x.dtype)
 
 
@@ -79,15 +86,19 @@ def _with_previous_block(blocks: Tensor, missing: float) -> Tensor:
 
 
 def _window_examples(
-    random: RandomInputs, x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype
-) -> Iterator[Arguments]:
+    random: RandomInputs, x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype,
+    all_fp8: bool,
+) -> Iterator[Arguments]:  # fmt: skip
     """RoPE's angles at a million tokens."""
     batch = random.tokens_like(tokens, 1_000_000)
-    yield random.like(x, len(batch)), norm, eps, frequencies, batch, dtype
+    yield random.like(x, len(batch)), norm, eps, frequencies, batch, dtype, all_fp8
 
 
-def _unpack_window(rows: Tensor, x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, *_: Any) -> Tensor:
-    return load_vectors(rows, len(norm), 2 * len(frequencies))
+def _unpack_window(
+    rows: Tensor, x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype,
+    all_fp8: bool,
+) -> Tensor:  # fmt: skip
+    return load_fp8_rows(rows, len(norm)) if all_fp8 else load_vectors(rows, len(norm), 2 * len(frequencies))
 
 
 def _compress_examples(
@@ -109,25 +120,28 @@ def _unpack_entries(
     return load_keys(rows, width) if weights.makes_keys else load_vectors(rows, width, 2 * len(frequencies))
 
 
-_STORED_ROWS = Check(difference=share_of_other_codes, tolerance=0.002)
+STORED_ROWS = Check(difference=share_of_other_codes, tolerance=0.002)
 
 
-@kernel(window_rows_twin, replace(_STORED_ROWS, examples=_window_examples, unpack=_unpack_window))
-def window_rows(x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+@kernel(window_rows_twin, replace(STORED_ROWS, examples=_window_examples, unpack=_unpack_window))
+def window_rows(
+    x: Tensor, norm: Tensor, eps: float, frequencies: Tensor, tokens: Tokens, dtype: torch.dtype, all_fp8: bool = False
+) -> Tensor:
     width = len(norm)
     rotary = 2 * len(frequencies)
-    row_type, length = vector_row(width, rotary, dtype == torch.uint8, x.dtype)
+    packed = dtype == torch.uint8
+    row_type, length = fp8_row(width, packed) if all_fp8 else vector_row(width, rotary, packed, x.dtype)
     rows = x.new_empty((len(x), length), dtype=row_type)
     _window_kernel[(len(x),)](
         x, x.stride(0), norm, eps, frequencies, tokens.positions, rows, length, width, rotary,
-        triton.next_power_of_2(width), launch_pdl=starts_early(),
+        triton.next_power_of_2(width), all_fp8, launch_pdl=starts_early(),
     )  # fmt: skip
     return rows
 
 
 @kernel(
     compress_twin,
-    replace(_STORED_ROWS, writes="pages", paged=True, examples=_compress_examples, unpack=_unpack_entries),
+    replace(STORED_ROWS, writes="pages", paged=True, examples=_compress_examples, unpack=_unpack_entries),
 )
 def compress(
     fresh: Tensor, ring: Tensor, weights: Compressor, frequencies: Tensor, tokens: Tokens, pages: Tensor
@@ -151,6 +165,7 @@ def compress(
 def _window_kernel(
     x: tl.tensor, x_stride: int, norm: tl.tensor, eps: float, frequencies: tl.tensor, positions: tl.tensor,
     rows: tl.tensor, row_stride: int, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
+    ALL_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
@@ -160,7 +175,10 @@ def _window_kernel(
     norm_weights = tl.load(norm + columns, columns < WIDTH, 0.0)
     vector = tl.load(x + token * x_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
     vector = rotated(normed(vector, eps, WIDTH) * norm_weights, position, pair_frequencies)
-    write_vector(rows + token * row_stride, vector, WIDTH, ROTARY, x.dtype.element_ty.primitive_bitwidth // 8)
+    if ALL_FP8:
+        write_fp8_row(rows + token * row_stride, vector, WIDTH)
+    else:
+        write_vector(rows + token * row_stride, vector, WIDTH, ROTARY, x.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit(

@@ -36,7 +36,7 @@ def write_vector(
     columns = tl.arange(0, BLOCK)[None, :]
     if row.dtype.element_ty == tl.uint8:
         tl.store(_tails(row + NOPE, TAIL_BYTES) + (columns - NOPE), x, (columns >= NOPE) & (columns < WIDTH))
-        scaled, exponents = _scaled_blocks(x, PART, 1e-4, 448.0)
+        scaled, exponents = scaled_blocks(x, PART, 1e-4, 448.0)
         tl.store(row + columns, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), columns < NOPE)
         blocks = tl.arange(0, BLOCK // PART)[None, :]
         tl.store(row + NOPE + ROTARY * TAIL_BYTES + blocks, exponents.to(tl.uint8), blocks < NOPE // PART)
@@ -68,7 +68,7 @@ def unpack_vectors(parts: tl.tuple, exponents: tl.tuple, TYPE: tl.constexpr) -> 
     vectors: tl.tuple = ()
     for part in tl.static_range(len(parts)):
         if part < len(exponents):
-            values = parts[part].to(tl.float8e4nv, bitcast=True).to(TYPE) * _power_of_two(exponents[part]).to(TYPE)
+            values = parts[part].to(tl.float8e4nv, bitcast=True).to(TYPE) * power_of_two(exponents[part]).to(TYPE)
         else:
             values = parts[part].to(tl.float32).to(TYPE)
         vectors += (computed_once(values),)
@@ -89,15 +89,17 @@ def load_parts(
 
 
 @triton.jit
-def write_key(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """x is float32 [1, BLOCK]."""
+def write_key(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, HADAMARD: tl.constexpr = True) -> None:
+    """x is float32 [1, BLOCK], and zero past WIDTH."""
+    BLOCK: tl.constexpr = x.shape[1]
     if row.dtype.element_ty == tl.uint8:
-        codes, exponents = _key_codes(x)
-        even, odd = tl.split(tl.reshape(codes, (WIDTH // 2, 2)))
-        tl.store(row + tl.arange(0, WIDTH // 2), (even | (odd << 4)).to(tl.uint8))
-        tl.store(row + WIDTH // 2 + tl.arange(0, WIDTH // _KEY_BLOCK)[None, :], exponents.to(tl.uint8))
+        codes, exponents = _key_codes(x, HADAMARD)
+        even, odd = tl.split(tl.reshape(codes, (BLOCK // 2, 2)))
+        places = tl.arange(0, BLOCK // 2)
+        tl.store(row + places, (even | (odd << 4)).to(tl.uint8), places < WIDTH // 2)
+        tl.store(row + WIDTH // 2 + tl.arange(0, BLOCK // _KEY_BLOCK)[None, :], exponents.to(tl.uint8))
     else:
-        columns = tl.arange(0, x.shape[1])[None, :]
+        columns = tl.arange(0, BLOCK)[None, :]
         tl.store(row + columns, x, columns < WIDTH)
 
 
@@ -108,13 +110,13 @@ def read_keys(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
     wanted = wanted[:, None]
     if rows.dtype.element_ty == tl.uint8:
         rows = rows.to(tl.pointer_type(tl.int32))
-        places = tl.arange(0, WIDTH // 8)[None, :]
-        words = tl.load(rows + places, wanted, 0)
+        places = tl.arange(0, BLOCK // 8)[None, :]
+        words = tl.load(rows + places, wanted if WIDTH == BLOCK else wanted & (places < WIDTH // 8), 0)
         exponents = tl.load(rows + WIDTH // 8, wanted, 0) >> (places // (_KEY_BLOCK // 8) * 8)
         words = tl.interleave(words << 16, words)
         words = tl.interleave(words << 8, words)
         words = tl.interleave(words << 4, words)
-        keys = computed_once(_scaled_fp4(words, _power_of_two(exponents & 255)).to(tl.bfloat16))
+        keys = computed_once(_scaled_fp4(words, power_of_two(exponents & 255)).to(tl.bfloat16))
     else:
         columns = tl.arange(0, BLOCK)[None, :]
         keys = tl.load(rows + columns, wanted & (columns < WIDTH), 0.0)
@@ -122,20 +124,28 @@ def read_keys(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
 
 
 @triton.jit
-def rounded_like_keys(x: tl.tensor) -> tl.tensor:
+def rounded_like_keys(x: tl.tensor, HADAMARD: tl.constexpr) -> tl.tensor:
     """What float32 x [rows, width] would be after being stored as packed keys."""
-    codes, exponents = _key_codes(x)
-    return _scaled_fp4(codes << 28, _power_of_two(exponents))
+    codes, exponents = _key_codes(x, HADAMARD)
+    return _scaled_fp4(codes << 28, power_of_two(exponents))
 
 
 @triton.jit
-def _key_codes(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    scaled, exponents = _scaled_blocks(_hadamard(x), _KEY_BLOCK, 6 * 2.0**-126, 6.0)
-    size = tl.abs(scaled)
+def _key_codes(x: tl.tensor, HADAMARD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if HADAMARD:
+        x = _hadamard(x)
+    scaled, exponents = scaled_blocks(x, _KEY_BLOCK, 6 * 2.0**-126, 6.0)
+    return nearest_fp4(scaled), exponents
+
+
+@triton.jit
+def nearest_fp4(x: tl.tensor) -> tl.tensor:
+    """The codes, as int32, of float32 values within ±6."""
+    size = tl.abs(x)
     steps = tl.where(size < 2, 2 * size, tl.where(size < 4, size, size * 0.5))
     # A sum with 2^23 is rounded to a whole number, ties to even, which is then in the lowest bits.
     codes = ((steps + 8388608.0).to(tl.int32, bitcast=True) + tl.where(size < 2, 0, tl.where(size < 4, 2, 4))) & 7
-    return codes | tl.where(scaled < 0, 8, 0), exponents
+    return codes | tl.where(x < 0, 8, 0)
 
 
 @triton.jit
@@ -159,7 +169,7 @@ def _hadamard(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled_blocks(
+def scaled_blocks(
     x: tl.tensor, SIZE: tl.constexpr, LEAST: tl.constexpr, LARGEST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """x [rows, width] brought within LARGEST by a power of two for each block, and those powers' E8M0 codes."""
@@ -168,9 +178,9 @@ def _scaled_blocks(
     # The difference of two floats' bits is the logarithm of their ratio, exact where that is a whole number.
     limit = tl.full((), LARGEST, tl.float32).to(tl.int32, bitcast=True)
     exponents = ((largest.to(tl.int32, bitcast=True) - limit + 0x7FFFFF) >> 23) + 127
-    return tl.reshape(blocks * _power_of_two(254 - exponents)[:, :, None], x.shape), exponents
+    return tl.reshape(blocks * power_of_two(254 - exponents)[:, :, None], x.shape), exponents
 
 
 @triton.jit
-def _power_of_two(exponents: tl.tensor) -> tl.tensor:
+def power_of_two(exponents: tl.tensor) -> tl.tensor:
     return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)

@@ -1,7 +1,8 @@
 """Attention over a sliding window and compressed entries, where one vector is both key and value for all heads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ _CHECKED_ENTRIES = 1500  # more than a tile for each split
 
 @dataclass(frozen=True)
 class Memory:
-    """What the tokens may attend to. All rows are vectors in one of the formats of `cache_rows`."""
+    """What the tokens may attend to, as rows in the formats of the kernel that reads it."""
 
     window: int
     fresh: Tensor  # [T, row]
@@ -61,11 +62,19 @@ def sparse_attention_twin(
     queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor, tokens: Tokens
 ) -> Tensor:
     """queries [T, H, d] may be part of wider rows. They get a norm and RoPE here; the result's RoPE is undone."""
+    load = partial(load_vectors, width=queries.shape[2], rotary=2 * len(frequencies))
+    return attend_plainly(rms(queries, eps), memory, sinks, frequencies, tokens, load, load).to(queries.dtype)
+
+
+def attend_plainly(
+    queries: Tensor, memory: Memory, sinks: Tensor, frequencies: Tensor, tokens: Tokens,
+    load_window: Callable[[Tensor], Tensor], load_entries: Callable[[Tensor], Tensor],
+) -> Tensor:  # fmt: skip
+    """In float32, for the twins. The two functions make vectors of stored rows."""
     width = queries.shape[2]
-    rotary = 2 * len(frequencies)
     device = queries.device
-    normed = rotate_tail(rms(queries, eps), tokens.positions, frequencies)
-    out = torch.empty_like(normed)
+    queries = rotate_tail(queries, tokens.positions, frequencies)
+    out = torch.empty_like(queries)
     for run in tokens.runs:
         positions = tokens.positions[run.span, None]
         first = max(run.start - memory.window + 1, 0)
@@ -73,29 +82,29 @@ def sparse_attention_twin(
         newest = torch.full_like(positions, run.end - 1) if memory.sees_ahead else positions
         age = newest - torch.arange(first, run.end, device=device)
         allowed = (age >= 0) & (age < memory.window)
+        vectors = load_window(rows[allowed.any(0)])
         if memory.entries is not None:
             ratio = PAGE_TOKENS // memory.entries.shape[1]
             count = run.end // ratio
-            rows = torch.cat([rows, paged_rows(memory.entries, tokens.page_table, run, count)])
             if memory.selected is None:
                 chosen = torch.arange(count, device=device) < (positions + 1) // ratio
             else:
                 chosen = allowed.new_zeros(len(positions), count + 1)
                 chosen = chosen.scatter_(1, memory.selected[run.span].long() + 1, True)[:, 1:]
+            rows = paged_rows(memory.entries, tokens.page_table, run, count)
+            vectors = torch.cat([vectors, load_entries(rows[chosen.any(0)])])
             allowed = torch.cat([allowed, chosen], 1)
         needed = allowed.any(0)
-        vectors = load_vectors(rows[needed], width, rotary)
-        scores = (normed[run.span] @ vectors.T * width**-0.5).masked_fill(~allowed[:, None, needed], -torch.inf)
+        scores = (queries[run.span] @ vectors.T * width**-0.5).masked_fill(~allowed[:, None, needed], -torch.inf)
         weights = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], 2).softmax(2)
         out[run.span] = weights[..., :-1] @ vectors
-    return rotate_tail(out, -tokens.positions, frequencies).to(queries.dtype)
+    return rotate_tail(out, -tokens.positions, frequencies)
 
 
 def _examples(
     random: RandomInputs, queries: Tensor, memory: Memory, sinks: Tensor, eps: float, frequencies: Tensor,
     tokens: Tokens,
 ) -> Iterator[Arguments]:  # fmt: skip
-    """A ring that has wrapped round, and entries on many pages."""
     width = queries.shape[2]
     rotary = 2 * len(frequencies)
 
@@ -103,16 +112,46 @@ def _examples(
         tail = tail_of(memory.fresh, width, rotary)
         return store_vectors(random.normal(*shape, width), rotary, memory.fresh.dtype, tail)
 
+    own, batch = example_memory(random, memory, tokens, vectors, vectors)
+    yield random.like(queries), own, heavy_sinks(random, sinks), eps, frequencies, batch
+
+
+def example_memory(
+    random: RandomInputs, memory: Memory, tokens: Tokens, window_rows: Callable[..., Tensor],
+    entry_rows: Callable[..., Tensor],
+) -> tuple[Memory, Tokens]:  # fmt: skip
+    """A ring that has wrapped round, and entries on many pages. The two functions make random rows in a given shape."""
     ratio = 1 if memory.entries is None else PAGE_TOKENS // memory.entries.shape[1]
     batch = random.tokens_like(tokens, ratio * _CHECKED_ENTRIES, prefill_tokens=len(tokens))
-    own = replace(memory, fresh=vectors(len(batch)), ring=vectors(len(batch.page_table), memory.ring.shape[1]))
+    own = replace(memory, fresh=window_rows(len(batch)), ring=window_rows(len(batch.page_table), memory.ring.shape[1]))
     if memory.entries is not None:
-        own = replace(own, entries=vectors(page_count(batch), memory.entries.shape[1]))
+        own = replace(own, entries=entry_rows(page_count(batch), memory.entries.shape[1]))
     if memory.selected is not None:
         scores = random.normal(len(batch), _CHECKED_ENTRIES)
         own = replace(own, selected=top_entries_twin(scores, (batch.positions + 1) // ratio, memory.selected.shape[1]))
-    heavy_sinks = random.like(sinks) + 6  # each weighs as much as hundreds of keys
-    yield random.like(queries), own, heavy_sinks, eps, frequencies, batch
+    return own, batch
+
+
+def heavy_sinks(random: RandomInputs, sinks: Tensor) -> Tensor:
+    """Each weighs as much as hundreds of keys."""
+    return random.like(sinks) + 6
+
+
+def choose_tile(queries: Tensor) -> _Tile:
+    count, heads, _ = queries.shape
+    tile = _HOPPER_PREFILL_TILE if capability() == HOPPER and count > FEW_TOKENS else _TILE
+    if queries.dtype == torch.float32:
+        tile = _FLOAT32_TILE
+    return tile._replace(heads=min(tile.heads, max(triton.next_power_of_2(heads), 16)))
+
+
+def make_outputs(queries: Tensor, tile: _Tile, key_tiles: int) -> tuple[Tensor, Tensor | None, int]:
+    """The result, or in decode the scratch of `join_splits`, and among how many programs a token's keys are split."""
+    count, heads, _ = queries.shape
+    if count > FEW_TOKENS:
+        return queries.new_empty(queries.shape), None, 1
+    splits = min(triton.cdiv(_DECODE_PROGRAMS, count * triton.cdiv(heads, tile.heads)), MOST_SPLITS, key_tiles)
+    return *split_scratch(queries, heads, splits), splits
 
 
 @kernel(sparse_attention_twin, Check(examples=_examples, tolerance=ROUNDING))
@@ -125,27 +164,16 @@ def sparse_attention(
         raise ValueError(
             f"heads may have up to {_WIDEST} channels, {PART.value} of them rotary, not {width} and {rotary}"
         )
-    decoding = count <= FEW_TOKENS
-    tile = _HOPPER_PREFILL_TILE if capability() == HOPPER and not decoding else _TILE
-    if queries.dtype == torch.float32:
-        tile = _FLOAT32_TILE
-    head_block = min(tile.heads, max(triton.next_power_of_2(heads), 16))
-    head_blocks = triton.cdiv(heads, head_block)
+    tile = choose_tile(queries)
     entries = memory.entries
     selected = memory.selected
     chosen = 0 if selected is None else selected.shape[1]
     page_stride, row_stride, page_entries = (0, 0, 0) if entries is None else (*entries.stride()[:2], entries.shape[1])
-    if decoding:
-        splits = min(triton.cdiv(_DECODE_PROGRAMS, count * head_blocks), MOST_SPLITS)
-        if entries is None or selected is not None:
-            splits = min(splits, triton.cdiv(memory.window + chosen, tile.keys))
-        out, log_sums = split_scratch(queries, heads, splits)
-    else:
-        splits = 1
-        out = queries.new_empty(queries.shape)
-        log_sums = None
+    is_bounded = entries is None or selected is not None
+    key_tiles = triton.cdiv(memory.window + chosen, tile.keys) if is_bounded else MOST_SPLITS
+    out, log_sums, splits = make_outputs(queries, tile, key_tiles)
     # Neither this kernel nor the join starts early: that makes a batch of eight tokens a quarter slower.
-    _attend_kernel[(count, head_blocks, splits)](
+    _attend_kernel[(count, triton.cdiv(heads, tile.heads), splits)](
         queries, queries.stride(0), queries.stride(1), memory.fresh, memory.fresh.stride(0), memory.ring,
         memory.ring.stride(0), memory.ring.stride(1), entries, page_stride, row_stride, selected, sinks, eps,
         frequencies, tokens.positions, tokens.starts, tokens.ends if memory.sees_ahead else None, tokens.lanes,
@@ -153,7 +181,7 @@ def sparse_attention(
         WINDOW=memory.window, LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries,
         RATIO=PAGE_TOKENS // max(page_entries, 1), SELECTED=chosen, HEADS=heads, WIDTH=width, ROTARY=rotary,
         TAIL_BYTES=tail_of(memory.fresh, width, rotary).itemsize,
-        HEAD_BLOCK=head_block, KEYS=tile.keys, num_warps=tile.warps, num_stages=1,
+        HEAD_BLOCK=tile.heads, KEYS=tile.keys, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
     return out if log_sums is None else join_splits(out, log_sums, sinks, frequencies, tokens.positions)
 
@@ -212,7 +240,7 @@ def _attend_kernel(
         following = places + splits * KEYS
         rows, wanted = _key_rows(following, key_count, newest, window, history, selected, WINDOW, LENGTH, PAGE_ROWS)
         stored, exponents = fetch_vectors(rows, wanted, WIDTH, ROTARY, TAIL_BYTES)
-        sums, max_score, exp_sum = _attend_tile(
+        sums, max_score, exp_sum = attend_tile(
             query, vectors, _is_key(places, key_count, newest, WINDOW), sums, max_score, exp_sum
         )
 
@@ -272,7 +300,7 @@ def _normed_and_rotated(
 
 
 @triton.jit
-def _attend_tile(
+def attend_tile(
     query: tl.tuple, vectors: tl.tuple, wanted: tl.tensor, sums: tl.tuple, max_score: tl.tensor, exp_sum: tl.tensor
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     scores = tl.zeros((max_score.shape[0], wanted.shape[0]), tl.float32)

@@ -35,6 +35,7 @@ class _Tile(NamedTuple):
 
 _DECODE_TILE = _Tile(FEW_TOKENS, 32, 128, 1, 4, 4, 1)
 _PREFILL_TILE = _Tile(32, 32, 16, 32, 4, 8, 2)
+_LAGGED_READ_WARPS = 8
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class HyperConnection:
 class Streams(NamedTuple):
     values: Tensor  # [T, 4, D]
     gates: Tensor | None = None  # float32 [T, 20]: how the next update is written (4) and mixed (source × destination)
+    # float32 [T, 4], where a sublayer's input is read by the gates of the sublayer before it, as in V4.1
+    reads: Tensor | None = None
 
 
 def hyper_connect_twin(streams: Streams, update: Tensor | None, weights: HyperConnection) -> tuple[Streams, Tensor]:
@@ -69,10 +72,12 @@ def hyper_connect_twin(streams: Streams, update: Tensor | None, weights: HyperCo
         part * scale + base
         for part, scale, base in zip(logits.split(sizes, 1), weights.scale, weights.base.split(sizes), strict=True)
     )
-    x = ((read.sigmoid() + weights.gate_eps)[:, :, None] * values.float()).sum(1)
+    reads = read.sigmoid() + weights.gate_eps
+    x = ((reads if streams.reads is None else streams.reads)[:, :, None] * values.float()).sum(1)
     mix = sinkhorn_twin(mix.unflatten(1, (STREAMS, STREAMS)), weights.sinkhorn_rounds, weights.gate_eps)
     gates = torch.cat([2 * write.sigmoid(), mix.flatten(1)], 1)
-    return Streams(values, gates), (rms(x, weights.norm_eps) * weights.norm).to(values.dtype)
+    following = Streams(values, gates, None if streams.reads is None else reads)
+    return following, (rms(x, weights.norm_eps) * weights.norm).to(values.dtype)
 
 
 def _examples(
@@ -81,11 +86,12 @@ def _examples(
     """A model's streams begin as four copies, which any mixing leaves alike, and its gates may hardly vary."""
     count = len(streams.values) if len(streams.values) <= FEW_TOKENS else PREFILL_TOKENS
     gates = None if streams.gates is None else random.like(streams.gates, count)
+    reads = None if streams.reads is None else random.like(streams.reads, count)
     own_update = None if update is None else random.like(update, count)
     projection = random.like(weights.projection) * weights.projection.shape[1] ** -0.5
     scale = 1 + random.like(weights.scale) / 4
     own_weights = replace(weights, projection=projection, base=random.like(weights.base), scale=scale)
-    yield Streams(random.like(streams.values, count), gates), own_update, own_weights
+    yield Streams(random.like(streams.values, count), gates, reads), own_update, own_weights
 
 
 @kernel(hyper_connect_twin, Check(examples=_examples, tolerance=ROUNDING))
@@ -105,14 +111,17 @@ def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnect
         tile.tokens, tile.channels, num_warps=tile.write_warps, num_stages=tile.stages, launch_pdl=starts_early(),
     )  # fmt: skip
     gates = sums.new_empty((count, 20))
+    reads = None if streams.reads is None else sums.new_empty((count, STREAMS))
+    read_warps = tile.read_warps if reads is None else _LAGGED_READ_WARPS
     x = old.new_empty((count, width))
     gate_programs = triton.cdiv(count, tile.gate_tokens)
     _read_kernel[(gate_programs + count,)](
         values, values.stride(0), values.stride(1), sums, weights.base, weights.scale, weights.norm, weights.norm_eps,
-        weights.gate_eps, gates, x, count, weights.sinkhorn_rounds, width, triton.next_power_of_2(width), slices,
-        triton.next_power_of_2(slices), tile.gate_tokens, num_warps=tile.read_warps, launch_pdl=starts_early(),
+        weights.gate_eps, streams.reads, reads, gates, x, count, weights.sinkhorn_rounds, width,
+        triton.next_power_of_2(width), slices, triton.next_power_of_2(slices), tile.gate_tokens, num_warps=read_warps,
+        launch_pdl=starts_early(),
     )  # fmt: skip
-    return Streams(values, gates), x
+    return Streams(values, gates, reads), x
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -187,9 +196,9 @@ def _project(stream: tl.tensor, matrix: tl.tensor, logits: tl.tensor) -> tl.tens
 @triton.jit(do_not_specialize=["count"])
 def _read_kernel(
     values: tl.tensor, token_stride: int, stream_stride: int, sums: tl.tensor, base: tl.tensor, scale: tl.tensor,
-    norm: tl.tensor, norm_eps: float, gate_eps: float, gates: tl.tensor, x: tl.tensor, count: int,
-    ROUNDS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SLICES: tl.constexpr, SLICE_BLOCK: tl.constexpr,
-    GATE_TOKENS: tl.constexpr,
+    norm: tl.tensor, norm_eps: float, gate_eps: float, given_reads: tl.tensor, next_reads: tl.tensor, gates: tl.tensor,
+    x: tl.tensor, count: int, ROUNDS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SLICES: tl.constexpr,
+    SLICE_BLOCK: tl.constexpr, GATE_TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs make the next gates, which is a long chain of small steps. The others each read a token."""
     await_inputs()
@@ -202,6 +211,9 @@ def _read_kernel(
         logits = _logits(sums, tl.minimum(tokens, count - 1), base, scale, norm_eps, WIDTH, SLICES, SLICE_BLOCK)
         writes = present[:, None] & (outputs >= 4) & (outputs < 8)
         tl.store(gates + tokens[:, None] * 20 + (outputs - 4), 2 * tl.sigmoid(logits), writes)
+        if next_reads is not None:
+            targets = next_reads + tokens[:, None] * 4 + outputs
+            tl.store(targets, tl.sigmoid(logits) + gate_eps, present[:, None] & (outputs < 4))
         mix = sinkhorn(logits, 8, ROUNDS, gate_eps)
         for cell in tl.static_range(16):
             tl.store(gates + tokens * 20 + 4 + cell, mix[cell], present)
@@ -209,11 +221,16 @@ def _read_kernel(
         columns = tl.arange(0, BLOCK)
         streams = _four_loads(values + token * token_stride + columns, stream_stride, columns < WIDTH)
         norm_weights = tl.load(norm + columns, columns < WIDTH)
-        own = _logits(sums, token + tl.arange(0, 1), base, scale, norm_eps, WIDTH, SLICES, SLICE_BLOCK)
-        reads = tl.sigmoid(own) + gate_eps
+        if given_reads is None:
+            own = _logits(sums, token + tl.arange(0, 1), base, scale, norm_eps, WIDTH, SLICES, SLICE_BLOCK)
+            reads = tl.sigmoid(own) + gate_eps
         total = tl.zeros((BLOCK,), tl.float32)
         for i in tl.static_range(4):
-            total += tl.sum(tl.sum(tl.where(outputs == i, reads, 0.0), 1), 0) * streams[i].to(tl.float32)
+            if given_reads is None:
+                read = tl.sum(tl.sum(tl.where(outputs == i, reads, 0.0), 1), 0)
+            else:
+                read = tl.load(given_reads + token * 4 + i)
+            total += read * streams[i].to(tl.float32)
         tl.store(x + token * WIDTH + columns, normed(total, norm_eps, WIDTH) * norm_weights, columns < WIDTH)
 
 

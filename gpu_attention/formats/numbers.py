@@ -34,15 +34,22 @@ def pack_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """Bytes [..., n / 2], with the even channel in the low nibble, and scales [..., n / 32]."""
     blocks = x.float().unflatten(-1, (-1, FP4_BLOCK))
     exponents = _block_exponents(blocks, 6 * 2.0**-126, 6)
-    scaled = (blocks / expand_scales(exponents)[..., None]).flatten(-2)
-    size = scaled.abs()
-    # The grid has steps of 0.5 up to 2, of 1 up to 4, then of 2. Rounding to even keeps ties on even codes.
-    steps = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
-    codes = steps.to(torch.uint8) | ((scaled < 0).to(torch.uint8) << 3)
+    codes = fp4_codes((blocks / expand_scales(exponents)[..., None]).flatten(-2))
     return codes[..., 0::2] | (codes[..., 1::2] << 4), exponents
 
 
 def unpack_fp4(codes: Tensor, exponents: Tensor) -> Tensor:
-    table = torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)], device=codes.device)
-    values = table[torch.stack([codes & 15, codes >> 4], -1).long()].flatten(-2)
+    values = fp4_values(torch.stack([codes & 15, codes >> 4], -1)).flatten(-2)
     return (values.unflatten(-1, (-1, FP4_BLOCK)) * expand_scales(exponents)[..., None]).flatten(-2)
+
+
+def fp4_codes(x: Tensor) -> Tensor:
+    """A byte for each value, which must lie within ±6."""
+    size = x.abs()
+    # The grid has steps of 0.5 up to 2, of 1 up to 4, then of 2. Rounding to even keeps ties on even codes.
+    steps = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
+    return steps.to(torch.uint8) | ((x < 0).to(torch.uint8) << 3)
+
+
+def fp4_values(codes: Tensor) -> Tensor:
+    return torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)], device=codes.device)[codes.long()]

@@ -64,7 +64,9 @@ def confidence_case(width, rank, dtype, device=DEVICE):
 @pytest.mark.parametrize(("width", "rank", "dtype"), [(48, 24, F32), (64, 32, BF16), on_gpu(7168, 512, BF16)])
 def test_confidence_matches_its_twin(width, rank, dtype):
     case = confidence_case(width, rank, dtype)
-    torch.testing.assert_close(drafts.draft_confidence(*case), drafts.draft_confidence_twin(*case), rtol=0, atol=1e-4)
+    for reads in (None, torch.rand(5, 4, device=DEVICE)):
+        got, want = drafts.draft_confidence(*case, reads), drafts.draft_confidence_twin(*case, reads)
+        torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
 
 
 def launch():

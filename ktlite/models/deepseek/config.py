@@ -38,7 +38,7 @@ class CommonConfig(Struct, frozen=True, kw_only=True, dict=True):
 
     num_attention_heads: Size
     head_dim: Size
-    qk_rope_head_dim: Literal[64]
+    qk_rope_head_dim: Size
     q_lora_rank: Size
     o_lora_rank: Size
     o_groups: Size

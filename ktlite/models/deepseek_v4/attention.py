@@ -5,76 +5,28 @@ from torch import Tensor
 
 from gpu_attention.attention.compressor import Compressor
 from gpu_attention.attention.sparse_attention import Memory
-from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import Tokens
 from ktlite.family.batch import Tile
-from ktlite.family.state import State
-from ktlite.family.weights import WeightReader
-from ktlite.models.deepseek.rope import rotary_frequencies
-from ktlite.models.deepseek_v4.config import SPARSE_RATIO, Config
+from ktlite.models.deepseek.attention import WindowAttention
+from ktlite.models.deepseek.parts import Parts
+from ktlite.models.deepseek_v4.config import SPARSE_RATIO
 
 
-class Attention:
-    def __init__(self, config: Config, layer: int, weights: WeightReader, kernels: Kernels, state: State) -> None:
-        self._config = config
-        self._layer = layer
-        self._kernels = kernels
-        self._state = state
-        name = f"{config.name_of(layer)}.attn"
-        ratio = config.compress_ratios[layer]
-        # Matrices with the same input are stacked, to make one product.
-        self._wq_a_and_wkv = weights.matrix(f"{name}.wq_a", f"{name}.wkv")
-        self._q_norm = weights.floats(f"{name}.q_norm.weight")
-        self._kv_norm = weights.floats(f"{name}.kv_norm.weight")
-        if ratio == SPARSE_RATIO:
-            self._wq_b = weights.matrix(f"{name}.wq_b", f"{name}.indexer.wq_b")
-        else:
-            self._wq_b = weights.matrix(f"{name}.wq_b")
-        self._sinks = weights.floats(f"{name}.attn_sink")
-        self._wo_a = weights.matrix(f"{name}.wo_a")
-        self._wo_b = weights.matrix(f"{name}.wo_b")
-        self._frequencies = rotary_frequencies(config, ratio).to(self._sinks.device)
-        self._window = state.ring("window", layer)
-        self._compressed = CompressedKV(config, layer, weights, kernels, state, self._frequencies) if ratio else None
+class Attention(WindowAttention):
+    all_fp8 = False
+
+    def __init__(self, parts: Parts, layer: int, sees_ahead: bool = False) -> None:
+        ratio = parts.config.compress_ratios[layer]
+        super().__init__(parts, layer, ratio == SPARSE_RATIO, sees_ahead)
+        self._compressed = CompressedKV(parts, layer, self._frequencies) if ratio else None
 
     def __call__(self, x: Tensor, tile: Tile) -> Tensor:
-        config = self._config
-        kernels = self._kernels
-        q_latent, kv = self._project(x, tile.tokens)
-        queries = kernels.linear(kernels.rms_norm(q_latent, self._q_norm, config.rms_norm_eps), self._wq_b)
-        heads = self._attend(x, queries, kv, tile.tokens)
-        if tile.snapshot:
-            self._state.save(tile.snapshot, self._layer)
-        grouped = kernels.linear(heads.flatten(1), self._wo_a, groups=config.o_groups)
-        return kernels.linear(grouped, self._wo_b)
+        if not self._compressed:
+            return super().__call__(x, tile)
+        projected = self._project(x, tile.tokens)
+        return self._attend(projected, tile, *self._compressed(x, projected.index_queries, tile.tokens))
 
-    def absorb(self, x: Tensor, tokens: Tokens, places: Tokens | None = None) -> None:
-        """Only add the tokens to the window, at `places` if those are not their positions."""
-        _, kv = self._project(x, tokens)
-        self._kernels.remember(self._window, kv, places or tokens)
-
-    def _project(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The queries' low-rank latent, and each token's KV vector as the window stores it."""
-        q_latent, kv = self._kernels.linear(x, self._wq_a_and_wkv).tensor_split([self._config.q_lora_rank], 1)
-        eps = self._config.rms_norm_eps
-        return q_latent, self._kernels.window_rows(
-            kv, self._kv_norm, eps, self._frequencies, tokens, self._window.dtype
-        )
-
-    def _attend(self, x: Tensor, queries: Tensor, kv: Tensor, tokens: Tokens) -> Tensor:
-        config = self._config
-        queries, index_queries = queries.tensor_split([config.num_attention_heads * config.head_dim], 1)
-        if self._compressed:
-            entries, selected = self._compressed(x, index_queries, tokens)
-            memory = Memory(config.sliding_window, kv, self._window, entries, selected)
-        else:
-            memory = Memory(config.sliding_window, kv, self._window)
-        heads = self._sparse_attention(queries, memory, tokens)
-        self._kernels.remember(self._window, kv, tokens)
-        return heads
-
-    def _sparse_attention(self, queries: Tensor, memory: Memory, tokens: Tokens) -> Tensor:
-        queries = queries.unflatten(1, (-1, self._config.head_dim))
+    def _heads(self, queries: Tensor, memory: Memory, tokens: Tokens) -> Tensor:
         eps = self._config.rms_norm_eps
         return self._kernels.sparse_attention(queries, memory, self._sinks, eps, self._frequencies, tokens)
 
@@ -82,11 +34,12 @@ class Attention:
 class CompressedKV:
     """A layer's compressors and, if it is sparse, its indexer."""
 
-    def __init__(
-        self, config: Config, layer: int, weights: WeightReader, kernels: Kernels, state: State, frequencies: Tensor
-    ) -> None:
+    def __init__(self, parts: Parts, layer: int, frequencies: Tensor) -> None:
+        config = parts.config
+        weights = parts.weights
+        state = parts.state
         self._config = config
-        self._kernels = kernels
+        self._kernels = parts.kernels
         self._frequencies = frequencies
         name = f"{config.name_of(layer)}.attn"
         ratio = config.compress_ratios[layer]

@@ -30,6 +30,7 @@ class Config(CommonConfig, frozen=True, kw_only=True, dict=True):
 
     hidden_size: Blocks
     head_dim: Blocks
+    qk_rope_head_dim: Literal[64]
     q_lora_rank: Blocks
     o_lora_rank: Blocks
     index_head_dim: Blocks

@@ -9,7 +9,9 @@ from gpu_attention.dense.hyper_connection import STREAMS, Streams
 from gpu_attention.tokens import Tokens
 from ktlite.family.batch import Batch, Tile
 from ktlite.family.contract import Drafts
-from ktlite.models.deepseek_v4.layer import Layer, Parts, Residual, Vocabulary
+from ktlite.models.deepseek.layer import Layer, Residual, Vocabulary
+from ktlite.models.deepseek.parts import Parts
+from ktlite.models.deepseek_v4.attention import Attention
 
 
 class Mtp:
@@ -29,7 +31,7 @@ class Mtp:
         self._hnorm = parts.weights.floats("mtp.0.hnorm.weight")
         self._h_proj = parts.weights.matrix("mtp.0.h_proj")
         self.window = parts.config.sliding_window
-        self._block = Layer(parts, self._number)
+        self._block = Layer(parts, self._number, Attention(parts, self._number))
         self._to_head = parts.hyper_connection("mtp.0.hc_head", "mtp.0.norm")
         self._streams = parts.state.ring("streams", self._number)
         self._window_length = parts.state.ring("window", self._number).shape[1]

@@ -6,21 +6,24 @@ import torch
 from torch import Tensor
 
 from ktlite.family.batch import Batch
+from ktlite.models.deepseek.dspark import DSpark
+from ktlite.models.deepseek.layer import Layer, Residual, Vocabulary
+from ktlite.models.deepseek.parts import Parts
+from ktlite.models.deepseek_v4.attention import Attention
 from ktlite.models.deepseek_v4.config import DraftKind
-from ktlite.models.deepseek_v4.dspark import DSpark
-from ktlite.models.deepseek_v4.layer import Layer, Parts, Residual, Vocabulary
 from ktlite.models.deepseek_v4.mtp import Mtp
+from ktlite.models.deepseek_v4.tensors import MARKOV_TABLES
 
 
 class Network:
     def __init__(self, parts: Parts, dtype: torch.dtype, draft: DraftKind | None) -> None:
         self._kernels = parts.kernels
         self._vocabulary = Vocabulary(parts, dtype)
-        self._layers = [Layer(parts, layer) for layer in range(parts.config.num_hidden_layers)]
+        self._layers = [Layer(parts, layer, Attention(parts, layer)) for layer in range(parts.config.num_hidden_layers)]
         self._to_head = parts.hyper_connection("hc_head", "norm")
         self.draft_head: DSpark | Mtp | None = None
         if draft == "dspark":
-            self.draft_head = DSpark(parts, self._vocabulary)
+            self.draft_head = DSpark(parts, self._vocabulary, Attention, MARKOV_TABLES, has_head_gates=True)
         elif draft == "mtp":
             self.draft_head = Mtp(parts, self._vocabulary)
 

@@ -17,10 +17,11 @@ class TextConfig(CommonConfig, frozen=True, kw_only=True, dict=True):
     fp8_block: ClassVar[int] = FP8_BLOCK
 
     hidden_size: Blocks
-    head_dim: Annotated[int, Meta(ge=128, le=512, multiple_of=64)]
+    head_dim: Annotated[Blocks, Meta(le=512)]
+    qk_rope_head_dim: Annotated[int, Meta(gt=0, multiple_of=2)]
     q_lora_rank: Blocks
     o_lora_rank: Blocks
-    index_head_dim: Literal[64, 128]
+    index_head_dim: Annotated[Blocks, Meta(le=128)]
     moe_intermediate_size: Blocks
 
     given_ratios: tuple[Literal[0, 1, 2], ...] = field(name="compress_ratios")
@@ -49,6 +50,8 @@ class TextConfig(CommonConfig, frozen=True, kw_only=True, dict=True):
         super().__post_init__()
         for key in ("kv_source_layer_ids", "index_source_layer_ids", "engram_layer_ids"):
             self._check_layers(key)
+        if self.qk_rope_head_dim > min(self.head_dim, self.index_head_dim):
+            raise ValueError("qk_rope_head_dim exceeds head_dim or index_head_dim")
         self._check_sources()
         if self.candidate_layer is not None:
             self._check_candidates(self.candidate_layer)
@@ -98,8 +101,8 @@ class TextConfig(CommonConfig, frozen=True, kw_only=True, dict=True):
             )
         if self.candidate_block_size not in (1, 2, 4, 8, 16, 32, 64):
             raise ValueError("candidate_block_size must be a power of two, up to 64")
-        if not 1 <= self.candidate_topk_blocks <= 4096:
-            raise ValueError("candidate_topk_blocks must lie between 1 and 4096")
+        if not 2 <= self.candidate_topk_blocks <= 4096:
+            raise ValueError("candidate_topk_blocks must lie between 2 and 4096")
 
     def _check_engram(self) -> None:
         if len(self.engram_num_embeddings) != len(self.engram_layer_ids):

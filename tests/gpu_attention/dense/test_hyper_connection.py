@@ -38,6 +38,18 @@ def test_matches_its_twin(count, width, dtype, update_type):
     assert_near(x, want_x)
 
 
+@pytest.mark.parametrize(
+    ("count", "width", "dtype"), [(2, 80, F32), (17, 48, F32), on_gpu(1, 5120, BF16), on_gpu(2047, 5120, BF16)]
+)
+def test_reading_by_the_previous_sublayers_gates(count, width, dtype):
+    streams, *rest = make_case(count, width, dtype, dtype)
+    streams = streams._replace(reads=torch.rand(count, 4, device=DEVICE))
+    (got, x), (want, want_x) = hyper_connect(streams, *rest), hyper_connect_twin(streams, *rest)
+    assert_near(got.reads, want.reads, 1e-5 if dtype == F32 else 1e-3)
+    assert_near(got.gates, want.gates, 1e-5 if dtype == F32 else 1e-3)
+    assert_near(x, want_x)
+
+
 def test_nan_stays_with_its_token():
     streams, update, weights = make_case(3, 80, F32, F32)
     update[1, 7] = torch.nan

@@ -42,8 +42,8 @@ def one_head_less_in_decode(kernel, queries, weights, *rest):
 
 
 @fault_in("select_entries")
-def a_wrong_third_shortlist(kernel, queries, weights, keys, frequencies, tokens, top_k):
-    return kernel(queries, weights, keys, frequencies, wrong_pages_from(tokens, 2 * SEGMENT * 4), top_k)
+def a_wrong_third_shortlist(kernel, queries, weights, keys, frequencies, tokens, *rest):
+    return kernel(queries, weights, keys, frequencies, wrong_pages_from(tokens, 2 * SEGMENT * 4), *rest)
 
 
 @fault_in("sparse_attention")
@@ -107,8 +107,8 @@ def the_first_block_is_forced(kernel, queries, pages, scales, scale, chosen, *re
 
 
 @fault_in("window_rows")
-def positions_of_16_bits(kernel, x, norm, eps, frequencies, tokens, dtype):
-    return kernel(x, norm, eps, frequencies, replace(tokens, positions=tokens.positions % 65536), dtype)
+def positions_of_16_bits(kernel, x, norm, eps, frequencies, tokens, *rest):
+    return kernel(x, norm, eps, frequencies, replace(tokens, positions=tokens.positions % 65536), *rest)
 
 
 @fault_in("compress")
@@ -246,5 +246,5 @@ def every_run_follows_the_first(kernel, logits, first, *rest):
 
 
 @fault_in("draft_confidence")
-def no_embeddings(kernel, streams, head, embeddings, weights):
-    return kernel(streams, head, torch.zeros_like(embeddings), weights)
+def no_embeddings(kernel, streams, head, embeddings, *rest):
+    return kernel(streams, head, torch.zeros_like(embeddings), *rest)

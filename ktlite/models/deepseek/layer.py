@@ -1,22 +1,17 @@
-"""The pieces of V4 that the main model and the draft blocks share."""
+"""The pieces that the main model and the draft blocks share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cpu_experts.activation import Activation
-from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection, Streams
+from gpu_attention.dense.hyper_connection import STREAMS, Streams
 from gpu_attention.experts.router import Router
-from gpu_attention.kernels import Kernels
 from ktlite.family.batch import Batch
-from ktlite.family.state import State
-from ktlite.family.weights import WeightReader
-from ktlite.models.deepseek_v4.attention import Attention
-from ktlite.models.deepseek_v4.config import Config
+from ktlite.models.deepseek.attention import WindowAttention
+from ktlite.models.deepseek.parts import Parts
 
 
 class Residual(NamedTuple):
@@ -24,31 +19,6 @@ class Residual(NamedTuple):
 
     streams: Streams
     update: Tensor | None = None  # the last sublayer's output, which the next hyper-connection writes into the streams
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What every piece is built from."""
-
-    config: Config
-    weights: WeightReader
-    kernels: Kernels
-    state: State
-
-    def hyper_connection(self, name: str, norm: str) -> HyperConnection:
-        """A head's has only the gates that read. Zeros stand in for the others, whose results it never uses."""
-        projection = self.weights.floats(f"{name}_fn")
-        base = self.weights.floats(f"{name}_base")
-        scale = self.weights.floats(f"{name}_scale")
-        return HyperConnection(
-            projection=pad(projection, (0, 0, 0, 24 - len(projection))),
-            base=pad(base, (0, 24 - len(base))),
-            scale=pad(scale, (0, 3 - len(scale))),
-            norm=self.weights.floats(f"{norm}.weight"),
-            norm_eps=self.config.rms_norm_eps,
-            gate_eps=self.config.hc_eps,
-            sinkhorn_rounds=self.config.hc_sinkhorn_iters,
-        )
 
 
 class Vocabulary:
@@ -69,7 +39,7 @@ class Vocabulary:
 
 
 class Layer:
-    def __init__(self, parts: Parts, layer: int, attention: type[Attention] = Attention) -> None:
+    def __init__(self, parts: Parts, layer: int, attention: WindowAttention) -> None:
         config = parts.config
         weights = parts.weights
         name = parts.config.name_of(layer)
@@ -77,10 +47,10 @@ class Layer:
         self._kernels = parts.kernels
         self._activation = Activation(config.swiglu_limit)
         self.to_attention = parts.hyper_connection(f"{name}.hc_attn", f"{name}.attn_norm")
-        self.attention = attention(config, layer, weights, parts.kernels, parts.state)
-        self._to_experts = parts.hyper_connection(f"{name}.hc_ffn", f"{name}.ffn_norm")
+        self.attention = attention
+        self.to_experts = parts.hyper_connection(f"{name}.hc_ffn", f"{name}.ffn_norm")
         self._gate = weights.matrix(f"{name}.ffn.gate")
-        if layer < min(config.num_hash_layers, config.num_hidden_layers):
+        if config.routes_by_table(layer):
             table = weights.indexes(f"{name}.ffn.gate.tid2eid", config.n_routed_experts)
             self._router = Router("sqrt_softplus", config.routed_scaling_factor, by_token=table)
         else:
@@ -102,16 +72,16 @@ class Layer:
             streams, x = kernels.hyper_connect(*residuals[index], self.to_attention)
             if tap:
                 tap(index, streams.values)
-            streams, x = kernels.hyper_connect(streams, self.attention(x, tile), self._to_experts)
+            streams, x = kernels.hyper_connect(streams, self.attention(x, tile), self.to_experts)
             residuals[index] = Residual(streams)
             inputs.append(x)
         x = batch.join(inputs)
         del inputs
 
-        for index, update in enumerate(batch.split(self._experts(x, batch))):
+        for index, update in enumerate(batch.split(self.experts(x, batch))):
             residuals[index] = Residual(residuals[index].streams, update)
 
-    def _experts(self, x: Tensor, batch: Batch) -> Tensor:
+    def experts(self, x: Tensor, batch: Batch) -> Tensor:
         """The routed experts start first, so that the pools work while the device computes the shared one."""
         kernels = self._kernels
         batch.experts.start(self._layer, x, kernels.linear(x, self._gate, torch.float32), self._router, batch)
