@@ -1,0 +1,62 @@
+import json
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+
+from ktlite.experts.prefill import PrefillExperts
+from ktlite.tools.synthetic import write_checkpoint
+from ktlite.tools.synthetic.description import families, model_config
+from ktlite.tools.synthetic.safetensors_files import shards_of
+from tests.ktlite.engine.harness import DEVICES, running
+
+IDS = list(range(500, 530))
+
+
+def stored_at_full_depth(width, draft=None):
+    config = model_config(width, None, None, None, draft)
+    shards = shards_of(families()[config["model_type"]].parts(config, draft))
+    return config, {name: tensor[:2] for shard in shards.values() for name, tensor in shard.items()}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("width", "draft"), [("m2.5-tiny", None), ("m3-tiny", None), ("qwen-tiny", "mtp")])
+def test_it_counts_and_replays_the_trace(tmp_path, monkeypatch, device, width, draft):
+    config = model_config(width, None, None, None)
+    sizes = families()[config["model_type"]].sizes(config)
+    trace = np.random.default_rng(0).random((50, sizes.scored_layers, 12)).argsort()[..., : sizes.top_k]
+    np.savez(tmp_path / "trace.npz", experts=trace)
+    folder = write_checkpoint(
+        tmp_path / "model", width, experts=12, trace=tmp_path / "trace.npz", draft=draft, draft_accuracy=1
+    )
+    with running(folder, device=device, precision="fast", speculate=draft or "off", gpu_experts=12) as harness:
+        scores = []
+        start = PrefillExperts.start
+        monkeypatch.setattr(PrefillExperts, "start", lambda *given: scores.append(given[3].cpu()) or start(*given))
+        assert harness.generate(IDS, 16) == list(range(530, 546))
+        status = harness.engine.status()
+    chosen = torch.stack(scores[: sizes.scored_layers], 1).topk(sizes.top_k).indices.sort().values
+    np.testing.assert_array_equal(chosen, np.sort(trace[np.array(IDS) % 50]))
+    assert status.accepted_tokens == status.drafted_tokens and bool(status.drafted_tokens) == bool(draft)
+
+
+@pytest.mark.parametrize(
+    ("width", "draft", "release"),
+    [
+        ("m3", None, "minimax-m3/mxfp4"),
+        ("m2.5", None, "minimax-m2/nvfp4"),
+        ("qwen-397b", "mtp", "qwen3.5/397b-nvfp4"),
+        ("qwen-35b", "mtp", "qwen3.5/35b-fp8"),
+    ],
+)
+def test_full_depth_has_the_published_tensors(shared_data, width, draft, release):
+    """But for those of images, and the scales of other engines' KV caches."""
+    published = {
+        pattern.format(l=layer, e=expert): (tuple(entry["shape"]), entry["dtype"])
+        for pattern, entry in json.loads((shared_data / release / "tensors.json").read_text()).items()
+        if not any(word in pattern for word in ("visual", "vision", "projector", "patch_merge", "k_scale", "v_scale"))
+        for layer, expert in product(entry.get("l", [0]), range(entry.get("experts", 1)))
+    }
+    _, tensors = stored_at_full_depth(width, draft)
+    assert not tensors.items() ^ published.items()
