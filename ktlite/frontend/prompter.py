@@ -101,8 +101,11 @@ class Prompter:
         rendered = self._render(conversation)
         refuse_huge(self._tokenizer_for("messages"), [*rendered.head, *rendered.turns], engine.max_model_len)
         head = self._encoder.encode(rendered.head, _PROMPT_AT_ONCE)
-        turns = self._encoder.encode(rendered.turns, _PROMPT_AT_ONCE)
-        generate = self._generate(request, head + turns, [self.chat.end_of_turn], engine)
+        kept = self._encoder.encode(rendered.turns[: rendered.kept_turns or 0], _PROMPT_AT_ONCE)
+        rest = self._encoder.encode(rendered.turns[rendered.kept_turns or 0 :], _PROMPT_AT_ONCE)
+        generate = self._generate(request, [*head, *kept, *rest], [self.chat.end_of_turn], engine)
+        if rendered.kept_turns is not None:
+            generate.cache_turn = len(head) + len(kept)
         generate.cache_marks = [len(head)] if 0 < len(head) < len(generate.prompt) else []
         generate.grammar = self._grammar(replace(request, prompt=conversation), self.chat, rendered)
         end_of_reasoning = self.chat.syntax.end_of_reasoning

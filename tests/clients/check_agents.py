@@ -1,28 +1,49 @@
-"""Each agent runs a tool loop against the real server and V4's chat format. Only the model's tokens are scripted."""
+"""Each agent runs a tool loop against the real server and each chat format. Only the model's tokens are scripted."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from ktlite.server import ServerSettings
 from tests.clients.agents import AGENTS, CONTEXT, KEY
-from tests.ktlite.family.chat.checkpoints import real_v4, small_v4, spelt_out, tokenizer_of, vocab_size
+from tests.ktlite.family.chat.checkpoints import (
+    real_v4,
+    real_v41,
+    small_v4,
+    small_v41,
+    spelt_out,
+    tokenizer_of,
+    vocab_size,
+)
+from tests.ktlite.family.chat.formats import REAL_TEMPLATES, with_real_template
 from tests.ktlite.frontend.scripted_engine import scripted_server
 
 PING, FOLLOW_UP = "Ping the shell.", "Anything else?"
 ANSWER, FAREWELL = "The shell answered ✓", "Nothing else."
 KEEP_ALIVE_SECONDS = 0.05
+D = "｜DSML｜"
+REASONING = {  # by how the prompt ends
+    "<think>": "{}\n</think>",
+    "<think>\n": "{}\n</think>\n\n",
+    "<mm:think>": "{}</mm:think>",
+    "]~b]ai\n": "<mm:think>{}</mm:think>",
+}
 
 
 class Model:
     """Makes the calls, reports on them, and answers one more question."""
 
-    def __init__(self, folder, calls):
-        self.tokenizer = tokenizer_of(folder)
+    def __init__(self, family, calls):
+        self.tokenizer = tokenizer_of(family.folder)
         self.turns = []  # the conversation's requests, without side requests such as titles
         self._tool = calls[0].tool
-        self._replies = [*map(in_dsml, calls), ANSWER, FAREWELL]
+        written = [family.write_call(family.shown(call.tool), call.arguments) for call in calls]
+        self._replies = [*(f"Calling. {call}" for call in written), ANSWER, FAREWELL]
 
     def __call__(self, request):
         time.sleep(4 * KEEP_ALIVE_SECONDS)  # a prefill long enough for the agent to meet keep-alives
@@ -30,40 +51,58 @@ class Model:
         if f'{{"name": "{self._tool}"' in prompt and self._replies:
             self.turns.append(request)
             reply = self._replies.pop(0)
-        reasoning = f"Step {len(self.turns)}.\n</think>" if prompt.endswith("<think>") else ""
+        reasoning = next((form for ending, form in REASONING.items() if prompt.endswith(ending)), "")
         # Tokens that no tokenizer would choose: the next prompt can only extend them if they are replayed.
-        return spelt_out(self.tokenizer, reasoning + reply)
+        return spelt_out(self.tokenizer, reasoning.format(f"Step {len(self.turns)}.") + reply)
 
 
-def in_dsml(call):
+@dataclass
+class Family:
+    folder: Path
+    write_call: Callable[[str, dict], str]
+    after_namespace: str = "__"
+
+    def shown(self, text):
+        return text.replace("__", self.after_namespace)
+
+
+def in_dsml(mark, block, tool, arguments):
     parameters = "".join(
-        f'<｜DSML｜parameter name="{name}" string="true">{value}</｜DSML｜parameter>\n'
-        for name, value in call.arguments.items()
+        f'<{mark}parameter name="{name}" string="true">{value}</{mark}parameter>\n' for name, value in arguments.items()
     )
-    invoke = f'<｜DSML｜invoke name="{call.tool}">\n{parameters}</｜DSML｜invoke>'
-    return f"Calling. \n\n<｜DSML｜tool_calls>\n{invoke}\n</｜DSML｜tool_calls>"
+    return f'\n\n<{mark}{block}>\n<{mark}invoke name="{tool}">\n{parameters}</{mark}invoke>\n</{mark}{block}>'
 
 
-@pytest.fixture(scope="module")
-def checkpoint(request, tmp_path_factory):
-    """With V4's own tokenizer where the golden data is at hand."""
-    data, folder = request.config.getoption("--shared") / "data", tmp_path_factory.mktemp("checkpoint")
-    return real_v4(folder, data) if data.is_dir() else small_v4(folder)
+@pytest.fixture(scope="module", params=["V4", "V4.1", "MiniMax-M2.5", "MiniMax-M3", "Qwen3.5"])
+def family(request, tmp_path_factory):
+    """With DeepSeek's own tokenizers and the others' own templates where the golden data is at hand."""
+    data = request.config.getoption("--shared") / "data"
+    folder = tmp_path_factory.mktemp("checkpoint")
+    if request.param == "V4":
+        return Family(real_v4(folder, data) if data.is_dir() else small_v4(folder), partial(in_dsml, D, "tool_calls"))
+    if request.param == "V4.1":
+        folder = real_v41(folder, data) if data.is_dir() else small_v41(folder)
+        return Family(folder, partial(in_dsml, f"{D} ", "calls"), after_namespace="::")
+    chat_format = with_real_template(request.param, data) if data.is_dir() else REAL_TEMPLATES[request.param][0]
+    return Family(chat_format(folder), lambda *call: chat_format.answer("", call))
 
 
 @pytest.mark.parametrize("agent_type", AGENTS)
-def test_each_turn_of_a_tool_loop_extends_the_last(agent_type, checkpoint, tmp_path):
-    model = Model(checkpoint, agent_type.calls)
+def test_each_turn_of_a_tool_loop_extends_the_last(agent_type, family, tmp_path):
+    checkpoint = family.folder
+    model = Model(family, agent_type.calls)
     settings = ServerSettings(api_key=KEY, keep_alive_seconds=KEEP_ALIVE_SECONDS)
     with scripted_server(checkpoint, model, vocab_size(checkpoint), settings, max_model_len=CONTEXT) as (url, engine):
         agent = agent_type(url, tmp_path)
         assert ANSWER in agent.say(PING, resume=False)
         assert FAREWELL in agent.say(FOLLOW_UP, resume=True)
 
-    news = [*(call.result for call in agent.calls), FOLLOW_UP]
+    news = [*(family.shown(call.result) for call in agent.calls), FOLLOW_UP]
     decode = model.tokenizer.decode
     for (before, after), expected in zip(pairwise(model.turns), news, strict=True):
         history = before.prompt + engine.replies[before.id]
+        if expected == FOLLOW_UP and before.cache_turn:  # the template strips the reasoning from there on
+            history = history[: before.cache_turn]
         assert decode(after.prompt[: len(history)]) == decode(history)  # for a readable failure
         assert after.prompt[: len(history)] == history
         assert expected in decode(after.prompt[len(history) :])

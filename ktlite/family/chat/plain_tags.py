@@ -9,7 +9,7 @@ from ktlite.family.chat.tokenizer import Tokenizer
 
 class PlainTags:
     def __init__(self, tokenizer: Tokenizer, names: Collection[str]) -> None:
-        self._tag = re.compile(rf"</?({'|'.join(map(re.escape, names))})\b")
+        self._tag = re.compile(rf"</?({'|'.join(map(re.escape, names)) or '(?!)'})\b")
         self._spelt_out = {
             name: [token for tokens in tokenizer.encode_plain(list(name)) for token in tokens] for name in names
         }

@@ -3,7 +3,7 @@
 A schema is whatever the client sent: any part may have the wrong type, and references may be long chains or cycles.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -46,6 +46,15 @@ class Schema:
         """The default, if there is one: the nearest, since a reference may override its target's."""
         return [node["default"] for node in self._walk(alternatives=False) if "default" in node][:1]
 
+    def omitted_nulls(self, given: Set[str]) -> list[str]:
+        """The members that an object with the `given` ones needs, if null will do for all of them."""
+        for node in self._described_by:
+            missing = [name for name in required_names(node) if name not in given]
+            describes_it = properties(node) and given <= properties(node).keys()
+            if describes_it and all("null" in self.member(name).types for name in missing):
+                return missing
+        return []
+
     def member(self, name: str) -> "Schema":
         if name not in self.names:
             return self._other_members
@@ -78,7 +87,7 @@ class Schema:
             yield node
             if stop_at_types and _own_types(node):
                 continue
-            pending.append(self._target(node.get("$ref")))
+            pending.append(target_of(node.get("$ref"), self._root))
             for keyword in keywords:
                 if isinstance(node.get(keyword), list):
                     pending += node[keyword]
@@ -91,21 +100,22 @@ class Schema:
         if not isinstance(node, dict):
             return node is False
         if "$ref" in node:
-            return self._target(node["$ref"]) is not None
+            return target_of(node["$ref"], self._root) is not None
         return bool(_own_types(node) or node.keys() & {"allOf", "anyOf", "oneOf"})
 
-    def _target(self, reference: Any) -> Any:
-        """None unless the reference is a JSON pointer into this schema."""
-        if not isinstance(reference, str):
-            return None
-        document, *steps = unquote(reference).split("/")
-        node: Any = self._root if document == "#" else None
-        for step in steps:
-            if isinstance(node, list) and step.isdecimal() and len(step) < 10 and int(step) < len(node):
-                node = node[int(step)]
-            else:
-                node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-        return node
+
+def target_of(reference: Any, root: Node) -> Any:
+    """None unless the reference is a JSON pointer into this schema."""
+    if not isinstance(reference, str):
+        return None
+    document, *steps = unquote(reference).split("/")
+    node: Any = root if document == "#" else None
+    for step in steps:
+        if isinstance(node, list) and step.isdecimal() and len(step) < 10 and int(step) < len(node):
+            node = node[int(step)]
+        else:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
 
 
 def properties(node: Node | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ when the result is cut into segments.
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ktlite.checkpoint.checkpoint import Template
 from ktlite.errors import CheckpointError
 from ktlite.family.chat.chat_format import Segment
+from ktlite.family.chat.plain_tags import PlainTags
 from ktlite.server.backend import InvalidRequest
 
 
@@ -29,7 +30,11 @@ class ChatTemplate:
             raise CheckpointError("it has no chat template")
         self.source = stored.source
         self.controls = controls
-        self.spellings = "|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)"
+        spellings = sorted(controls, key=len, reverse=True)
+        self.spellings = "|".join(map(re.escape, spellings)) or "(?!)"
+        # Only the first character is taken, since another spelling may begin inside this one.
+        starts = (f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings)
+        self.start_of_spelling = re.compile("|".join(starts) or "(?!)")
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **stored.tokens}
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
@@ -56,11 +61,11 @@ class Slots:
     Each is spelt with a random number, which no user can guess, in characters that `tojson` and `upper` leave alone.
     """
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, plain_tags: PlainTags | None = None) -> None:
         self._controls = template.controls
         self._spellings = template.spellings
-        # Only the first character is taken, since another spelling may begin inside this one.
-        self._start_of_spelling = re.compile(f"(?={template.spellings}).", re.DOTALL)
+        self._start_of_spelling = template.start_of_spelling
+        self._plain_tags = plain_tags
         self._key = f"@{secrets.randbits(64)}"
         self._gap = f"{self._key}@"
         self._contents: list[Segment] = []
@@ -70,27 +75,51 @@ class Slots:
         return f"{self._key}:{len(self._contents) - 1}@"
 
     def shield(self, value: Any) -> Any:
-        """A text or any JSON value, in which nothing will be read as a control token."""
-        if isinstance(value, dict):
-            return {self.shield(key): self.shield(member) for key, member in value.items()}
-        if isinstance(value, list):
-            return [self.shield(member) for member in value]
-        return self._start_of_spelling.sub(self._with_gap, value) if isinstance(value, str) else value
+        """A text or any JSON value, in which nothing will be read as a control token, or as one of the plain tags."""
+        return _map_strings(self._shield_text, value)
+
+    def isolate(self, value: Any) -> Any:
+        """As `shield`, for texts that stand next to the template's own: no control token can be made of the two."""
+        return _map_strings(self._isolate_text, value)
+
+    def shield_segments(self, segments: Iterable[Segment]) -> str:
+        return "".join(
+            self._start_of_spelling.sub(self._with_gap, each) if isinstance(each, str) else self.hold(each)
+            for each in segments
+        )
 
     def segments(self, rendered: str) -> list[Segment]:
         segments: list[Segment] = []
         position = 0
-        for match in re.finditer(f"({self._spellings})|{self._key}:([0-9]+)@", rendered):
-            spelling, slot = match.groups()
+        for match in re.finditer(f"{self._spellings}|{self._key}:([0-9]+)@", rendered):
             segments.append(rendered[position : match.start()].replace(self._gap, ""))
-            segments.append(self._controls[spelling] if spelling else self._contents[int(slot)])
+            segments.append(self._contents[int(match[1])] if match[1] else self._controls[match[0]])
             position = match.end()
         segments.append(rendered[position:].replace(self._gap, ""))
         return segments
 
+    def _shield_text(self, text: str) -> str:
+        return self.shield_segments(self._plain_tags.shield(text) if self._plain_tags else [text])
+
+    def _isolate_text(self, text: str) -> str:
+        """The white space at its ends stays outside the gaps, where a template can trim it."""
+        words = text.strip()
+        if not words:
+            return text
+        start = len(text) - len(text.lstrip())
+        return f"{text[:start]}{self._gap}{self._shield_text(words)}{self._gap}{text[start + len(words) :]}"
+
     def _with_gap(self, match: re.Match[str]) -> str:
         first = match[0]
         return self.hold(first) if first in self._controls else first + self._gap
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(change, member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(change, member) for member in value]
+    return change(value) if isinstance(value, str) else value
 
 
 class _Generation(jinja2.ext.Extension):

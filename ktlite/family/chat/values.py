@@ -1,5 +1,8 @@
 """Gives a parameter's text its type, by the tool's schema and by what the model said it is."""
 
+import ast
+import json
+import re
 from collections.abc import Set
 from typing import Any
 
@@ -7,6 +10,8 @@ from ktlite.family.chat.json_text import NOT_JSON, from_json
 from ktlite.family.chat.schema import type_of
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}  # in any case, which includes Python's
+_INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
+_DECIMAL = re.compile(r"[+-]?(?=\.?[0-9])[0-9]{0,100}\.[0-9]*")
 
 
 def read_value(text: str, types: Set[str], is_string: bool | None) -> tuple[Any, bool]:
@@ -34,8 +39,27 @@ def _typed(text: str, as_json: Any, types: Set[str]) -> Any:
         if _fits(as_json, types - {"string"}):
             return as_json
         return bool(as_json) if "boolean" in types and text.strip() in ("0", "1") else NOT_JSON
-    word = _WORDS.get(text.strip().lower(), NOT_JSON)
-    return word if word is not NOT_JSON and _fits(word, types) else NOT_JSON
+    text = text.strip()
+    if text == "none" and "string" in types:
+        return NOT_JSON  # a common choice of an enum, and neither JSON's word nor Python's
+    value = _WORDS.get(text.lower(), NOT_JSON)
+    if value is NOT_JSON and types and "string" not in types:
+        value = _spelt_otherwise(text)
+    return value if value is not NOT_JSON and _fits(value, types) else NOT_JSON
+
+
+def _spelt_otherwise(text: str) -> Any:
+    """A number that JSON would not take, such as 07 or .5, or a list or a dict as Python prints it."""
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text):
+        return float(text)
+    if not text.startswith(("[", "{")):
+        return NOT_JSON
+    try:
+        return from_json(json.dumps(ast.literal_eval(text)))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return NOT_JSON
 
 
 def _fits(value: Any, types: Set[str]) -> bool:

@@ -74,8 +74,7 @@ class GraniteChat:
         if sampled:
             return slots.hold(sampled.tokens)
         if message.role == "tool":
-            segments = self._plain_tags.shield(shown_text(message))
-            return "".join(slots.shield(each) if isinstance(each, str) else slots.hold(each) for each in segments)
+            return slots.shield_segments(self._plain_tags.shield(shown_text(message)))
         text = slots.shield(shown_text(message))
         if message.tool_calls:
             text += calls.SPELLING + slots.shield(calls.write_calls(message.tool_calls))

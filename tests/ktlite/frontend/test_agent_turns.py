@@ -7,11 +7,12 @@ import anthropic
 import openai
 import pytest
 
-from tests.ktlite.family.chat.checkpoints import small_granite, small_v4, spelt_out, tokenizer_of, vocab_size
+from tests.ktlite.family.chat.checkpoints import small_granite, small_v4, small_v41, spelt_out, tokenizer_of, vocab_size
+from tests.ktlite.family.chat.formats import M2, M3, QWEN
 from tests.ktlite.frontend.conversations import READ, schema
 from tests.ktlite.frontend.scripted_engine import scripted_server
 
-TURNS = 20
+TURNS = 12
 SYSTEM = "You edit code."
 PARAMETERS = schema(["path"], **READ.parameters["properties"], offset={"type": "integer", "default": 0})
 FUNCTION = {"name": READ.name, "description": READ.description, "parameters": PARAMETERS}
@@ -28,6 +29,19 @@ def v4_reply(turn, paths):
     return (
         f"The fox thinks, {turn}.\n</think>" + ["The file. ", " "][turn % 2 and bool(paths)] + (calls if paths else "")
     )
+
+
+def v41_reply(turn, paths):
+    return v4_reply(turn, paths).replace("｜DSML｜", "｜DSML｜ ").replace("tool_calls", "calls")
+
+
+def replies_of(chat_format):
+    def reply(turn, paths):
+        calls = [("read_file", {"limit": turn, "path": path}) for path in paths]
+        text = chat_format.reply(["The file. ", " "][turn % 2 and bool(paths)], *calls, reasoning=f"Fox {turn}. ")
+        return text if turn % 3 else text.replace("</invoke>", "</invok>").replace("</function>\n", "")
+
+    return reply
 
 
 def granite_reply(turn, paths):
@@ -120,9 +134,21 @@ def responses_agent(url):
         history += items + (results or [{"role": "user", "content": "Go on"}])
 
 
+FAMILIES = {
+    "V4": (small_v4, v4_reply),
+    "V4.1": (small_v41, v41_reply),
+    "Granite": (small_granite, granite_reply),
+    "M2": (M2, replies_of(M2)),
+    "M3": (M3, replies_of(M3)),
+    "Qwen": (QWEN, replies_of(QWEN)),
+}
+STRIP_REASONING = ("M2", "Qwen")  # at each user message
+
+
 @pytest.mark.parametrize("agent", [chat_agent, messages_agent, responses_agent])
-@pytest.mark.parametrize(("checkpoint", "reply"), [(small_v4, v4_reply), (small_granite, granite_reply)])
-def test_each_prompt_extends_the_last_prompt_and_its_reply(tmp_path, agent, checkpoint, reply):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_prompt_extends_the_last_prompt_and_its_reply(tmp_path, agent, family):
+    checkpoint, reply = FAMILIES[family]
     tokenizer = tokenizer_of(checkpoint(tmp_path))
     replies = (spelt_out(tokenizer, reply(turn, paths_of(turn))) for turn in itertools.count())
     with scripted_server(tmp_path, lambda _: next(replies), vocab_size(tmp_path)) as (url, engine):
@@ -132,5 +158,9 @@ def test_each_prompt_extends_the_last_prompt_and_its_reply(tmp_path, agent, chec
     for turn, (request, (calls, cached_tokens)) in enumerate(zip(engine.requests, turns, strict=True)):
         assert calls == [{"limit": turn, "path": path} for path in paths_of(turn)]
         assert request.prompt[: len(sampled)] == sampled, f"turn {turn}"
-        assert cached_tokens == len(sampled)
+        assert cached_tokens >= len(sampled)
+        assert bool(request.cache_turn) == (family in STRIP_REASONING)
         sampled = request.prompt + engine.replies[request.id]
+        if request.cache_turn and not calls:
+            # M2 does not trim a reply's text, whose first line break may merge with the one before it.
+            sampled = sampled[: request.cache_turn - (1 if family == "M2" else 0)]

@@ -5,6 +5,7 @@ escaped: a tag in a value may be the model's next one, or quoted. Where a well-f
 """
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
 
@@ -32,6 +33,11 @@ class InvokeReader:
         self._layout = layout
         self._tags = layout.tags
         self._text = layout.text
+        # A grammar rules from the first block on, where it leaves no doubt about a value that no mark ends.
+        self._exact_from = len(self._tags)
+        if markup.constrained and not tag_format.mark:
+            blocks = (index for index, tag in enumerate(self._tags) if tag.opens("block") and tag.exact)
+            self._exact_from = next(blocks, len(self._tags))
 
     def read(self, first: int) -> Invoke:
         """The closers of its block are left to the caller."""
@@ -78,6 +84,8 @@ class InvokeReader:
 
     def _closers_of_value(self, parameter: int, call: Call) -> range:
         """The run that ends the value. It is empty if the next opener or the end of the text does."""
+        if parameter > self._exact_from:
+            return self._closers_by_grammar(parameter)
         layout = self._layout
         paired = layout.closer_of.get(parameter, parameter)
         index = parameter + 1
@@ -101,6 +109,13 @@ class InvokeReader:
             else:
                 index = run.stop + 1
         return range(len(self._tags), len(self._tags))
+
+    def _closers_by_grammar(self, parameter: int) -> range:
+        padding = len(self._format.padding)
+        ending = self._text.find(self._format.value_ending, self._tags[parameter].end + padding)
+        if ending < 0:
+            return range(len(self._tags), len(self._tags))
+        return self._layout.run_from(bisect_left(self._tags, ending + padding, key=lambda tag: tag.start))
 
     def _without_quoted(self, run: range) -> range:
         """Closers before the exact one are the value's last words, unless they look like slips of their own."""

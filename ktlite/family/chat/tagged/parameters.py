@@ -55,7 +55,7 @@ def members_of(schema: Node) -> list[Parameter] | None:
 
 def check_name(name: str, forbidden: str) -> None:
     """A grammar promises no call that could not be read back."""
-    if any(character in name for character in forbidden):
+    if not name or any(character in name for character in forbidden):
         raise ValueError(f"a parameter's tag cannot hold the name {name!r}")
 
 

@@ -7,24 +7,35 @@ from ktlite.family.chat.calls import SPARE_CLOSER, Call, Fences, Markup, Reading
 from ktlite.family.chat.reasoning import Reasoning, ReasoningMarks
 from ktlite.family.chat.reply import CALL_TOKEN, ReplySyntax
 from ktlite.family.chat.tagged.invokes import Invoke, InvokeReader
+from ktlite.family.chat.tagged.json_calls import read_json_call
 from ktlite.family.chat.tagged.layout import Layout
+from ktlite.family.chat.tagged.nested_invokes import NestedInvokeReader
+from ktlite.family.chat.tagged.nested_tags import NestedTagFinder
 from ktlite.family.chat.tagged.tags import Tag, TagFinder, TagFormat
 
 
 def reply_syntax(tag_format: TagFormat, controls: Mapping[str, int], marks: ReasoningMarks) -> ReplySyntax:
     """`controls` are the tokenizer's, which has the reasoning's marks and the format's own."""
-    if tag_format.mark:
-        starts = [f"<{CALL_TOKEN}", f"</{CALL_TOKEN}"]
-    else:
-        starts = [f"<{name}" for name in (tag_format.block, *tag_format.other_blocks, tag_format.invoke)]
     lead = tag_format.lead
+    block_tags = (f"<{tag_format.block}>", f"</{tag_format.block}>")
     return ReplySyntax(
         call_token=controls[tag_format.mark] if tag_format.mark else None,
         call_spelling=tag_format.mark,
-        openers=tuple(lead[skipped:] + start for start in starts for skipped in range(len(lead) + 1)),
+        openers=tuple(lead[skipped:] + start for start in _starts(tag_format) for skipped in range(len(lead) + 1)),
         read_calls=_Reader(tag_format).read,
         reasoning=Reasoning(marks, controls[marks.start], controls[marks.end]),
+        tag_tokens={controls[tag]: tag for tag in block_tags if tag in controls},
     )
+
+
+def _starts(tag_format: TagFormat) -> list[str]:
+    """The rest of a reply is held back after any of these, so ordinary text should have none."""
+    blocks = [f"<{name}>" for name in (tag_format.block, *tag_format.other_blocks)]
+    if tag_format.nested:
+        return [CALL_TOKEN, *(block + space + CALL_TOKEN for block in blocks for space in ("", "\n"))]
+    if tag_format.mark:
+        return [f"<{CALL_TOKEN}", f"</{CALL_TOKEN}"]
+    return [*blocks, f"<{tag_format.invoke}=", f"<{tag_format.invoke} name="]
 
 
 @dataclass
@@ -49,7 +60,8 @@ class _Stretch:
 class _Reader:
     def __init__(self, tag_format: TagFormat) -> None:
         self._format = tag_format
-        self._finder = TagFinder(tag_format)
+        self._finder = NestedTagFinder(tag_format) if tag_format.nested else TagFinder(tag_format)
+        self._invoke_reader = NestedInvokeReader if tag_format.nested else InvokeReader
 
     def read(self, markup: Markup) -> Reading:
         text = markup.text
@@ -65,7 +77,7 @@ class _Reader:
             fences.read(prose)
             before = prose if prose_from else markup.preceding + prose
             prose_from = stretch.end
-            in_prose = fences.inside or not _ends_line(before)
+            in_prose = fences.inside or not self._may_precede_calls(before)
             if _is_quoted(stretch, markup, fences.inside, in_prose):
                 continue
             admitted, refused = _admit(stretch, markup, in_prose)
@@ -83,20 +95,30 @@ class _Reader:
             tail = tail.lstrip("\n")  # the line breaks only parted it from the markup
         return Reading("".join(texts) + tail, calls, before_calls=before_calls)
 
+    def _may_precede_calls(self, text: str) -> bool:
+        """In a format without a lead, calls follow the text's last word. A sentence would set them off."""
+        if self._format.lead or _ends_line(text):
+            return _ends_line(text)
+        return text[-1] not in " \t`'\"("
+
     def _stretches(self, markup: Markup) -> Iterator[_Stretch]:
         text = markup.text
         layout = Layout(text, list(self._finder.find(text, markup.cut_off)))
-        invokes = InvokeReader(self._format, markup, layout)
+        invokes = self._invoke_reader(self._format, markup, layout)
         stretch: _Stretch | None = None
         index = 0
         while index < len(layout.tags):
             tag = layout.tags[index]
-            invoke = invokes.read(index) if tag.opens("invoke") else None
+            invoke = read_json_call(layout, index)
+            if invoke is None and tag.opens("invoke"):
+                invoke = invokes.read(index)
             starts_line = layout.starts_line(index) if tag.start else _ends_line(markup.preceding)
             belongs_to_prose = tag.closing and not stretch and not starts_line
             index = invoke.stop if invoke else index + 1
             if not belongs_to_prose and not tag.opens("parameter"):
                 stretch = stretch or _Stretch(tag.start)
+                if invoke and tag.level == "block":  # the one tag opens the block and the call
+                    stretch.parts.append((tag, None))
                 stretch.parts.append((tag, invoke))
                 stretch.end = invoke.end if invoke else tag.end
             if stretch and (text[stretch.end : layout.start(index)].strip() or index == len(layout.tags)):

@@ -17,14 +17,15 @@ _NAME = r"(?P<name>[\w:▁-]*)"
 _PLAIN_CLOSER = rf"</(?P<plain>[^<>\n{CALL_TOKEN}]{{0,40}})>"
 
 # What follows an opening tag's name: `=f>`, or ` name="f" string="true">`.
+_VALUE = rf"""(?:"[^"\n{CALL_TOKEN}]*+"|'[^'\n{CALL_TOKEN}]*+'|[^\s"'<>/{CALL_TOKEN}]++)"""
 _OPENER_REST = re.compile(
-    rf'(?:=(?P<target>[^<>\n{CALL_TOKEN}]+))?(?P<attributes>(?: ++[a-z]++="[^"\n{CALL_TOKEN}]*+")*+) *+(?P<end>/?>)'
+    rf"(?:=(?P<target>[^<>\n{CALL_TOKEN}]+))?(?P<attributes>(?: ++[a-z]++={_VALUE})*+) *+(?P<end>/?>)"
 )
 _RUN_ON = re.compile(rf' name="[^<\n{CALL_TOKEN}]*\n')  # a name that goes on to the end of its line
-_ATTRIBUTE = re.compile(r'([a-z]+)="([^"]*)"')
+_ATTRIBUTE = re.compile(rf"([a-z]+)=({_VALUE})")
 _CLOSER_REST = re.compile(rf"[^<>\n{CALL_TOKEN}]{{0,40}}>+")
 _CUT_TAG = re.compile(r"<[^<>\n]*+\Z")
-_LIKENESS = 0.7  # of a misspelt name, by difflib's measure: `param` is still a parameter, but `para` is not
+LIKENESS = 0.7  # of a misspelt name, by difflib's measure: `param` is still a parameter, but `para` is not
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +33,25 @@ class TagFormat:
     block: str
     invoke: str = "invoke"
     parameter: str = "parameter"
+    naming: str = ' name="{}"'  # what follows `invoke` or `parameter` in an opening tag
     other_blocks: tuple[str, ...] = ()  # names that the model is known to use in place of `block`
     stray_closers: tuple[str, ...] = ()  # names of other elements, whose closing tags may turn up after calls
-    mark: str = ""  # the spelling of a control token that stands in every tag, before its name
+    mark: str = ""  # the spelling of a control token in every tag: before its name, or if `nested` before it all
     gap: str = ""  # between the mark and the name
     lead: str = ""  # before a block, and not part of the reply's text
     padding: str = ""  # on each side of a value
     has_string_attribute: bool = False  # with which a parameter says whether it is a string or JSON
+    block_for_each_call: bool = False
+    nested: bool = False  # a parameter is an element of its own name, and so is each part of a list or an object
+
+    @property
+    def value_ending(self) -> str:
+        """Where a grammar ends a value that no mark follows. It is long, so that a value may hold most XML."""
+        return f"{self.padding}{self.closer('parameter')}\n<"
+
+    def opener(self, level: Level, name: str) -> str:
+        """Without any mark."""
+        return f"<{self.name(level)}{self.naming.replace('{}', name)}>"
 
     def name(self, level: Level) -> str:
         return {"block": self.block, "invoke": self.invoke, "parameter": self.parameter}[level]
@@ -58,6 +71,7 @@ class Tag:
     marked: bool = False  # a closer with the control token, so that it is no part of an HTML page or the like
     self_closing: bool = False
     attributes: dict[str, str] = field(default_factory=dict)
+    element: str = ""  # its name as written, in a nested format
 
     def opens(self, level: Level) -> bool:
         return not self.closing and self.level == level
@@ -96,10 +110,11 @@ class TagFinder:
         rest = _OPENER_REST.match(found.string, found.end())
         if rest is None:
             return None if level == "block" else Tag(found.start(), _end(_RUN_ON, found), level, closing=False)
-        attributes = {"name": rest["target"]} if rest["target"] else dict(_ATTRIBUTE.findall(rest["attributes"]))
+        pairs = [("name", rest["target"])] if rest["target"] else _ATTRIBUTE.findall(rest["attributes"])
+        attributes = {key: _unquoted(value) for key, value in pairs}
         if level != "block" and not attributes:
             return None  # a closer without its slash
-        exact = found["name"] == self._format.name(level)
+        exact = found["name"] == self._format.name(level) and (level != "block" or rest[0] == ">")
         self_closing = rest["end"] == "/>"
         return Tag(found.start(), rest.end(), level, False, exact, self_closing=self_closing, attributes=attributes)
 
@@ -116,7 +131,7 @@ class TagFinder:
         letters = _letters(found["plain"] or found["name"] or "")
         name = letters.removeprefix(self._mark_letters)
         if name not in levels:
-            likely = get_close_matches(name, self._closers, n=1, cutoff=_LIKENESS)
+            likely = get_close_matches(name, self._closers, n=1, cutoff=LIKENESS)
             levels[name] = self._closers[likely[0]] if likely else None
         level = levels[name]
         if name and level is None and not found["mark"] and name == letters:
@@ -128,6 +143,10 @@ class TagFinder:
 def _end(rest: re.Pattern[str], found: re.Match[str]) -> int:
     """Of a tag whose name was found, with its rest if that is there."""
     return (rest.match(found.string, found.end()) or found).end()
+
+
+def _unquoted(value: str) -> str:
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" else value
 
 
 def _letters(name: str) -> str:

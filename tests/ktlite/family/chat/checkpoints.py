@@ -35,19 +35,19 @@ def write_files(folder, **files):
 
 def small_v4(folder):
     config = {"model_type": "deepseek_v4", "eos_token_id": 1, "dspark_block_size": 5}
-    return write_files(folder, config=config, tokenizer=_small_tokenizer(tuple(V4_SPECIAL), tuple(V4_UNFLAGGED)))
+    return write_files(folder, config=config, tokenizer=small_tokenizer(tuple(V4_SPECIAL), tuple(V4_UNFLAGGED)))
 
 
 def small_v41(folder):
     config = {"model_type": "deepseek_v41", "eos_token_id": 1}
-    return write_files(folder, config=config, tokenizer=_small_tokenizer(tuple(V4_SPECIAL), tuple(V41_UNFLAGGED)))
+    return write_files(folder, config=config, tokenizer=small_tokenizer(tuple(V4_SPECIAL), tuple(V41_UNFLAGGED)))
 
 
 def small_granite(folder, template=GRANITE_TEMPLATE):
     return write_files(
         folder,
         config={"model_type": "granitemoe", "eos_token_id": 0},
-        tokenizer=_small_tokenizer(tuple(GRANITE_SPECIAL), ()),
+        tokenizer=small_tokenizer(tuple(GRANITE_SPECIAL), ()),
         tokenizer_config={"chat_template": template, "eos_token": GRANITE_SPECIAL[0]},
     )
 
@@ -97,7 +97,7 @@ def spelt_out(tokenizer, text):
 
 
 @cache
-def _small_tokenizer(special, unflagged):
+def small_tokenizer(special, unflagged):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -1,6 +1,7 @@
 """The one reader with four families' tags, fed text as the assembler would feed it."""
 
 import itertools
+import json
 import random
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from ktlite.family.chat.tagged.tags import TagFormat
 from ktlite.models.deepseek import dsml
 from ktlite.models.deepseek_v4 import chat as v4
 from ktlite.models.deepseek_v41 import chat as v41
+from ktlite.models.minimax_m2 import chat as minimax_m2
+from ktlite.models.qwen3_5 import chat as qwen3_5
 from ktlite.server.backend import Tool
 from tests.ktlite.family.chat.work import assert_linear
 from tests.ktlite.frontend.conversations import schema
@@ -67,12 +70,8 @@ class Family:
 FAMILIES = {
     "V4": Family(v4.TAGS, f'<{D}invoke name="{{}}">', f'<{D}parameter name="{{}}" string="{{}}">'),
     "V4.1": Family(v41.TAGS, f'<{D} invoke name="{{}}">', f'<{D} parameter name="{{}}" string="{{}}">'),
-    "MiniMax-M2": Family(
-        TagFormat(block="minimax:tool_call", lead="\n"), '<invoke name="{}">', '<parameter name="{}">'
-    ),
-    "Qwen3.5": Family(
-        TagFormat(block="tool_call", invoke="function", lead="\n\n", padding="\n"), "<function={}>", "<parameter={}>"
-    ),
+    "MiniMax-M2": Family(minimax_m2.STYLE.calls, '<invoke name="{}">', '<parameter name="{}">'),
+    "Qwen3.5": Family(qwen3_5.STYLE.calls, "<function={}>", "<parameter={}>"),
 }
 V4 = FAMILIES["V4"]
 FIRST = {"path": "007", "text": "<b>Hello</b>"}
@@ -108,6 +107,30 @@ def test_prose_may_follow_a_block_whose_closers_slip(family):
         if block.startswith("</") and block.endswith(">") and block != "</>":
             text = family.block(family.call(FIRST, [family.closer("parameter"), last], invoke), closer=block)
             assert family.read(f"Sure.{text}\nDone.") == ("Sure.\nDone.", [FIRST]), text
+
+
+@each_family
+def test_a_call_in_json_is_delivered(family):
+    arguments = json.dumps(SECOND)
+    whole = json.dumps({"name": "save", "arguments": SECOND})
+    for inside in (f"{whole}\n", f"{family.invoke.format('save')}\n{arguments}\n{family.closer('invoke')}\n"):
+        assert family.read("So." + family.block(inside)) == ("So.", [SECOND])
+        for text in (f"Write `{family.block(inside).strip()}` to save", family.block(inside.replace("save", "other"))):
+            assert family.read(text) == (text, [])
+
+
+@pytest.mark.parametrize("name", ["MiniMax-M2", "Qwen3.5"])
+@pytest.mark.parametrize("naming", ["={}", '="{}"', ' name="{}"', " name='{}'", " name={}"])
+def test_a_name_may_be_quoted_in_any_way(name, naming):
+    tags = FAMILIES[name].tags
+    family = Family(tags, f"<{tags.invoke}{naming}>", f"<parameter{naming}>")
+    assert family.read(family.block(family.call(SECOND))) == family.read(family.call(SECOND)) == ("", [SECOND])
+
+
+def test_qwens_value_loses_one_line_break_at_each_end_and_each_call_may_have_a_block():
+    family = FAMILIES["Qwen3.5"]
+    wanted = [{"path": "\n\n a \n\n", "text": ""}, SECOND]
+    assert family.read("\n".join(family.block(family.call(each)).strip() for each in wanted)) == ("", wanted)
 
 
 def quotations(family):

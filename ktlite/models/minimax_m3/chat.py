@@ -1,0 +1,48 @@
+"""MiniMax-M3's chat format. By default the model decides for each reply whether it thinks, and all reasoning is kept.
+
+A token (§ here) stands before each tag of a call. Lists and objects are nested elements:
+
+    §<tool_call>
+    §<invoke name="read_file">§<path>a.py§</path>§<lines>§<item>3§</item>§</lines>§</invoke>
+    §</tool_call>
+"""
+
+from typing import Any
+
+from ktlite.checkpoint import Checkpoint
+from ktlite.family.chat.chat_format import ChatFormat, Recommended
+from ktlite.family.chat.reasoning import ReasoningMarks
+from ktlite.family.chat.tagged.tags import TagFormat
+from ktlite.family.chat.template_chat import TemplateChat, TemplateStyle
+from ktlite.family.chat.tokenizer import Tokenizer
+from ktlite.server.backend import Conversation
+
+
+def _switches(conversation: Conversation) -> dict[str, Any]:
+    if conversation.thinking is False:
+        return {"thinking_mode": "disabled"}
+    # A budget counts from the reply's first token, so it needs a reply that is known to begin with reasoning.
+    may_decide = conversation.adaptive_thinking or conversation.thinking is None
+    return {"thinking_mode": "adaptive" if may_decide and conversation.reasoning_budget is None else "enabled"}
+
+
+STYLE = TemplateStyle(
+    start_of_turn="]~b]",
+    end_of_turn="[e~[",
+    assistant="ai",
+    reasoning=ReasoningMarks(start="<mm:think>", end="</mm:think>", loose=True),
+    calls=TagFormat(
+        block="tool_call",
+        other_blocks=("minimax:tool_call",),
+        stray_closers=("mm:think",),
+        mark="]<]minimax[>[",
+        nested=True,
+    ),
+    other_tags=("response", "tool", "tools"),
+    switches=_switches,
+)
+RECOMMENDED = Recommended(sampling={"temperature": 1.0, "top_p": 0.95, "top_k": 40}, stop_tokens=(STYLE.end_of_turn,))
+
+
+def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:
+    return TemplateChat(checkpoint, tokenizer, STYLE)
