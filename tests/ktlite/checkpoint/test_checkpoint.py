@@ -111,7 +111,7 @@ DAMAGE = {
     "config without a key": (CONFIG, lambda file: edit_json(file, lambda c: c.pop("o_groups")), "o_groups", "Use"),
     "config with a bad value": (CONFIG, settings(hidden_size="wide"), "hidden_size", "publisher's own"),
     "config of another size": (CONFIG, settings(hidden_size=512), "embed.weight", "publisher's own"),
-    "V4.1": (CONFIG, settings(model_type="deepseek_v41"), "unsupported architecture", "deepseek_v4, granitemoe"),
+    "V3": (CONFIG, settings(model_type="deepseek_v3"), "unsupported architecture", "deepseek_v4, deepseek_v41"),
 }
 
 
@@ -272,7 +272,3 @@ def test_every_tensor_of_a_real_release_is_accounted_for(shared_data, tmp_path, 
     assert (shape.count, shape.total_bytes) == (experts, sum(routed))
     last = architecture.read_expert(shape.layers - 1, shape.per_layer - 1)
     assert sum(plane.size for matrix in last for plane in matrix.planes) == shape.mean_bytes
-
-
-def test_the_real_v41_config_is_refused(shared_data):
-    assert "'deepseek_v41', an unsupported architecture" in refusal(shared_data / "deepseek-v4" / "v4.1-flash")

@@ -50,7 +50,7 @@ def test_a_copy_with_a_dangling_link_is_completed(hub, v4_folder):
 
 
 def test_an_unsupported_architecture_is_refused_before_its_weights(hub):
-    hub.files["config.json"] = json.dumps({"model_type": "deepseek_v41"}).encode()
+    hub.files["config.json"] = json.dumps({"model_type": "deepseek_v3"}).encode()
     with pytest.raises(CheckpointError, match="unsupported architecture"):
         locate(MODEL, family_of)
     assert not weights_fetched(hub)

@@ -173,6 +173,7 @@ EXAMPLES = {
     "epyc-96gb": (machine(96, 128, cores=32), [30]),
     "dual-epyc-96gb": (machine(96, 1024, nodes=2, cores=48, gpu_node=0), [46, 48]),
     "no-gpu": (machine(None, 192, cores=4), [4]),
+    "v41-24gb-384gb": (machine(24, 384, cores=32), [30]),
 }
 
 

@@ -15,8 +15,9 @@ from ktlite.engine.runner.self_check import check_kernels
 from ktlite.errors import KtliteError
 from tests.checkpoints import write_v4
 from tests.ktlite.engine.harness import DEVICES, running
-from tests.ktlite.engine.runner import block_faults, delta_faults  # noqa: F401
+from tests.ktlite.engine.runner import block_faults, delta_faults, v41_faults  # noqa: F401
 from tests.ktlite.engine.runner.faults import FAULTS, zeroed
+from tests.ktlite.models.deepseek_v41.checkpoints import DSPARK, write_v41
 from tests.ktlite.models.minimax.checkpoints import write_m3
 from tests.ktlite.models.qwen3_5.checkpoints import write_qwen
 
@@ -25,10 +26,12 @@ FAMILY_OF = {
     **dict.fromkeys(("add_rms_norm", "store_heads", "paged_attention"), "granite"),
     **dict.fromkeys(("select_blocks", "attend_blocks"), "m3"),
     "gated_delta_net": "qwen",
+    **dict.fromkeys(v41_faults.KERNELS, "v41"),
 }
 WITH_DSPARK = {"compress_ratios": [0, 4, 128, 0], "dspark_target_layer_ids": [1, 2], "dspark_markov_rank": 32}
 # Flash's choice of entries. The context is far too short for the indexer to have one of its own.
 INDEXER = {"index_topk": 512, "index_n_heads": 16}
+TWO_LEVELS = {"index_topk": 32, "candidate_topk_blocks": 64, "candidate_block_size": 2, "index_head_dim": 64}
 
 
 class Started(NamedTuple):
@@ -68,6 +71,7 @@ def engines(request, tmp_path_factory, granite_folder):
     with ExitStack() as stack:
         folders = {"v4": v4_folder, "granite": granite_folder, "m3": write_m3(tmp_path_factory.mktemp("m3"))}
         folders["qwen"] = write_qwen(tmp_path_factory.mktemp("qwen"))
+        folders["v41"] = write_v41(tmp_path_factory.mktemp("v41"), **DSPARK, **TWO_LEVELS)
         yield {family: stack.enter_context(started(folder, request.param)) for family, folder in folders.items()}
 
 
@@ -82,6 +86,14 @@ def test_every_kernel_has_a_fault():
 def test_a_fault_is_caught(engines, name, fault):
     with pytest.raises(KtliteError, match=f"kernel {name} fails"):
         engines[FAMILY_OF.get(name, "v4")].check_with(**{name: fault})
+
+
+def test_a_fault_in_v41s_variant_of_a_kernel_is_caught(engines):
+    def reads_by_its_own_gates(kernel, streams, *rest):
+        return kernel(streams, *rest)[0], kernel(streams._replace(reads=None), *rest)[1]
+
+    with pytest.raises(KtliteError, match="kernel hyper_connect fails"):
+        engines["v41"].check_with(hyper_connect=reads_by_its_own_gates)
 
 
 def test_right_kernels_pass_and_all_are_reached(engines):
