@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
+from gpu_attention.dense import tiles
 from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.linear_kernels import matrix_product, vector_product
 from gpu_attention.dense.quantized import QuantizedMatrix
+from gpu_attention.dense.quantized_kernels import quantized_matrix_product, quantized_vector_product
+from gpu_attention.formats import gpu_format
 from gpu_attention.formats.numbers import expand_scales
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
-from gpu_attention.tokens import FEW_TOKENS
 
 _SLAB_WEIGHTS = 1 << 24  # that the twin expands at a time. A whole head would take gigabytes
 
@@ -116,57 +118,6 @@ def gated_linear(x: Tensor, matrix: AnyMatrix, activation: Activation) -> Tensor
     return _product(x, matrix, x.dtype, 1, activation)
 
 
-class VectorTile(NamedTuple):
-    rows: int
-    warps: int
-    chunk: int
-
-
-class MatrixTile(NamedTuple):
-    rows: int
-    tokens: int
-    step: int
-    splits: int
-    warps: int
-    stages: int
-
-
-def _vector_tile(matrix: Matrix, parts: int) -> VectorTile:
-    rows, width = matrix.values.shape
-    if matrix.scales is None:
-        return VectorTile(rows=parts, warps=4 if width > 1024 else 2, chunk=8)
-    if width <= 1024:
-        warps = 1
-    elif width <= 2048:
-        warps = 2
-    else:
-        warps = 4
-    return VectorTile(rows=4 if rows >= 2048 else 2, warps=warps, chunk=16)
-
-
-def _matrix_tile(x: Tensor, matrix: Matrix) -> MatrixTile:
-    """Runs of 8, 16, 17, 128 and 2,048 tokens reach every tile that a matrix can get."""
-    count = len(x)
-    rows = len(matrix.values)
-    size = matrix.values.itemsize
-    if x.dtype == torch.float32 or size == 4:
-        return MatrixTile(64, 32, 32, 1, 4, 2)
-    if count <= FEW_TOKENS:
-        tokens = 8 if count <= 8 else 16
-        if rows > 8192:
-            return MatrixTile(64, tokens, 256 // size, 1, 4, 3)
-        if rows > 4096:
-            return MatrixTile(32, tokens, 512 // size, 4, 4, 3)
-        return MatrixTile(16, tokens, 512 // size, 4, 4, 5)
-    if count <= 64 and rows <= 8192:
-        return MatrixTile(32, 32, 512 // size, 4, 4, 3)
-    if count > 128 and min(count, 2048) * rows >= 90 * 128 * 256:  # enough large tiles to occupy most of a card
-        return MatrixTile(128, 256, 64, 1, 8, 3)
-    if count > 64 and rows > 2048:
-        return MatrixTile(64, 128, 128 // size, 1, 4, 3)
-    return MatrixTile(64, 64, 128 // size, 1, 4, 4)
-
-
 def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
     if (matrix.values.dtype == torch.float8_e4m3fn) != (matrix.scales is not None):
         raise ValueError("FP8 weights need scales, and no other weights have them")
@@ -183,29 +134,78 @@ def _scale_block(matrix: Matrix) -> tuple[int, int] | None:
 
 
 def _product(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype, groups: int, activation: Activation | None) -> Tensor:
-    if not isinstance(matrix, Matrix):
-        raise NotImplementedError("The GPU has no kernels for dense matrices in GGUF's types. Use --device cpu.")
-    rows, width = matrix.values.shape
-    count = len(x)
+    rows, width = matrix.shape
     parts = 1 if activation is None else 2  # a gated matrix has gate and up
     if x.shape[1:] != (groups * width,) or rows % (groups * parts):
         raise ValueError(f"inputs {list(x.shape)} do not fit weights {[rows, width]} in {groups * parts} share(s)")
-    if x.stride(1) != 1 or not matrix.values.is_contiguous():
-        raise ValueError("a product needs contiguous weights, and inputs with contiguous rows")
-    outputs = rows // (groups * parts)
+    if x.stride(1) != 1:
+        raise ValueError("a product needs inputs with contiguous rows")
+    y = torch.empty(len(x), rows // parts, dtype=dtype, device=x.device)
+    _multiply(x, matrix, y, groups, activation)
+    return y
+
+
+def _multiply(x: Tensor, matrix: AnyMatrix, y: Tensor, groups: int, activation: Activation | None) -> None:
+    if isinstance(matrix, Matrix):
+        _multiply_floats(x, matrix, y, groups, activation)
+    elif isinstance(matrix, QuantizedMatrix):
+        _multiply_quantized(x, matrix, y, groups, activation)
+    elif activation is not None:
+        y.copy_(swiglu(*linear(x, matrix, torch.float32).chunk(2, 1), activation))
+    elif groups > 1:  # which no model's stack has, so each group may as well meet all the rows
+        for group, (inputs, outputs) in enumerate(zip(x.chunk(groups, 1), y.chunk(groups, 1), strict=True)):
+            outputs.copy_(linear(inputs, matrix, y.dtype).chunk(groups, 1)[group])
+    else:
+        for part, outputs in zip(matrix.parts, y.split([part.shape[0] for part in matrix.parts], 1), strict=True):
+            _multiply(x, part, outputs, 1, None)
+
+
+def _multiply_floats(x: Tensor, matrix: Matrix, y: Tensor, groups: int, activation: Activation | None) -> None:
+    if not matrix.values.is_contiguous():
+        raise ValueError("a product needs contiguous weights")
+    rows, width = matrix.shape
+    parts = 1 if activation is None else 2
+    outputs = y.shape[1] // groups
     block = _scale_block(matrix)
-    y = torch.empty(count, groups * outputs, dtype=dtype, device=x.device)
-    tile = _vector_tile(matrix, parts) if count == 1 else _matrix_tile(x, matrix)
-    tiles = -(-outputs * parts // tile.rows)
+    tile: tiles.VectorTile | tiles.MatrixTile
+    if len(x) == 1:
+        tile = tiles.vector_tile(rows, width, block is not None, parts)
+    else:
+        tile = tiles.matrix_tile(x, rows, matrix.values.itemsize)
+    programs = -(-rows // groups // tile.rows), groups
     operands = x, matrix.values, matrix.scales, y, activation
     alike = math.gcd(block[0], outputs, tile.rows // parts) if block else 1
     shape = outputs, width, block, alike, tile.rows
-    if isinstance(tile, VectorTile):
+    if isinstance(tile, tiles.VectorTile):
         step = min(32 * tile.warps * tile.chunk, max(1 << (width - 1).bit_length(), tile.chunk))
-        vector_product[tiles, groups](*operands, *shape, step, tile.chunk, num_warps=tile.warps)
+        vector_product[programs](*operands, *shape, step, tile.chunk, num_warps=tile.warps)
     else:
-        matrix_product[-(-count // tile.tokens), tiles, groups](
-            *operands, count, x.stride(0), *shape, tile.step, tile.tokens, tile.splits,
+        matrix_product[-(-len(x) // tile.tokens), *programs](
+            *operands, len(x), x.stride(0), y.stride(0), *shape, tile.step, tile.tokens, tile.splits,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-    return y
+
+
+def _multiply_quantized(
+    x: Tensor, matrix: QuantizedMatrix, y: Tensor, groups: int, activation: Activation | None
+) -> None:
+    """A single bfloat16 token is rounded to int8 for each 32 values, as for the experts."""
+    rows, width = matrix.shape
+    weight_format = gpu_format(matrix.format)
+    if width % weight_format.block or len(matrix.memory) < matrix.format.matrix_bytes(rows, width):
+        raise ValueError(f"{len(matrix.memory)} bytes are not a {weight_format} matrix of {rows} rows of {width}")
+    if matrix.memory.data_ptr() % 16:
+        raise ValueError("quantised weights must start at a multiple of 16 bytes")
+    tile = (
+        tiles.quantized_vector_tile(rows, width) if len(x) == 1 else tiles.quantized_matrix_tile(x, rows, weight_format)
+    )
+    programs = -(-rows // groups // tile.rows), groups
+    operands = x, matrix.memory, weight_format.grid_on(x.device), y, activation
+    shape = y.shape[1] // groups, width, rows, weight_format, tile.rows
+    if isinstance(tile, tiles.VectorTile):
+        quantized_vector_product[programs](*operands, *shape, 32 * tile.warps, num_warps=tile.warps)
+    else:
+        quantized_matrix_product[-(-len(x) // tile.tokens), *programs](
+            *operands, len(x), x.stride(0), y.stride(0), *shape, tile.step, tile.tokens, tile.splits,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip

@@ -19,7 +19,7 @@ def split_neighbours(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _rows(
+def tile_rows(
     tile: tl.tensor, group: tl.tensor, PARTS: tl.constexpr, OUT: tl.constexpr, ROWS: tl.constexpr, EVERY: tl.constexpr
 ) -> tl.tensor:
     """The weights' rows for every so many of a tile's outputs. A tile that overhangs repeats the last output."""
@@ -37,7 +37,7 @@ def _to_every_row(scales: tl.tensor, PARTS: tl.constexpr, EVERY: tl.constexpr) -
 
 
 @triton.jit
-def _store(
+def store_outputs(
     y: tl.tensor, live: tl.tensor, sums: tl.tensor, tile: tl.tensor, ACTIVATION: tl.constexpr, OUT: tl.constexpr
 ) -> None:
     if ACTIVATION is not None:
@@ -80,9 +80,9 @@ def vector_product(
     PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
     CHUNKS: tl.constexpr = STEP // CHUNK
     x += group * IN
-    values += _rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None] * IN
+    values += tile_rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None] * IN
     if scales is not None:
-        scales += _rows(tile, group, PARTS, OUT, ROWS, ALIKE)[:, None] // BLOCK[0] * (IN // BLOCK[1])
+        scales += tile_rows(tile, group, PARTS, OUT, ROWS, ALIKE)[:, None] // BLOCK[0] * (IN // BLOCK[1])
     sums = tl.zeros((ROWS, CHUNKS), tl.float32)
     for start in tl.static_range(0, IN, STEP):
         columns = start + tl.arange(0, STEP)[None, :]
@@ -96,7 +96,52 @@ def vector_product(
             chunks = start + tl.arange(0, CHUNKS)[None, :] * CHUNK
             exponents = load_flat(scales + chunks // BLOCK[1], (chunks < IN) | (IN % STEP == 0))
             sums += dots * _to_every_row(expand_scales(exponents), PARTS, ALIKE)
-    _store(y + group * OUT, True, tl.sum(sums, 1)[None, :], tile, ACTIVATION, OUT)
+    store_outputs(y + group * OUT, True, tl.sum(sums, 1)[None, :], tile, ACTIVATION, OUT)
+
+
+@triton.jit
+def zero_sums(ROWS: tl.constexpr, TOKENS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    """With SPLITS above 1 each warp takes a share of every step's columns, so that a few rows keep a program busy."""
+    return tl.zeros((ROWS, TOKENS) if SPLITS == 1 else (SPLITS, ROWS, TOKENS), tl.float32)
+
+
+@triton.jit
+def load_inputs(x: tl.tensor, live: tl.tensor, start: tl.tensor, IN: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    columns = start + tl.arange(0, STEP)[None, :]
+    return tl.load(x + columns, live & ((columns < IN) | (IN % STEP == 0)), 0.0)
+
+
+@triton.jit
+def add_product(sums: tl.tensor, weights: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    """Of weights [rows, step] and inputs [tokens, step]."""
+    PRECISION: tl.constexpr = "ieee" if inputs.dtype == tl.float32 else "tf32x3"  # as exact, on tensor cores
+    if weights.dtype == tl.float32:
+        inputs = inputs.to(tl.float32)
+    # That rounds float16 weights beside bfloat16 inputs. A type that holds both would take several times as long.
+    weights = weights.to(inputs.dtype)
+    if len(sums.shape) == 2:
+        inputs = inputs.T
+    else:
+        SPLITS: tl.constexpr = sums.shape[0]
+        SHARE: tl.constexpr = weights.shape[1] // SPLITS
+        weights = weights.reshape(weights.shape[0], SPLITS, SHARE).permute(1, 0, 2)
+        inputs = inputs.reshape(inputs.shape[0], SPLITS, SHARE).permute(1, 2, 0)
+    return tl.dot(weights, inputs, sums, input_precision=PRECISION)
+
+
+@triton.jit
+def store_tile(
+    y: tl.tensor,
+    live: tl.tensor,
+    sums: tl.tensor,
+    factor: tl.tensor,
+    tile: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    OUT: tl.constexpr,
+) -> None:
+    if len(sums.shape) == 3:
+        sums = tl.sum(sums, 0)
+    store_outputs(y, live, (sums * factor).T, tile, ACTIVATION, OUT)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -108,6 +153,7 @@ def matrix_product(
     ACTIVATION: tl.constexpr,
     count: tl.tensor,
     x_stride: tl.tensor,
+    y_stride: tl.tensor,
     OUT: tl.constexpr,
     IN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -117,23 +163,20 @@ def matrix_product(
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Weights are the left operand, which tensor cores take from registers, where they are unpacked.
-
-    With SPLITS above 1 each warp takes a share of every step's columns, so that a few rows keep a whole program busy.
-    """
+    """Weights are the left operand, which tensor cores take from registers, where they are unpacked."""
     tile = tl.program_id(1)
     group = tl.program_id(2)
     tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
     x += tokens * x_stride + group * IN
-    values += _rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None] * IN
+    values += tile_rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None] * IN
     if scales is not None:
-        scales += _rows(tile, group, PARTS, OUT, ROWS, ALIKE)[:, None] // BLOCK[0] * (IN // BLOCK[1])
-    sums = tl.zeros((ROWS, TOKENS) if SPLITS == 1 else (SPLITS, ROWS, TOKENS), tl.float32)
+        scales += tile_rows(tile, group, PARTS, OUT, ROWS, ALIKE)[:, None] // BLOCK[0] * (IN // BLOCK[1])
+    sums = zero_sums(ROWS, TOKENS, SPLITS)
     for start in range(0, IN, STEP):
-        columns = start + tl.arange(0, STEP)[None, :]
-        inputs = tl.load(x + columns, (tokens < count) & ((columns < IN) | (IN % STEP == 0)), 0.0)
+        inputs = load_inputs(x, tokens < count, start, IN, STEP)
         if scales is None:
+            columns = start + tl.arange(0, STEP)[None, :]
             weights = load_columns(values + columns, columns, IN, STEP)
         else:
             pairs = start // 2 + tl.arange(0, STEP // 2)[None, :]
@@ -141,19 +184,6 @@ def matrix_product(
             blocks = start // BLOCK[1] + tl.arange(0, (STEP + BLOCK[1] - 1) // BLOCK[1])[None, :]
             exponents = load_columns(scales + blocks, blocks * BLOCK[1], IN, STEP)
             weights = fp8_operand(codes, _to_every_row(exponents, PARTS, ALIKE), inputs.dtype)
-        # TF32 holds both 16-bit types exactly.
-        PRECISION: tl.constexpr = "ieee" if inputs.dtype == tl.float32 or weights.dtype == tl.float32 else "tf32"
-        if weights.dtype != inputs.dtype:
-            weights = weights.to(tl.float32)
-            inputs = inputs.to(tl.float32)
-        if SPLITS == 1:
-            sums = tl.dot(weights, inputs.T, sums, input_precision=PRECISION)
-        else:
-            weights = weights.reshape(ROWS, SPLITS, STEP // SPLITS).permute(1, 0, 2)
-            inputs = inputs.reshape(TOKENS, SPLITS, STEP // SPLITS).permute(1, 2, 0)
-            sums = tl.dot(weights, inputs, sums, input_precision=PRECISION)
-    if SPLITS > 1:
-        sums = tl.sum(sums, 0)
-    if scales is not None:
-        sums *= HEADROOM
-    _store(y + (tokens * tl.num_programs(2) + group) * OUT, tokens < count, sums.T, tile, ACTIVATION, OUT)
+        sums = add_product(sums, weights, inputs)
+    FACTOR: tl.constexpr = 1.0 if scales is None else HEADROOM
+    store_tile(y + tokens * y_stride + group * OUT, tokens < count, sums, FACTOR, tile, ACTIVATION, OUT)

@@ -1,38 +1,58 @@
-"""A dense matrix that stays in a weight format's blocks, as GGUF files hold most."""
+"""A matrix that stays in a weight format's blocks, as GGUF files hold most."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_attention.dense.quantized_kernels import expand_rows
+from gpu_attention.formats import gpu_format
+from gpu_attention.formats.format import WeightFormat
 
-class BlockFormat(Protocol):
-    """What the twins need of a weight format. A kernel would find its own half of the format by `name`."""
-
-    name: str
-
-    def plane_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]: ...
-
-    def decode(self, *planes: np.ndarray) -> np.ndarray: ...
+_SAMPLE_STRIDE = 127
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix:
-    format: BlockFormat
+    format: WeightFormat
     shape: tuple[int, int]  # [out, in]
     memory: Tensor  # uint8. It begins with the format's planes end to end, as an expert's matrix does
 
-    def expand(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        memory = self.memory.cpu().numpy()
-        chosen = rows if isinstance(rows, slice) else rows.cpu().numpy()
+    def expand(self, rows: slice = slice(None)) -> Tensor:
+        """To float32, for the twins.
+
+        On a GPU they need billions of weights, which would take the plain decoder minutes. So a kernel stands in for
+        it, as long as both agree on a sample of the rows.
+        """
+        if not self.memory.is_cuda:
+            return self.decode(rows)
+        ids = torch.arange(*rows.indices(self.shape[0]), dtype=torch.int32, device=self.memory.device)
+        weights = self.unpack(ids)
+        sample = self.decode(ids[::_SAMPLE_STRIDE])
+        is_right = torch.allclose(weights[::_SAMPLE_STRIDE], sample, rtol=1e-6, atol=1e-20, equal_nan=True)
+        return weights if is_right else self.decode(rows)
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self.unpack(ids) if ids.is_cuda else self.decode(ids)
+
+    def decode(self, rows: slice | Tensor) -> Tensor:
+        """By the format's plain decoder, on the CPU."""
         planes = []
         start = 0
         for height, pitch in self.format.plane_shapes(*self.shape):
-            planes.append(memory[start : start + height * pitch].reshape(height, pitch)[chosen])
+            planes.append(self.memory[start : start + height * pitch].view(height, pitch)[rows].cpu().numpy())
             start += height * pitch
         return torch.from_numpy(self.format.decode(*planes)).to(self.memory.device)
 
-    def look_up(self, ids: Tensor) -> Tensor:
-        return self.expand(ids)
+    def unpack(self, ids: Tensor) -> Tensor:
+        """The same by a kernel, which a CUDA graph can capture."""
+        height, width = self.shape
+        weight_format = gpu_format(self.format)
+        weights = torch.empty(len(ids), width, dtype=torch.float32, device=ids.device)
+        rows = 16
+        step = 256
+        expand_rows[-(-len(ids) // rows), -(-width // step)](
+            ids.contiguous(), self.memory, weight_format.grid_on(ids.device), weights, len(ids), height, width,
+            weight_format, rows, step,
+        )  # fmt: skip
+        return weights

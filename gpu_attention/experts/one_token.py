@@ -8,18 +8,9 @@ import triton.language as tl
 
 from gpu_attention.dense.activation import activate
 from gpu_attention.dense.linear_kernels import split_neighbours
-from gpu_attention.experts.slot_layout import GROUP, find_rows, find_slice, matrix_bytes
-
-
-@triton.jit
-def _multiply(planes: tl.tuple, x: tl.tensor, D: tl.constexpr, GROUPS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
-    """Whole rows against the token: [1, rows]."""
-    sums = tl.zeros((planes[0].shape[0], GROUPS), tl.float32)
-    for start in tl.static_range(0, D // GROUP, GROUPS):
-        groups = start + tl.arange(0, GROUPS)
-        live = (groups < D // GROUP) | (D // GROUP % GROUPS == 0)
-        sums += FORMAT.dots(planes, groups, x + GROUP * groups, live)
-    return tl.sum(sums, 1)[None, :]
+from gpu_attention.experts.slot_layout import find_slice, matrix_bytes
+from gpu_attention.formats.products import dots, find_rows, multiply_token
+from gpu_attention.formats.unpacking import GROUP
 
 
 @triton.jit(do_not_specialize_on_alignment=["places", "weights"])
@@ -36,6 +27,8 @@ def token_gate_up(
     STARTS: tl.constexpr,
     GATE: tl.constexpr,
     UP: tl.constexpr,
+    gate_grid: tl.tensor,
+    up_grid: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -52,11 +45,11 @@ def token_gate_up(
     if GATE == UP:  # one tile, whose rows alternate
         index = tl.arange(0, ROWS)[:, None]
         planes = find_rows(matrix + index % 2 * gate_bytes, width, D, first, index // 2, GATE)
-        gate, up = split_neighbours(_multiply(planes, x, D, GROUPS, GATE))
+        gate, up = split_neighbours(multiply_token(planes, gate_grid, x, D, GROUPS, GATE))
     else:
         rows = tl.arange(0, ROWS // 2)[:, None]
-        gate = _multiply(find_rows(matrix, width, D, first, rows, GATE), x, D, GROUPS, GATE)
-        up = _multiply(find_rows(matrix + gate_bytes, width, D, first, rows, UP), x, D, GROUPS, UP)
+        gate = multiply_token(find_rows(matrix, width, D, first, rows, GATE), gate_grid, x, D, GROUPS, GATE)
+        up = multiply_token(find_rows(matrix + gate_bytes, width, D, first, rows, UP), up_grid, x, D, GROUPS, UP)
     values = activate(gate, up, ACTIVATION) * weight
     tl.store(activations + choice * WIDTH + column + tl.arange(0, ROWS // 2)[None, :], values)
 
@@ -72,6 +65,7 @@ def token_down(
     WIDTHS: tl.constexpr,
     STARTS: tl.constexpr,
     DOWN: tl.constexpr,
+    grid: tl.tensor,
     WIDTH: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
@@ -97,5 +91,5 @@ def token_down(
             start, width, column = find_slice(columns % WIDTH, WIDTHS, STARTS, GROUP)
             matrices = memory + slots.to(tl.int64) * SLOT_BYTES + start
             planes = find_rows(matrices[None, :], D, width[None, :], first, rows[:, None], DOWN)
-            sums += DOWN.dots(planes, column // GROUP, activations + columns, slots >= 0)
+            sums += dots(planes, grid, column // GROUP, activations + columns, slots >= 0, DOWN)
     tl.store(out + first + rows, earlier + tl.sum(sums, 1))

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from gpu_attention.dense.activation import activate
 from gpu_attention.dense.linear_kernels import split_neighbours
-from gpu_attention.experts.slot_layout import PADDING, find_rows, find_slice, matrix_bytes
+from gpu_attention.experts.slot_layout import PADDING, find_slice, matrix_bytes
+from gpu_attention.formats.products import find_rows, operand
 from gpu_attention.formats.unpacking import in_operand_order, load_columns, operand_channel
 
 _INDICES = ("places", "pairs", "blocks", "marks", "weights")
@@ -88,27 +89,36 @@ def plan_mix(
 def _multiply_step(
     sums: tl.tensor,
     planes: tl.tuple,
+    grid: tl.tensor,
     inputs: tl.tensor,
-    live: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     STEP: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """One step along rows of weights, from channel `start`, which `inputs` point to."""
-    weights = FORMAT.operand(planes, start, end, STEP, inputs.dtype.element_ty)
-    values = tl.load(inputs + tl.arange(0, STEP)[None, :], live, 0.0)
+    """One step along rows of weights, from channel `start`, which `inputs` point to.
+
+    A block's spare rows are read too, which is quicker than masking them. What comes of them is never stored.
+    """
+    weights = in_operand_order(operand(planes, grid, start, end, STEP, inputs.dtype.element_ty, FORMAT))
+    values = tl.load(inputs + tl.arange(0, STEP)[None, :])
     return tl.dot(weights, values.T, sums, input_precision="ieee")
 
 
 @triton.jit
 def _multiply(
-    planes: tl.tuple, inputs: tl.tensor, live: tl.tensor, D: tl.constexpr, STEP: tl.constexpr, FORMAT: tl.constexpr
+    planes: tl.tuple,
+    grid: tl.tensor,
+    inputs: tl.tensor,
+    D: tl.constexpr,
+    STEP: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """Whole rows against a block's inputs: [pairs, rows]."""
     sums = tl.zeros((planes[0].shape[0], inputs.shape[0]), tl.float32)
+    END: tl.constexpr = None if D % STEP == 0 else D
     for start in range(0, D, STEP):
-        sums = _multiply_step(sums, planes, inputs + start, live, start, None if D % STEP == 0 else D, STEP, FORMAT)
+        sums = _multiply_step(sums, planes, grid, inputs + start, start, END, STEP, FORMAT)
     return sums.T * FORMAT.headroom
 
 
@@ -127,6 +137,8 @@ def pairs_gate_up(
     STARTS: tl.constexpr,
     GATE: tl.constexpr,
     UP: tl.constexpr,
+    gate_grid: tl.tensor,
+    up_grid: tl.tensor,
     WIDTH: tl.constexpr,
     ROOM: tl.constexpr,
     FEWEST: tl.constexpr,
@@ -150,11 +162,11 @@ def pairs_gate_up(
         index = tl.arange(0, ROWS)[:, None]
         rows = tl.minimum(operand_channel(place + index // 2), width - 1)
         planes = find_rows(matrix + index % 2 * gate_bytes, width, D, 0, rows, GATE)
-        gate, up = split_neighbours(_multiply(planes, inputs, live, D, STEP, GATE))
+        gate, up = split_neighbours(_multiply(planes, gate_grid, inputs, D, STEP, GATE))
     else:
         rows = tl.minimum(operand_channel(place + tl.arange(0, ROWS // 2)[:, None]), width - 1)
-        gate = _multiply(find_rows(matrix, width, D, 0, rows, GATE), inputs, live, D, STEP, GATE)
-        up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), inputs, live, D, STEP, UP)
+        gate = _multiply(find_rows(matrix, width, D, 0, rows, GATE), gate_grid, inputs, D, STEP, GATE)
+        up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), up_grid, inputs, D, STEP, UP)
     pair_weights = tl.load(weights + tl.load(pairs + first + members, live, 0))
     columns = tl.arange(0, ROWS // 2)[None, :]
     values = tl.where(operand_channel(place + columns) < width, activate(gate, up, ACTIVATION) * pair_weights, 0.0)
@@ -178,6 +190,7 @@ def pairs_down(
     WIDTHS: tl.constexpr,
     STARTS: tl.constexpr,
     DOWN: tl.constexpr,
+    grid: tl.tensor,
     WIDTH: tl.constexpr,
     ROOM: tl.constexpr,
     FEWEST: tl.constexpr,
@@ -199,7 +212,7 @@ def pairs_down(
     for column in range(0, WIDTH, STEP):
         start, width, place = find_slice(column, WIDTHS, STARTS, PADDING)
         planes = find_rows(memory + slot.to(tl.int64) * SLOT_BYTES + start, D, width, 0, rows, DOWN)
-        sums = _multiply_step(sums, planes, activations + column, live, place, None if WHOLE else width, STEP, DOWN)
+        sums = _multiply_step(sums, planes, grid, activations + column, place, None if WHOLE else width, STEP, DOWN)
     out += tl.load(pairs + first + members, live, 0).to(tl.int64) * D
     tl.store(out + outputs[None, :], sums.T * DOWN.headroom, live & (outputs[None, :] < D))
 

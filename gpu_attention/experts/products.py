@@ -12,11 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_attention.card import HOPPER, capability
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
 from gpu_attention.dense.activation import Activation, swiglu
+from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.experts import one_token, pair_kernels
-from gpu_attention.experts.slot_layout import GROUP, padded
-from gpu_attention.formats.format import GpuFormat, WeightFormat, gpu_format
+from gpu_attention.experts.slot_layout import padded
+from gpu_attention.formats import gpu_format
+from gpu_attention.formats.format import GpuFormat, WeightFormat
+from gpu_attention.formats.unpacking import GROUP
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
@@ -45,24 +49,23 @@ class ExpertSlots:
     @cached_property
     def offsets(self) -> tuple[int, ...]:
         """The byte at which each matrix of each slice begins, and then a slot's size."""
-        sizes = (rows * sum(each.row_bytes(columns)) for each, rows, columns in self._matrices())
+        sizes = (each.matrix_bytes(*shape) for each, shape in self._matrices())
         return tuple(accumulate(sizes, initial=0))
 
     def expand(self, slot: int) -> Iterator[list[Tensor]]:
         """Each slice's gate, up and down in float32."""
-        stored = self.memory[slot].tensor_split(self.offsets[1:-1])
-        shapes = list(self._matrices())
-        for first in range(0, len(shapes), 3):
-            parts = zip(stored[first : first + 3], shapes[first : first + 3], strict=True)
-            yield [each.expand(part, rows, columns) for part, (each, rows, columns) in parts]
+        parts = zip(self._matrices(), self.memory[slot].tensor_split(self.offsets[1:-1]), strict=True)
+        matrices = [QuantizedMatrix(each, shape, memory) for (each, shape), memory in parts]
+        for first in range(0, len(matrices), 3):
+            yield [matrix.expand() for matrix in matrices[first : first + 3]]
 
-    def _matrices(self) -> Iterator[tuple[GpuFormat, int, int]]:
-        """The format, rows and columns of each, in the order of their bytes."""
-        gate, up, down = self.gpu_formats
+    def _matrices(self) -> Iterator[tuple[WeightFormat, tuple[int, int]]]:
+        """The format and shape of each, in the order of their bytes."""
+        gate, up, down = self.formats
         for width in self.widths:
-            yield gate, width, self.hidden
-            yield up, width, self.hidden
-            yield down, self.hidden, width
+            yield gate, (width, self.hidden)
+            yield up, (width, self.hidden)
+            yield down, (self.hidden, width)
 
 
 def _expert(x: Tensor, weights: Tensor, slots: ExpertSlots, slot: int) -> Tensor:
@@ -215,12 +218,13 @@ def _check(x: Tensor, slots: ExpertSlots, *others: Tensor) -> None:
 
 
 def _weight_arguments(slots: ExpertSlots) -> tuple[tuple[object, ...], tuple[object, ...]]:
-    """How a kernel finds gate and up, and how it finds down: its arguments from `memory` to the formats."""
+    """How a kernel finds gate and up, and how it finds down: its arguments from `memory` to the grids."""
     gate, up, down = slots.gpu_formats
     common = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths
     gate_starts = slots.offsets[0:-1:3]
     down_starts = slots.offsets[2::3]
-    return (*common, gate_starts, gate, up), (*common, down_starts, down)
+    gate_grid, up_grid, down_grid = (each.grid_on(slots.memory.device) for each in slots.gpu_formats)
+    return (*common, gate_starts, gate, up, gate_grid, up_grid), (*common, down_starts, down, down_grid)
 
 
 def _mix_one_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
@@ -274,11 +278,21 @@ def _fit_tile(tile: PairTile, formats: tuple[GpuFormat, ...], lengths: tuple[int
     """The tile to use in its place for rows of these formats and lengths."""
     if tile.rows <= 32:
         return tile
+    is_largest = tile.pairs == BLOCK_PAIRS
+    if any(each.operand is None for each in formats):
+        if is_largest and (capability() != HOPPER or any(each.read_bytes > 32 for each in formats)):
+            tile = tile._replace(warps=8)
+        if is_largest and capability() == HOPPER:  # where the weights stay in registers, and there is more room
+            return tile
+        for each in formats:
+            rows, stages = each.fit(tile.rows, tile.pairs, tile.step, tile.stages)
+            tile = tile._replace(rows=rows, stages=stages)
+        return tile
     # Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory.
     if any(size % 4 for each in formats for length in lengths for size in each.row_bytes(length)):
-        if tile.pairs == BLOCK_PAIRS:
+        if is_largest:
             logger.warning("Expert widths %s are not all multiples of 128, so the GPU uses smaller tiles", lengths)
         return PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)
-    if tile.pairs == BLOCK_PAIRS and all(each.bits > _NARROW_BITS for each in formats):
+    if is_largest and all(each.bits > _NARROW_BITS for each in formats):
         return tile._replace(warps=8)
     return tile

@@ -1,4 +1,4 @@
-"""Device code that finds a matrix's rows in a slot, as `ExpertSlots` lays them out.
+"""Device code that finds a matrix in a slot, as `ExpertSlots` lays them out.
 
 WIDTHS are the slices' widths, and STARTS say at which byte of the slot a matrix begins in each slice.
 """
@@ -8,7 +8,6 @@ import triton.language as tl
 
 # Tensor-core kernels pad every width to a multiple of this, so that no tile straddles two slices.
 PADDING = tl.constexpr(256)
-GROUP = tl.constexpr(32)  # channels that a thread of the one-token kernels takes at a time
 
 
 def padded(width: int) -> int:
@@ -37,16 +36,3 @@ def matrix_bytes(height: tl.tensor, length: tl.tensor, FORMAT: tl.constexpr) -> 
     for plane in tl.static_range(len(FORMAT.planes)):
         size += length // FORMAT.block * FORMAT.planes[plane]
     return height * size
-
-
-@triton.jit
-def find_rows(
-    matrix: tl.tensor, height: tl.tensor, length: tl.tensor, first: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tuple:
-    """Where some rows, counted from row `first`, begin in each plane of a matrix [height, length]."""
-    planes: tl.tuple = ()
-    for plane in tl.static_range(len(FORMAT.planes)):
-        row_bytes = length // FORMAT.block * FORMAT.planes[plane]
-        planes += (matrix + first * row_bytes + rows * row_bytes,)
-        matrix += height * row_bytes
-    return planes

@@ -1,27 +1,31 @@
-"""The weight formats that the GPU can multiply.
+"""What the GPU knows of a weight format.
 
-A format's module holds all that the GPU knows of it. `planes` has an item for each of the format's planes.
+Most formats give one function, over which `products.py` writes the rest:
 
-- `decode(*planes)` turns uint8 tensors into float32 [rows, columns], in plain torch.
-- `operand(planes, start, end, STEP, DTYPE)` gives `tl.dot` STEP channels from `start` on: [rows, STEP] in the order of
-  `in_operand_order`, and OPERAND_HEADROOM times too small. `planes` point to the starts of the rows, uint8 [rows, 1].
-  Channels from `end` on are zeros; it is None where no step passes it.
-- `dots(planes, groups, inputs, live)` multiplies groups of 32 channels by one token, to float32 [rows, n]. `planes`
-  point to the starts of the rows, [rows, 1] or [rows, n]. The others are [n]: a group's number in its row, a pointer
-  to its inputs, and whether it exists. bfloat16 inputs are rounded to int8, and float32 ones are exact.
+- `unpack(planes, groups, grid)` reads *groups* of 32 channels, counted along their rows, with the helpers in
+  `fields.py`. It gives three tuples of tensors [rows, groups]: eight words with a code in each byte; one float32 scale,
+  or one for each half; and as many minimums, or none. A weight is scale × (code − `offset`) − minimum.
+
+A format whose weights are no small integers, or that has a quicker way, gives either product's part itself. There
+`planes` point to the starts of some rows in each plane, uint8 [rows, 1].
+
+- `operand(planes, start, end, STEP, DTYPE)` gives `tl.dot` STEP channels from `start` on: [rows, STEP], and `headroom`
+  times too small. In float32 they are exact. Channels from `end` on are zeros; it is None where no step passes it.
+- `dots(planes, groups, inputs, live)` multiplies groups by one token, to float32 [rows, n]. `planes` may also be
+  [rows, n]. The others are [n]: a group's number, a pointer to its inputs, and whether it exists. bfloat16 inputs may
+  be rounded to int8, and float32 ones are exact.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 from triton import JITFunction
 
-from gpu_attention.formats import mxfp4, q8_0
-
-_MODULES = {"MXFP4": mxfp4, "Q8_0": q8_0}
+_SHARED_BYTES = 99 << 10  # that a program may have on any card
 
 
 class WeightFormat(Protocol):
@@ -29,20 +33,30 @@ class WeightFormat(Protocol):
 
     name: str
     block: int  # weights in a block
-    planes: tuple[int, ...]  # a block's bytes in each plane
+
+    def plane_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]: ...
+
+    def matrix_bytes(self, rows: int, columns: int) -> int: ...
+
+    def decode(self, *planes: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GpuFormat:
-    """A format's sizes and its module's code. A kernel takes it as a constexpr argument of its own."""
+    """A format's sizes and its device code. A kernel takes it as a constexpr argument of its own."""
 
     name: str
-    block: int
-    planes: tuple[int, ...]
-    decode: Callable[..., Tensor]
-    operand: JITFunction
-    dots: JITFunction
-    headroom: float
+    block: int  # weights in a block
+    planes: tuple[int, ...]  # a block's bytes in each plane
+    unpack: JITFunction | None = None
+    offset: int = 0  # codes are below 128, unless this is 128
+    interleaved: bool = False  # two words hold eight channels as 0, 4, 1, 5 and 2, 6, 3, 7
+    read_bytes: int = 24  # at most, for a group. It is more than a group's share where groups share bytes
+    make_grid: Callable[[str], np.ndarray] | None = None  # from the name, the words that `unpack` looks up
+    operand: JITFunction | None = None
+    headroom: float = 1.0
+    dots: JITFunction | None = None
+    _grids: dict[torch.device, Tensor] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return self.name
@@ -50,7 +64,8 @@ class GpuFormat:
     @property
     def cache_key(self) -> str:
         """Triton files a compiled kernel under this. It does not look into an argument to find the code there."""
-        return str((self.block, self.planes, self.operand.cache_key, self.dots.cache_key, self.headroom))
+        code = [each and each.cache_key for each in (self.unpack, self.operand, self.dots)]
+        return str((self.block, self.planes, self.offset, self.interleaved, self.headroom, code))
 
     @property
     def bits(self) -> float:
@@ -61,24 +76,15 @@ class GpuFormat:
         """In each plane."""
         return [columns // self.block * size for size in self.planes]
 
-    def expand(self, stored: Tensor, rows: int, columns: int) -> Tensor:
-        """A matrix's planes, end to end, to float32 [rows, columns]."""
-        planes = stored.split([rows * size for size in self.row_bytes(columns)])
-        return self.decode(*(plane.view(rows, -1) for plane in planes))
+    def fit(self, rows: int, tokens: int, step: int, stages: int) -> tuple[int, int]:
+        """The rows and stages of a bfloat16 tile, with fewer if `unpack` would overfill shared memory."""
+        stage = step * (2 * tokens + rows * self.read_bytes // 32)
+        if self.operand is not None or (stages - 1) * stage + 2 * rows * step <= _SHARED_BYTES:
+            return rows, stages
+        return self.fit(rows, tokens, step, stages - 1) if stages > 2 else self.fit(rows // 2, tokens, step, stages)
 
-
-def has_kernels(name: str) -> bool:
-    return name in _MODULES
-
-
-def gpu_format(stored: WeightFormat) -> GpuFormat:
-    """Equal formats give the same object."""
-    return _gpu_format(stored.name, stored.block, stored.planes)
-
-
-@cache
-def _gpu_format(name: str, block: int, planes: tuple[int, ...]) -> GpuFormat:
-    if name not in _MODULES:
-        raise ValueError(f"the GPU cannot multiply weights in {name}, only in {', '.join(_MODULES)}")
-    module = _MODULES[name]
-    return GpuFormat(name, block, planes, module.decode, module.operand, module.dots, module.OPERAND_HEADROOM)
+    def grid_on(self, device: torch.device) -> Tensor | None:
+        """Uploaded by the launch that compiles a kernel, which no CUDA graph captures, and kept for the graphs."""
+        if self.make_grid is not None and device not in self._grids:
+            self._grids[device] = torch.tensor(self.make_grid(self.name).view(np.int32), device=device)
+        return self._grids.get(device)

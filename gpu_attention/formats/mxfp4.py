@@ -1,14 +1,13 @@
-"""MXFP4: 32 FP4 codes that share a power of two. `format.py` says what each function must do."""
+"""MXFP4: 32 FP4 codes that share a power of two."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from gpu_attention.formats.numbers import unpack_fp4
+from gpu_attention.formats.format import GpuFormat
 from gpu_attention.formats.rounding import round_to_int8
 from gpu_attention.formats.unpacking import (
+    GROUP,
     HEADROOM,
-    OPERAND_RUN,
     expand_scales,
     factor_bits,
     load_flat,
@@ -16,8 +15,6 @@ from gpu_attention.formats.unpacking import (
     load_words,
     scale_pair,
 )
-
-OPERAND_HEADROOM = HEADROOM.value
 
 _TAKE_SIGNS = tl.constexpr("lop3.b32 $0, 0x88008800, $1, $2, 0xCA;")
 # Eight codes against eight int8 values. prmt looks up twice the magnitude, and gives 0 where a code's sign bit is set;
@@ -34,10 +31,6 @@ shr.u32 w, $1, 16;      prmt.b32 w, table, 0x0C080604, w; dp4a.s32.s32 plus, w, 
 shr.u32 w, flipped, 16; prmt.b32 w, table, 0x0C080604, w; dp4a.s32.s32 minus, w, $3, minus;
 sub.s32 $0, plus, minus;
 }""")
-
-
-def decode(codes: Tensor, exponents: Tensor) -> Tensor:
-    return unpack_fp4(codes, exponents)
 
 
 @triton.jit
@@ -57,18 +50,17 @@ def _scale_pairs(spread: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
-def operand(planes: tl.tuple, start: tl.tensor, end: tl.tensor, STEP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _operand(planes: tl.tuple, start: tl.tensor, end: tl.tensor, STEP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = planes[0].shape[0]
-    RUNS: tl.constexpr = STEP // OPERAND_RUN
-    words = load_step(planes[0], start, end, STEP, tl.uint32, CHANNELS=8).reshape(ROWS, RUNS, 4, 4)
-    exponents = load_step(planes[1], start, end, STEP, tl.uint8, CHANNELS=32)
-    factors = factor_bits(exponents, 1).reshape(ROWS, RUNS, 4, 1)
+    words = load_step(planes[0], start, end, STEP, tl.uint32, CHANNELS=8).reshape(ROWS, STEP // GROUP, 4)
+    exponents = load_step(planes[1], start, end, STEP, tl.uint8, CHANNELS=GROUP)
+    factors = factor_bits(exponents, 1)[:, :, None]
     # Each half of a word has four codes. Two at a time get their signs seven bits above their magnitudes.
     lower = _take_signs(words << 8, words << 2, DTYPE)
     upper = _take_signs(words, words >> 6, DTYPE)
     weights = tl.join(_scale_pairs(lower, factors, DTYPE), _scale_pairs(upper, factors, DTYPE))
-    # From [row, run, lane, word, half, second, upper] to [row, run, upper, second, lane, word, half].
-    return weights.permute(0, 1, 6, 5, 2, 3, 4).reshape(ROWS, STEP)
+    # From [row, group, word, half, second, upper] to [row, group, word, half, upper, second].
+    return weights.permute(0, 1, 2, 3, 5, 4).reshape(ROWS, STEP)
 
 
 @triton.jit
@@ -92,11 +84,14 @@ def _exact_dots(words: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def dots(planes: tl.tuple, groups: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tensor:
-    words = load_words(planes[0] + 16 * groups[None, :], live)
+def _dots(planes: tl.tuple, groups: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tensor:
+    words = load_words(planes[0] + 16 * groups[None, :], live[None, :], 4)
     exponents = load_flat(planes[1] + groups[None, :], live[None, :])
     if inputs.dtype.element_ty == tl.bfloat16:
         sums = _rounded_dots(words, inputs, live)
     else:
         sums = _exact_dots(words, inputs, live)
     return sums * expand_scales(exponents)
+
+
+MXFP4 = GpuFormat("MXFP4", 32, (16, 1), operand=_operand, headroom=HEADROOM.value, dots=_dots)

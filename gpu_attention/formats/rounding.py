@@ -8,7 +8,7 @@ from gpu_attention.formats.unpacking import pick_bytes
 
 @triton.jit
 def round_to_int8(inputs: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Groups of 32 values, from pointers [n]: four bytes a word in order, int32 [n, 4, 2], and each group's step."""
+    """Groups of 32 values, from pointers [n]: four bytes a word in order, as [n, 4, 2], and each group's step."""
     # Four loads of eight values leave a whole group in the thread that holds its weights.
     at = inputs[:, None] + tl.arange(0, 8)[None, :]
     first = tl.load(at, live[:, None], 0.0)

@@ -12,9 +12,11 @@ import triton
 import triton.language as tl
 
 HEADROOM = tl.constexpr(2.0**64)
+GROUP = tl.constexpr(32)  # channels that a thread unpacks at a time
+BYTE_FLOAT = tl.constexpr(2.0**15)
 
-# In an mma instruction each of four lanes has eight of every 32 columns. Here a lane fills its columns from one group
-# of 32 channels, so an expert's operands are shuffled within each run of 128, and inputs are stored in the same order.
+# The tensor cores deal a row's columns to four lanes: two at a time on Hopper, and eight elsewhere. Here a lane fills
+# its columns from one group, so an expert's operands are shuffled within each run of 128, and so are its inputs.
 OPERAND_RUN = tl.constexpr(128)
 
 _SCALE_PAIR = tl.constexpr("""{
@@ -42,16 +44,16 @@ def load_flat(pointers: tl.tensor, mask: tl.tensor, RUN: tl.constexpr = 1) -> tl
     flat = pointers.reshape(pointers.numel)
     mask = mask.broadcast_to(pointers.shape).reshape(pointers.numel)
     if RUN > 1:
-        flat = tl.max_contiguous(tl.multiple_of(flat, 16), RUN)
+        flat = tl.max_contiguous(tl.multiple_of(flat, 4 * RUN), RUN)
         mask = tl.max_constancy(mask, RUN)
     return tl.load(flat, mask, 0).reshape(pointers.shape)
 
 
 @triton.jit
-def load_words(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The 16 aligned bytes at each of pointers [rows, n], in one thread: uint32 [rows, n, 4]. `live` is [n]."""
-    words = pointers.to(tl.pointer_type(tl.uint32))[:, :, None] + tl.arange(0, 4)[None, None, :]
-    return load_flat(words, live[None, :, None], 4)
+def load_words(pointers: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Two or four aligned words at each of pointers [rows, n], in one thread: uint32 [rows, n, COUNT]."""
+    words = pointers.to(tl.pointer_type(tl.uint32))[:, :, None] + tl.arange(0, COUNT)[None, None, :]
+    return load_flat(words, live[:, :, None], COUNT)
 
 
 @triton.jit
@@ -65,10 +67,25 @@ def load_step(
 
 
 @triton.jit
-def pick_bytes(low: tl.tensor, high: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
-    """A word of the bytes that the nibbles of BYTES name. Bytes 0 to 3 are those of `low`."""
-    arguments = [low, high, BYTES]
-    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.int32, is_pure=True, pack=1)
+def pick_bytes(low: tl.tensor, high: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    """A word of the bytes that the low nibbles of `choice` name. Bytes 0 to 3 are those of `low`."""
+    arguments = [low, high, choice]
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.uint32, is_pure=True, pack=1)
+
+
+@triton.jit
+def in_register(CONSTANT: tl.constexpr, varying: tl.tensor) -> tl.tensor:
+    """The constant's low three bytes, below a byte that differs between threads.
+
+    prmt can name only one constant, and ptxas moves a second into a register again before each use.
+    """
+    return CONSTANT + (varying << 24)
+
+
+@triton.jit
+def byte_as_float(word: tl.tensor, byte: tl.tensor) -> tl.tensor:
+    """BYTE_FLOAT plus that unsigned byte. Converting integers is slow, and as this float's second byte it adds."""
+    return pick_bytes(0x47000000, word, 0x3040 + 16 * byte).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -107,6 +124,11 @@ def fp8_operand(pairs: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> 
     return operand.reshape(ROWS, 2 * pairs.shape[1])
 
 
+@triton.constexpr_function
+def _lanes_take_pairs() -> bool:
+    return tl.target_info.cuda_capability_geq(9, 0) and not tl.target_info.cuda_capability_geq(10, 0)
+
+
 @triton.jit
 def operand_channel(column: tl.tensor) -> tl.tensor:
     """The channel that stands in a column of an expert's operand."""
@@ -114,11 +136,15 @@ def operand_channel(column: tl.tensor) -> tl.tensor:
     word = (column >> 1) & 3
     lane = (column >> 3) & 3
     code = (column >> 5) & 3
+    if _lanes_take_pairs():
+        word, lane = lane, word
     return column // OPERAND_RUN * OPERAND_RUN + lane * 32 + word * 8 + half * 4 + code
 
 
 @triton.jit
 def in_operand_order(values: tl.tensor) -> tl.tensor:
     # From [row, run, lane, word, half, code] to [row, run, code, lane, word, half].
-    runs = values.reshape(values.shape[0], values.shape[1] // OPERAND_RUN, 4, 4, 2, 4)
-    return runs.permute(0, 1, 5, 2, 3, 4).reshape(values.shape)
+    runs = values.reshape(values.shape[0], values.shape[1] // OPERAND_RUN, 4, 4, 2, 4).permute(0, 1, 5, 2, 3, 4)
+    if _lanes_take_pairs():
+        runs = runs.permute(0, 1, 2, 4, 3, 5)
+    return runs.reshape(values.shape)

@@ -1,6 +1,8 @@
 """The few PTX instructions of the kernels' inline assembly, on arrays, so that Triton's interpreter can run them."""
 
+import ctypes
 import re
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,8 +19,8 @@ def _prmt(low, high, selector):
     return np.where(nibbles & 8, signs, picked).view(np.uint32)[..., 0]
 
 
-def _dp4a(first, second, total):
-    products = _bytes(first).view(np.int8).astype(np.int32) * _bytes(second).view(np.int8)
+def _dp4a(first_type, first, second, total):
+    products = _bytes(first).view(first_type).astype(np.int32) * _bytes(second).view(np.int8)
     return total + products.sum(-1).astype(np.uint32)
 
 
@@ -35,6 +37,17 @@ def _fma_bf16x2(*operands):
     return (a * b + c).bfloat16().view(torch.uint8).numpy().view(np.uint32)[..., 0]
 
 
+def _to_bf16x2(high, low):
+    floats = torch.from_numpy(np.stack([low, high], -1).view(np.float32))
+    return floats.bfloat16().view(torch.uint8).numpy().view(np.uint32)[..., 0]
+
+
+def _load_words(addresses):
+    first = int(addresses.min())
+    memory = ctypes.string_at(first, int(addresses.max()) + 4 - first)
+    return np.frombuffer(memory, np.uint32)[(addresses - first) // 4]
+
+
 _INSTRUCTIONS = {
     "mov.b32": np.copy,
     "or.b32": np.bitwise_or,
@@ -43,13 +56,16 @@ _INSTRUCTIONS = {
     "sub.s32": np.subtract,
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
-    "dp4a.s32.s32": _dp4a,
+    "dp4a.s32.s32": partial(_dp4a, np.int8),
+    "dp4a.u32.s32": partial(_dp4a, np.uint8),
+    "cvt.rn.bf16x2.f32": _to_bf16x2,
+    "ld.global.nc.u32": _load_words,
     "fma.rn.bf16x2": _fma_bf16x2,
 }
 
 
 def run_assembly(code, outputs, inputs):
-    """Inputs are uint32 arrays of one shape. The results are too, or uint16 where a word was cut into halves."""
+    """Inputs are words or addresses of one shape. The results are words, or uint16 where a word was cut into halves."""
     registers = {f"${outputs + index}": words for index, words in enumerate(inputs)}
 
     def read(name):

@@ -35,7 +35,8 @@ def _fma(builder, x, y, z):
 
 
 def _inline_assembly(builder, code, constraints, inputs, types, is_pure, pack):
-    outputs = run_assembly(code, len(types), [handle.data.astype(np.uint32) for handle in inputs])
+    registers = [handle.data.view(f"u{handle.data.itemsize}") for handle in inputs]
+    outputs = run_assembly(code, len(types), registers)
     results = [
         interpreter.TensorHandle(words.view(interpreter._get_np_dtype(each.scalar)), each.scalar)
         for words, each in zip(outputs, types, strict=True)

@@ -98,7 +98,14 @@ def test_gated_linear_meets_its_twin(dtype, count, shape, activation):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "groups"),
-    [((1536, 7168), 1), ((32768, 1024), 1), ((8192, 4096), 8), ((2624, 4096, BF16), 1), ((49155, 1024, BF16), 1)],
+    [
+        ((1536, 7168), 1),
+        ((32768, 1024), 1),
+        ((8192, 4096), 8),
+        ((2624, 4096, BF16), 1),
+        ((256, 6144, torch.float32), 1),
+        ((49155, 1024, BF16), 1),
+    ],
 )
 def test_true_shapes(shape, groups):
     matrix = random_matrix(*shape)
@@ -140,6 +147,8 @@ def launch_every_tile():
         linear(meta(count, 1024), fp8(32768, 1024))
     for count, rows in (1, 256), (16, 256), (17, 256), (128, 256), (16, 8192), (16, 129280), (128, 2624), (2048, 2624):
         linear(meta(count, 4096), Matrix(meta(rows, 4096)), torch.float32)
+    for count, dtype in (16, torch.float32), (2048, torch.float32), (2048, torch.float16):
+        linear(meta(count, 4096), Matrix(meta(2624, 4096, dtype=dtype)), torch.float32)
     linear(meta(16, 32768), fp8(8192, 4096), groups=8)
     linear(meta(16, 4096, dtype=torch.float32), fp8(1536, 4096))
 

@@ -8,13 +8,14 @@ import torch
 from safetensors.torch import load_file
 
 from cpu_experts.activation import Activation
-from cpu_experts.formats import MXFP4, Q8_0
+from cpu_experts.formats import FORMATS, MXFP4, Q8_0
 from cpu_experts.layout import ExpertFormats, matrix_shapes
 from gpu_attention.experts import products as experts
 from gpu_attention.experts.products import BLOCK_PAIRS, ExpertSlots, pair_blocks
+from gpu_attention.formats import GPU_FORMATS
 from gpu_attention.formats.numbers import unpack_fp4
 from tests.gpu_attention.compilation import assert_fits_blackwell
-from tests.gpu_attention.formats.matrices import dequantized, random_planes
+from tests.gpu_attention.formats.matrices import dequantized, every_format, random_matrix
 from tests.gpu_attention.products import (
     DEVICE,
     PRECISIONS,
@@ -27,13 +28,15 @@ from tests.gpu_attention.products import (
 BF16 = torch.bfloat16
 ALL_MXFP4 = ExpertFormats(MXFP4, MXFP4, MXFP4)
 ALL_Q8_0 = ExpertFormats(Q8_0, Q8_0, Q8_0)
+TWO_BITS = ExpertFormats(FORMATS["IQ2_XXS"], FORMATS["IQ2_XXS"], FORMATS["Q2_K"])
+THREE_GRIDS = ExpertFormats(FORMATS["IQ1_M"], FORMATS["IQ2_XS"], FORMATS["IQ3_XXS"])
 MIXED = ExpertFormats(Q8_0, MXFP4, Q8_0)
 MIXED_OTHERWISE = ExpertFormats(MXFP4, Q8_0, MXFP4)
-FORMATS = pytest.mark.parametrize(
+FEW_FORMATS = pytest.mark.parametrize(
     "formats", [ALL_MXFP4, ALL_Q8_0, MIXED, pytest.param(MIXED_OTHERWISE, marks=pytest.mark.gpu)], ids=str
 )
 INT8_TOLERANCE = 0.03  # for one bfloat16 token
-ROUNDED_WEIGHTS_TOLERANCE = 0.01  # bfloat16 holds every weight of MXFP4, but not of Q8_0
+ROUNDED_WEIGHTS_TOLERANCE = 0.015  # bfloat16 holds every weight of MXFP4, but not of the others
 SMALL_SHAPES = pytest.mark.parametrize(
     ("hidden", "widths"),
     [pytest.param(160, (96, 32), id="sliced"), pytest.param(256, (256,), id="whole", marks=pytest.mark.gpu)],
@@ -41,14 +44,13 @@ SMALL_SHAPES = pytest.mark.parametrize(
 
 
 def random_expert(hidden, widths, formats):
-    """The format and planes of each matrix of each slice."""
-    exponent = -1 - hidden.bit_length() // 2
+    """Each matrix of each slice."""
     shapes = (shape for width in widths for shape in matrix_shapes(hidden, width))
-    return [(each, random_planes(each, *shape, exponent)) for each, shape in zip(cycle(formats), shapes)]
+    return [random_matrix(each, *shape) for each, shape in zip(cycle(formats), shapes)]
 
 
 def slot_bytes(expert):
-    return torch.cat([plane.flatten() for _, planes in expert for plane in planes])
+    return torch.cat([matrix.memory for matrix in expert])
 
 
 def random_slots(count, hidden, widths, formats):
@@ -64,7 +66,7 @@ def random_tokens(count, choices, hidden, dtype):
 
 
 def tolerance(slots, dtype):
-    return ROUNDED_WEIGHTS_TOLERANCE if dtype == BF16 and Q8_0 in slots.formats else TOLERANCES[dtype]
+    return ROUNDED_WEIGHTS_TOLERANCE if dtype == BF16 and slots.formats != ALL_MXFP4 else TOLERANCES[dtype]
 
 
 def check_mix(places, slots, dtype):
@@ -88,7 +90,7 @@ def check_grouped(counts, slots, dtype):
     assert_rows_close(got, want, tolerance(slots, dtype))
 
 
-@FORMATS
+@FEW_FORMATS
 @pytest.mark.parametrize("mix", [experts.mix_experts_twin, experts.mix_experts], ids=["twin", "kernel"])
 def test_slices_add_up_to_the_expert_that_gguf_reads(mix, formats):
     expert = random_expert(160, (96, 32), formats)
@@ -96,7 +98,7 @@ def test_slices_add_up_to_the_expert_that_gguf_reads(mix, formats):
     x, weights = random_tokens(1, 3, 160, torch.float32)
     out = torch.ones_like(x)
     mix(x, torch.tensor([[-1, 0, -1]], dtype=torch.int32, device=DEVICE), weights, slots, out)
-    matrices = [dequantized(*matrix).double() for matrix in expert]
+    matrices = [dequantized(matrix) for matrix in expert]
     gate, up, down = torch.cat(matrices[0::3]), torch.cat(matrices[1::3]), torch.cat(matrices[2::3], 1)
     want = 1 + weights[0, 1] * (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
     assert_rows_close(out, want.float(), 1e-6)
@@ -113,7 +115,7 @@ def test_long_runs_are_cut_into_blocks():
     assert blocks.tolist() == [[7, 0, BLOCK_PAIRS], [7, BLOCK_PAIRS, 1], [9, BLOCK_PAIRS + 1, 3]]
 
 
-@FORMATS
+@FEW_FORMATS
 @SMALL_SHAPES
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize("places", [[[2, -1, 2]], [[1, -1, -1], [-1, -1, -1], [1, -1, 1]]], ids=["one token", "few"])
@@ -131,7 +133,7 @@ def test_mix_experts_follows_the_routing(places):
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
-@FORMATS
+@FEW_FORMATS
 def test_a_nan_in_a_single_token_comes_out(dtype, formats):
     x, weights = random_tokens(2, 3, 96, dtype)
     out, places = torch.zeros(1, 96, device=DEVICE), torch.zeros(1, 3, dtype=torch.int32, device=DEVICE)
@@ -139,11 +141,30 @@ def test_a_nan_in_a_single_token_comes_out(dtype, formats):
     assert out.isnan().all()
 
 
-@FORMATS
+@FEW_FORMATS
 @SMALL_SHAPES
 @pytest.mark.parametrize("dtype", PRECISIONS)
 def test_grouped_experts_meets_its_twin(dtype, hidden, widths, formats):
     check_grouped([33], random_slots(2, hidden, widths, formats), dtype)
+
+
+@pytest.mark.gpu
+@every_format()
+def test_every_format_in_every_tile(weight_format):
+    slots = random_slots(3, 768, (256, 512), ExpertFormats(weight_format, weight_format, weight_format))
+    check_mix([[2, -1, 0]], slots, BF16)
+    check_mix([[1, -1, 0], [1, 2, 1]], slots, BF16)
+    check_grouped([5, 20, 70], slots, BF16)
+
+
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(torch.float32, marks=pytest.mark.gpu)], ids=str)
+def test_each_matrix_meets_its_own_grid(monkeypatch, dtype):
+    if DEVICE == "cpu":  # the interpreter takes its time for each program, whatever its size
+        monkeypatch.setattr(experts, "_GATE_UP_TILE", experts.TokenTile(rows=256, warps=1))
+        monkeypatch.setattr(experts, "_DOWN_TILE", experts.TokenTile(rows=256, warps=1))
+    slots = random_slots(1, 256, (256,), THREE_GRIDS)
+    check_mix([[-1, 0]], slots, dtype)
+    check_grouped([33], slots, dtype)
 
 
 def test_every_block_meets_one_tile(monkeypatch):
@@ -167,6 +188,8 @@ def test_sum_pairs_meets_its_twin(dtype):
     [
         (4096, (2048,), BF16, ALL_MXFP4),
         (4096, (2048,), BF16, ALL_Q8_0),
+        (4096, (2048,), BF16, TWO_BITS),
+        (4096, (1280, 768), BF16, TWO_BITS),
         (4096, (512,) * 4, BF16, ALL_MXFP4),
         (4096, (1088, 960), BF16, MIXED),
         (7168, (1568, 1504), BF16, ALL_MXFP4),
@@ -215,7 +238,7 @@ def launch_grouped(slots, dtype=BF16):
 
 
 def launch_every_tile():
-    for formats in ALL_MXFP4, ALL_Q8_0:
+    for formats in ALL_MXFP4, ALL_Q8_0, TWO_BITS:
         launch_mix(1, meta_slots(formats))
         launch_grouped(meta_slots(formats))
     launch_mix(16, meta_slots(ALL_Q8_0, 1024, (512,)), 8)
@@ -230,3 +253,17 @@ def launch_every_tile():
 
 def test_every_tile_fits_blackwell():
     assert_fits_blackwell(launch_every_tile)
+
+
+def launch_every_format():
+    """As down, for one token and in the tile that needs the most memory. The other products unpack it alike."""
+    with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
+        for name in GPU_FORMATS:
+            slots = meta_slots(ExpertFormats(Q8_0, Q8_0, FORMATS[name]), 1024, (1024,))
+            slots = replace(slots, memory=meta(2, 1 << 22, dtype=torch.uint8)[:, : slots.memory.shape[1]])
+            launch_mix(1, slots)
+            launch_grouped(slots)
+
+
+def test_every_format_fits_blackwell():
+    assert_fits_blackwell(launch_every_format)

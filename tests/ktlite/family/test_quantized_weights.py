@@ -99,11 +99,6 @@ def test_products_are_exact_in_the_portable_tier(types, tokens):
         assert relative_difference(gated(x[0] @ first.T, x[0] @ second.T, Activation(1.5))) < 2e-6
 
 
-def test_the_gpu_says_that_it_has_no_kernel():
-    with pytest.raises(NotImplementedError, match="--device cpu"):
-        Kernels.triton().linear(torch.zeros(1, COLUMNS), Matrices("Q8_0").matrix())
-
-
 @pytest.mark.parametrize("types", [MIXTURE[:2], MIXTURE])
 @pytest.mark.parametrize(("name", "options"), [("linear", {}), ("gated_linear", {"activation": Activation(10.0)})])
 def test_the_check_passes_outliers_and_catches_two_percent(name, options, types):
