@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
 from gpu_attention.dense import tiles
@@ -37,10 +36,6 @@ class Matrix:
             return values
         scales = expand_scales(self.scales).repeat_interleave(len(self.values) // len(self.scales), 0)[rows]
         return (values.view(*scales.shape, -1) * scales[:, :, None]).flatten(1)
-
-    def look_up(self, ids: Tensor) -> Tensor:
-        """An embedding's rows, in any type of float."""
-        return embedding(ids, self.values)
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,6 @@ class QuantizedMatrix:
         is_right = torch.allclose(weights[::_SAMPLE_STRIDE], sample, rtol=1e-6, atol=1e-20, equal_nan=True)
         return weights if is_right else self.decode(rows)
 
-    def look_up(self, ids: Tensor) -> Tensor:
-        return self.unpack(ids) if ids.is_cuda else self.decode(ids)
-
     def decode(self, rows: slice | Tensor) -> Tensor:
         """By the format's plain decoder, on the CPU."""
         planes = []

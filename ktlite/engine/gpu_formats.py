@@ -5,7 +5,6 @@ import torch
 from cpu_experts.formats import FORMATS
 from gpu_attention.formats.format import has_kernels
 from ktlite.checkpoint import Checkpoint
-from ktlite.checkpoint.stored import is_expert
 from ktlite.config import Config
 from ktlite.errors import ConfigError
 
@@ -13,8 +12,7 @@ from ktlite.errors import ConfigError
 def why_not_on_gpu(checkpoint: Checkpoint) -> str:
     """Empty if nothing keeps the model off a GPU."""
     for name, stored in checkpoint.tensors.items():
-        # Only the experts' products take a format.
-        if stored.dtype in FORMATS and not (has_kernels(stored.dtype) and is_expert(name, stored)):
+        if stored.dtype in FORMATS and not has_kernels(stored.dtype):
             return (
                 f"The GPU's kernels cannot yet multiply {checkpoint.name_in_file(name)}, which is stored as "
                 f"{stored.dtype}. This model runs only with --device cpu."

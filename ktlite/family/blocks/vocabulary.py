@@ -27,7 +27,7 @@ class Vocabulary:
         self._head = parts.weights.matrix(shape.head) if shape.head else self._embedding
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._embedding.look_up(ids).float()
+        return self._kernels.look_up(ids, self._embedding).float()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._kernels.linear(hidden, self._head, torch.float32)

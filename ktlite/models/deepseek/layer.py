@@ -29,7 +29,7 @@ class Vocabulary:
         self._head = parts.weights.matrix("head")
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._embedding.look_up(ids).to(self.dtype)
+        return self._kernels.look_up(ids, self._embedding).to(self.dtype)
 
     def streams(self, ids: Tensor) -> Streams:
         return Streams(self.embed(ids)[:, None].repeat(1, STREAMS, 1))

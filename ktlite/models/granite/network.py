@@ -48,7 +48,7 @@ class Network:
         return (yield from self.run_layers(self.embed(batch.ids), batch))
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._embedding.look_up(ids).float()
+        return self._kernels.look_up(ids, self._embedding).float()
 
     def run_layers(self, update: Tensor, batch: Batch) -> Generator[None, None, Tensor]:
         """The embeddings are the first `update`, to an empty residual."""

@@ -3,17 +3,15 @@
 import os
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from tokenizers.decoders import ByteLevel
 
 from ktlite import LLM
-from ktlite.config import Config
-from ktlite.engine.headers import describe_without_weights, summarize_plan
-from ktlite.errors import ConfigError
 from tests.checkpoints import random_ids, transformers_logits, write_granite
 from tests.gguf_files import granite_as_gguf
-from tests.ktlite.engine.harness import largest_error, running
+from tests.ktlite.engine.harness import DEVICES, largest_error, median_error, running
+
+GOLDEN = pytest.mark.parametrize(("name", "ending"), [("MXFP4_MOE", ""), ("mixed", "-00003-of-00004")])
 
 
 def test_v4(v4_gguf, v4_folder, tmp_path):
@@ -22,27 +20,42 @@ def test_v4(v4_gguf, v4_folder, tmp_path):
         assert largest_error(harness.logits_of(ids, 140), transformers_logits(v4_folder, ids)) < 1e-4
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_granite_in_mixed_types(tmp_path, tied):
+@pytest.mark.parametrize(
+    ("tied", "device"), [(True, "cpu"), (False, "cpu"), pytest.param(True, "cuda", marks=pytest.mark.gpu)]
+)
+def test_granite_in_mixed_types(tmp_path, tied, device):
     types = {"attn_k": "MXFP4", "attn_v": "F16", "ffn_gate_inp": "F32", "ffn_gate_exps": "MXFP4", "ffn_up_exps": "BF16"}
     folder = write_granite(tmp_path / "official", tie_word_embeddings=tied)
     model = granite_as_gguf(folder, lambda name: types.get(name.split(".")[-2], "Q8_0"))
     ids = random_ids(40)
-    with running(model.write(tmp_path / "m.gguf")) as harness:
+    with running(model.write(tmp_path / "m.gguf"), device=device) as harness:
         assert largest_error(harness.logits_of(ids, 30), transformers_logits(folder, ids)) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "ending"), [("MXFP4_MOE", ""), ("mixed", "-00003-of-00004")])
-def test_golden_logits_with_promotion_and_two_pools(shared_data, name, ending):
+@GOLDEN
+@pytest.mark.parametrize("device", DEVICES)
+def test_golden_logits_with_promotion_and_two_pools(shared_data, name, ending, device):
     golden = load_file(shared_data / f"gguf/expected-{name}.safetensors")
     ids = golden["input_ids"].tolist()
     cores = sorted(os.sched_getaffinity(0))
     pools = [{"cores": str(cores[-1 - pool % len(cores)]), "share": 1 + 2 * pool} for pool in range(2)]
     settings = {"pools": pools, "cpu_threads": None, "promotion": {"half_life": 2, "margin": 0}, "in_process": False}
-    with running(shared_data / f"gguf/tiny-v4-{name}{ending}.gguf", **settings) as harness:
+    with running(shared_data / f"gguf/tiny-v4-{name}{ending}.gguf", device=device, **settings) as harness:
         assert largest_error(harness.logits_of(ids, 370), golden["logits.f32"]) < 1e-4
         assert harness.generate(ids[: int(golden["greedy.prompt_length"])], 32) == golden["greedy.ids"].tolist()
         assert harness.engine.status().promotions > 0
+
+
+@GOLDEN
+@pytest.mark.gpu
+def test_golden_logits_in_the_fast_precision(shared_data, name, ending):
+    golden = load_file(shared_data / f"gguf/expected-{name}.safetensors")
+    settings = {"device": "cuda", "precision": "fast", "gpu_experts": 4}
+    with running(shared_data / f"gguf/tiny-v4-{name}{ending}.gguf", **settings) as harness:
+        for prefilled in 370, 37:
+            logits = harness.logits_of(golden["input_ids"].tolist(), prefilled, use_cache=False)
+            assert median_error(logits, golden["logits.f32"]) < 0.18
+            assert (logits.argmax(1).cpu() == golden["argmax.f32"]).float().mean() >= 0.7
 
 
 def test_a_model_without_merges_or_chat_tokens_completes_text(tmp_path):
@@ -53,18 +66,3 @@ def test_a_model_without_merges_or_chat_tokens_completes_text(tmp_path):
     best = transformers_logits(folder, [tokens.index(letter) for letter in "Hello"])[-1].argmax()
     with LLM(str(tmp_path / "splits"), device="cpu", precision="reference", cpu_threads=1, max_model_len=256) as llm:
         assert llm.generate("Hello", max_tokens=1, temperature=0).text == ByteLevel().decode([tokens[best]]) != ""
-
-
-def test_a_gpu_refuses_what_its_kernels_lack_and_a_plan_says_so(granite_gguf, v4_gguf, tmp_path, monkeypatch):
-    quantised = str(granite_gguf.write(tmp_path / "quantised.gguf"))
-    exact = str(v4_gguf.write(tmp_path / "exact.gguf"))
-    notice = summarize_plan(Config(model=quantised, gpu_memory=24))["notices"][0]
-    assert "token_embd.weight" in notice and "Q8_0" in notice and "--device cpu" in notice
-    assert notice not in summarize_plan(Config(model=quantised, device="cpu"))["notices"]
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with pytest.raises(ConfigError, match="--device cpu"), running(tmp_path / "quantised.gguf", device="auto"):
-        pass
-    with pytest.raises(ConfigError, match="--device cpu"):  # this is asked before a download
-        describe_without_weights(Config(model=quantised))
-    assert describe_without_weights(Config(model=exact)).name == "DeepSeek-V4"

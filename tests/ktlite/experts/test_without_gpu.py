@@ -13,11 +13,11 @@ from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.tiers import Tier, best_tier
 from gpu_attention.attention.kv_cache import FP8_PAGES
 from gpu_attention.dense.linear import Matrix
-from gpu_attention.experts.products import pair_blocks
+from gpu_attention.experts.products import ExpertSlots, pair_blocks
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PADDING_LANE
-from ktlite.experts.without_gpu import CpuSlots, with_cpu_kernels
+from ktlite.experts.without_gpu import with_cpu_kernels
 from tests.cpu_experts.reference import Bank, relative_error
 from tests.gpu_attention import batches
 from tests.gpu_attention.attention import test_kv_cache, test_paged_attention
@@ -145,7 +145,7 @@ def test_grouped_experts_and_their_twin_in_formats_that_the_gpu_lacks():
         256, (256, 256), Activation(10.0), ExpertFormats(FORMATS["Q4_K"], FORMATS["Q4_K"], FORMATS["Q2_K"])
     )
     bank = Bank([layout], [3])
-    slots = CpuSlots(torch.from_numpy(bank.slots()), layout.hidden, layout.widths, layout.activation, layout.formats)
+    slots = ExpertSlots(torch.from_numpy(bank.slots()), layout.hidden, layout.widths, layout.activation, layout.formats)
     x, experts, weights = bank.batch(400, 2)  # more pairs than one piece holds
     experts = experts.clip(0)
     pairs = np.argsort(experts, axis=None).astype(np.int32)

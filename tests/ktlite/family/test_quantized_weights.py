@@ -71,7 +71,7 @@ def seeded():
 def test_rows_are_looked_up_and_small_matrices_expanded(name):
     file = Matrices(name)
     ids = torch.tensor([17, 0, 3, 3], dtype=torch.int32)
-    torch.testing.assert_close(file.reader.embedding("0").look_up(ids), file.weights()[ids])
+    torch.testing.assert_close(Kernels.twins().look_up(ids, file.reader.embedding("0")), file.weights()[ids])
     torch.testing.assert_close(file.reader.floats("0.weight"), file.weights())
 
 

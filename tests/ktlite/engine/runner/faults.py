@@ -159,6 +159,11 @@ def no_multiplier(kernel, residual, update, multiplier, *rest):
     return kernel(residual, update, 1.0, *rest)
 
 
+@fault_in("look_up")
+def odd_ids_get_their_neighbours(kernel, ids, matrix):
+    return kernel(ids // 2 * 2, matrix)
+
+
 @fault_in("linear")
 def one_token_lacks_its_last_outputs(kernel, x, *rest):
     y = kernel(x, *rest)
