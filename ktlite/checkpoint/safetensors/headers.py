@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -18,10 +18,13 @@ LONGEST_HEADER = 100_000_000  # the format's own limit
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[_Size, ...]
     data_offsets: tuple[_Size, _Size]
+
+
+_decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
 def find_tensors(folder: Path) -> dict[str, Stored]:
@@ -55,7 +58,8 @@ def _read_header(file: Path) -> dict[str, Stored]:
         entries = _parse(file, stream.read(length))
     tensors = {}
     end = 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+    for name in sorted(entries, key=lambda name: entries[name].data_offsets):
+        entry = entries[name]
         first, last = entry.data_offsets
         if first < end or last < first:
             raise damaged(file, f"has a broken header: {name} overlaps another tensor")
@@ -71,9 +75,10 @@ def _read_header(file: Path) -> dict[str, Stored]:
 
 
 def _parse(file: Path, text: bytes) -> dict[str, _Entry]:
+    """It makes no dicts and lists. Those of some 400,000 tensors would keep the garbage collector busy for seconds."""
     try:
-        header = msgspec.json.decode(text, type=dict[str, Any])
+        header = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
-        return msgspec.convert(header, dict[str, _Entry])
+        return {name: _decode_entry(entry) for name, entry in header.items()}
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise damaged(file, f"has a broken header ({error})") from error
