@@ -40,7 +40,9 @@ def store_fp4_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != torch.uint8:
         return x
     blocks = x.float().unflatten(-1, (-1, ENTRY_BLOCK))
-    scales = (blocks.abs().amax(-1) / 6).clamp(2.0**-9, 448).to(torch.float8_e4m3fn)
+    largest = blocks.abs().amax(-1)
+    # On a GPU torch divides by a plain number through its inverse, which would break the many ties of bfloat16 values.
+    scales = (largest / torch.full_like(largest, 6)).clamp(2.0**-9, 448).to(torch.float8_e4m3fn)
     codes = fp4_codes((blocks / scales.float()[..., None]).clamp(-6, 6))
     nibbles = codes.flatten(-2).unflatten(-1, (-1, 4, 2)).mT.flatten(-3)
     return _joined(nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), scales.view(torch.uint8))
