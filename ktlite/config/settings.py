@@ -12,6 +12,7 @@ Count = Annotated[int, Meta(ge=1)]
 Tokens = Annotated[int, Meta(ge=1, extra={"unit": "tokens"})]
 Share = Annotated[float, Meta(ge=0, le=1, extra={"unit": "share"})]
 Gigabytes = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GB"})]  # of 2³⁰ bytes, as RAM and cards are sold
+Rate = Annotated[float, Meta(ge=0.001, le=1000)]  # in 10⁹ bytes a second, as drives are sold
 _PATH = Meta(extra={"unit": "path"})
 
 
@@ -54,6 +55,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     precision: Annotated[Literal["fast", "reference"], _help("reference is float32 throughout, and slow.")] = "fast"
     kv_cache: Annotated[Literal["bf16", "fp8"], _help("fp8 halves the keys and values, and rounds them.")] = "bf16"
     gpu_experts: Annotated[Annotated[int, Meta(ge=0)] | Auto, _help("Hot experts for each layer, on average.")] = "auto"
+    ram_experts: Annotated[Annotated[int, Meta(ge=0)] | Auto, _help("Experts in RAM for each layer, on average.")] = (
+        "auto"
+    )
     gpu_memory: Annotated[Gigabytes | None, _help("The most GPU memory to use. By default all that is free.")] = None
     ram: Annotated[Gigabytes | None, _help("The most RAM to use. By default all that is available.")] = None
     lookup_tables: Annotated[
@@ -78,6 +82,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pcie_share: Annotated[Share | Auto, _help("Share of missed experts sent to the GPU, not to the pools.")] = "auto"
     cpu_threads: Annotated[Count | None, _help("Threads of all pools together. By default most cores.")] = None
     cpu_tier: Annotated[Literal["auto", "amx", "avx512", "avx2", "portable"], _help("The pools' kernels.")] = "auto"
+    disk_rate: Annotated[Rate | None, _help("GB/s that the model's drive reads, for `plan`'s estimate.")] = None
     huge_pages: Annotated[bool, _help("Keep the experts in huge pages, where the system gives them.")] = True
     debug_numerics: Annotated[bool, _help("Name the first operation that gives NaN. Slow.")] = False
     in_process: Annotated[bool, _help("Run all parts as threads of one process, for a debugger.")] = False
