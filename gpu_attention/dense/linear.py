@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
+from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.dense import tiles
 from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.linear_kernels import matrix_product, vector_product
@@ -82,7 +82,9 @@ def gated_linear_twin(x: Tensor, matrix: AnyMatrix, activation: Activation) -> T
 
 
 def _rounds_inputs(x: Tensor, matrix: AnyMatrix, *_: Any) -> bool:
-    """Quantised weights meet int8 inputs. Beside a model's outliers the others lose more than any tolerance allows."""
+    """To int8, for quantised weights. Beside a model's outliers the others then lose more than any tolerance allows."""
+    if x.is_cuda and len(x) > 1:  # the tensor cores take inputs as they are
+        return False
     parts = matrix.parts if isinstance(matrix, StackedMatrix) else (matrix,)
     return any(isinstance(part, QuantizedMatrix) for part in parts)
 
@@ -100,10 +102,14 @@ def linear(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype | None = None, group
 
 
 def _gated_examples(random: RandomInputs, x: Tensor, matrix: AnyMatrix, activation: Activation) -> Iterator[Arguments]:
-    if _rounds_inputs(x, matrix):
-        yield random.exact_in_int8(x).mul_(CLAMPED_GAIN), matrix, activation
-    elif math.isfinite(activation.limit):
-        yield random.like(x).mul_(CLAMPED_GAIN), matrix, activation
+    is_clamped = math.isfinite(activation.limit)
+    if is_clamped or _rounds_inputs(x, matrix):
+        example = random.exact_in_int8(x) if _rounds_inputs(x, matrix) else random.like(x)
+        if is_clamped:
+            # Gate and up come to about the limit. Far beyond it, the clamp would leave mostly their rounding errors.
+            size = linear_twin(example[:1], matrix, torch.float32).square().mean().sqrt()
+            example *= (activation.limit / size.clamp_min(1e-6)).log2().round().exp2()
+        yield example, matrix, activation
 
 
 @kernel(
