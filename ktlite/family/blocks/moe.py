@@ -46,14 +46,14 @@ class Moe:
         bias = weights.floats(f"{name}.{shape.bias}") if shape.bias else None
         self._router = Router(shape.scoring, shape.total, bias)
         self._shared = GatedMlp(parts, shape.shared, f"{name}.{shape.shared_name}") if shape.shared else None
-        self._shared_gate = weights.matrix(f"{name}.{shape.shared_gate}") if shape.shared_gate else None
+        self._shared_gate = weights.floats(f"{name}.{shape.shared_gate}.weight")[0] if shape.shared_gate else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """float32 [T, D]. The routed experts start first, so that the pools work during the shared one."""
         kernels = self._kernels
         batch.experts.start(self._expert_layer, x, kernels.linear(x, self._gate, torch.float32), self._router, batch)
         out = self._shared(x) if self._shared else torch.zeros_like(x, dtype=torch.float32)
-        if self._shared_gate:
-            out *= kernels.linear(x, self._shared_gate, torch.float32).sigmoid_()
+        if self._shared_gate is not None:
+            kernels.apply_gate(out, x, self._shared_gate)
         batch.experts.finish(out)
         return out

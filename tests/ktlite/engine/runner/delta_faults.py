@@ -1,10 +1,10 @@
-"""Plausible faults for the linear attention's kernels, as in `faults`."""
+"""Plausible faults for the kernels that only Qwen calls, as in `faults`."""
 
 from dataclasses import replace
 
 import torch
 
-from tests.ktlite.engine.runner.faults import fault_in
+from tests.ktlite.engine.runner.faults import fault_in, zeroed
 
 
 @fault_in("gated_delta_net")
@@ -31,3 +31,8 @@ def a_prompt_ignores_the_pending_tokens(kernel, projected, weights, memory, toke
 @fault_in("gated_delta_net")
 def the_key_heads_alternate(kernel, projected, weights, *rest):
     return kernel(projected, replace(weights, group=1), *rest)
+
+
+@fault_in("apply_gate")
+def the_last_channels_are_left_out_of_the_gate(kernel, out, x, weights):
+    kernel(out, zeroed(x, ..., slice(-16, None)), weights)

@@ -25,7 +25,7 @@ from tests.ktlite.models.qwen3_5.checkpoints import write_qwen
 FAMILY_OF = {
     **dict.fromkeys(("add_rms_norm", "store_heads", "paged_attention"), "granite"),
     **dict.fromkeys(("select_blocks", "attend_blocks"), "m3"),
-    "gated_delta_net": "qwen",
+    **dict.fromkeys(("gated_delta_net", "apply_gate"), "qwen"),
     **dict.fromkeys(v41_faults.KERNELS, "v41"),
 }
 WITH_DSPARK = {"compress_ratios": [0, 4, 128, 0], "dspark_target_layer_ids": [1, 2], "dspark_markov_rank": 32}
