@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cpu_experts.crew import Crew
-from cpu_experts.dense import attention, tokenwise
+from cpu_experts.dense import attention, delta_net, tokenwise
 from cpu_experts.dense.linear import multiply
 from cpu_experts.dense.quantized import QuantizedProducts
 from cpu_experts.dense.tiles import STEP
@@ -31,7 +31,9 @@ from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.experts.products import ExpertSlots
 from gpu_attention.experts.router import Router, Routing, route_twin
 from gpu_attention.kernels import Kernels
-from gpu_attention.tokens import PADDING_LANE, Tokens
+from gpu_attention.linear_attention.memory import PENDING_TOKENS, UNIT_EPS, DeltaMemory, DeltaWeights
+from gpu_attention.linear_attention.twin import gated_delta_net_twin
+from gpu_attention.tokens import PADDING_LANE, STEP_TOKENS, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,7 @@ def with_cpu_kernels(kernels: Kernels, crew: Crew, tier: Tier, local: LocalByFor
         gated_linear=dense.gated_linear,
         store_heads=dense.store_heads,
         paged_attention=dense.paged_attention,
+        gated_delta_net=partial(_gated_delta_net, crew),
         add_rms_norm=partial(_add_rms_norm, crew),
         route=partial(_route, crew),
         sum_pairs=partial(_sum_pairs, crew),
@@ -147,6 +150,24 @@ class _Dense:
             weight_format = FORMATS[matrix.format.name]
             self._described[matrix] = self._products.describe(weight_format, *matrix.shape, matrix.memory.numpy())
         return self._described[matrix]
+
+
+def _gated_delta_net(
+    crew: Crew, projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, tokens: Tokens
+) -> Tensor:
+    """Only a decode step. A prompt is mostly matrix products, which torch does well."""
+    places = _places(tokens)
+    if (places.ends - places.starts).max() > STEP_TOKENS or weights.key_dim % STEP or weights.value_dim % STEP:
+        return gated_delta_net_twin(projected, weights, memory, tokens)
+    bits = f"uint{8 * memory.pending.itemsize}"
+    layer = delta_net.Layer(
+        *map(_array, (weights.convolution, weights.decay_rates, weights.decay_bias, weights.norm)),
+        *(float(weights.eps), weights.key_heads, weights.key_dim, weights.group),
+        *(_array(memory.matrices), _array(memory.folded)),
+        *(_array(memory.inputs).view(bits), _array(memory.pending).view(bits), _array(memory.log_decays)),
+        *(UNIT_EPS, PENDING_TOKENS, STEP_TOKENS),
+    )
+    return _tensor(delta_net.step(crew, _floats(projected), layer, places), projected.dtype)
 
 
 def _add_rms_norm(

@@ -22,6 +22,7 @@ from tests.cpu_experts.reference import Bank, relative_error
 from tests.gpu_attention import batches
 from tests.gpu_attention.attention import test_kv_cache, test_paged_attention
 from tests.gpu_attention.batches import BF16, F32, assert_near, assert_only_nan, normal
+from tests.gpu_attention.linear_attention import test_delta_net
 
 FP8, TWINS = torch.float8_e4m3fn, Kernels.twins()
 
@@ -154,3 +155,11 @@ def test_grouped_experts_and_their_twin_in_formats_that_the_gpu_lacks():
         out = torch.empty(len(pairs), layout.hidden)
         each.grouped_experts(*map(torch.from_numpy, (x, pairs, blocks, weights)), slots, out)
         assert relative_error(out.view(len(x), 2, -1).sum(1).numpy(), bank.expected(x, experts, weights)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_gated_delta_net_is_the_recurrence_whatever_is_taken_back(kernels, dtype):
+    weights, memory, width = test_delta_net.layer(test_delta_net.ODD, dtype, device="cpu")
+    projected = normal(sum(map(abs, test_delta_net.LONG)), width)
+    got = test_delta_net.follow(kernels.gated_delta_net, projected, weights, memory, test_delta_net.LONG)
+    assert_near(got, test_delta_net.recurrence(projected, weights), 1e-4 if dtype == F32 else 0.04)
