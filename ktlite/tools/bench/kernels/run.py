@@ -13,6 +13,7 @@ from ktlite.tools.bench.kernels import card
 from ktlite.tools.bench.kernels.attention import CONTEXT_LIMIT, attention_cases
 from ktlite.tools.bench.kernels.cases import FLASH, HEADINGS, Cases
 from ktlite.tools.bench.kernels.grouped_attention import grouped_attention_cases
+from ktlite.tools.bench.kernels.linear_attention import linear_attention_cases
 from ktlite.tools.bench.kernels.pool import time_pools
 from ktlite.tools.bench.kernels.products import product_cases
 
@@ -31,7 +32,7 @@ def time_kernels(
         raise KtliteError(f"There is no format {weight_format!r}. Choose from {', '.join(FORMATS)}.")
     formats = ExpertFormats(chosen, chosen, chosen)
     attention = attention_cases(counts, contexts) | grouped_attention_cases(counts, contexts)
-    in_memory = wanted(product_cases(counts, formats) | attention)
+    in_memory = wanted(product_cases(counts, formats) | attention | linear_attention_cases(counts))
     over_link = wanted({"fetch_experts": card.fetch})
     if not (only in "pool" or in_memory or over_link):
         raise KtliteError(f"No case has {only!r} in its name. Try pool, linear, experts or attention.")

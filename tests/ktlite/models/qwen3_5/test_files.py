@@ -15,6 +15,7 @@ from ktlite.models import open_model
 from tests.checkpoints import random_ids
 from tests.gguf_files import GgufModel, byte_tokenizer
 from tests.ktlite.engine.harness import DEVICES, largest_error, median_error, running
+from tests.ktlite.engine.test_speculating import speculate
 from tests.ktlite.models.deepseek_v4.test_drafts import drafts_after
 from tests.ktlite.models.qwen3_5.checkpoints import TEXT, Reference, write_qwen
 from tests.quantized_files import quantize_folder
@@ -45,10 +46,28 @@ def test_a_text_only_model_of_other_sizes_with_yarn_and_untrained_norms(tmp_path
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_fast_precision_is_near(tmp_path, device):
-    folder, ids = write_qwen(tmp_path), random_ids(180)
-    with running(folder, device=device, precision="fast", speculate="auto") as harness:
-        assert median_error(harness.logits_of(ids, 150), Reference(folder).logits(ids)) < 0.06
+@pytest.mark.parametrize(("kv_cache", "tolerance"), [("bf16", 0.06), ("fp8", 0.1)])
+def test_the_fast_precision_is_near_and_resumes_alike_from_every_tier(tmp_path, device, kv_cache, tolerance):
+    """The snapshot is a reply's, so it has pending tokens."""
+    folder, ids = write_qwen(tmp_path / "model"), random_ids(160)
+    settings = {"device": device, "precision": "fast", "speculate": "auto", "kv_cache": kv_cache, "pcie_share": 0.5}
+    settings |= {"placement": "static", "cache_ram": 0.01, "cache_dir": str(tmp_path / "cache")}
+    expected = Reference(folder).logits(ids)
+
+    def resumed(harness):
+        speculate(harness)
+        logits = harness.logits_of(ids, 150)
+        assert len(logits) == 32
+        return logits.cpu()
+
+    with running(folder, **settings) as harness:
+        assert median_error(harness.logits_of(ids[:140], 120)[:140], expected[:140]) < tolerance
+        from_device = resumed(harness)
+        assert median_error(from_device, expected[128:]) < tolerance
+        harness.flush_device()
+        assert torch.equal(resumed(harness), from_device)
+    with running(folder, **settings) as harness:
+        assert torch.equal(resumed(harness), from_device)
 
 
 # The first pattern that a module's name has gives its layout.

@@ -4,12 +4,13 @@ import json
 import math
 import shutil
 from itertools import product
+from pathlib import Path
 
 import pytest
 
 from ktlite.checkpoint.safetensors.headers import ELEMENT_BYTES
 from ktlite.checkpoint.settings import read_settings
-from ktlite.config import Config
+from ktlite.config import Config, load_config
 from ktlite.engine.assembly import describe_model
 from ktlite.errors import CheckpointError
 from ktlite.family.contract import PRECISIONS
@@ -21,6 +22,7 @@ from tests.ktlite.checkpoint.hollow import write_from_manifest
 from tests.ktlite.plan.machines import machine
 
 FAST = PRECISIONS["fast"]
+CONFIGS = Path(__file__).parents[4] / "configs"
 
 
 def write_from_patterns(folder, release, change=lambda name, entry: {name: entry}):
@@ -62,6 +64,8 @@ def test_the_397b_in_nvfp4(shared_data, tmp_path):
     device = make_plan(model, FAST, Config(), machine(gpu=96, ram=256)).device
     assert device.snapshots == 11
     assert device.parts["windows and snapshots"] == 9 * layout.lane_bytes + 11 * layout.snapshot_bytes < 4.5e9
+    example = make_plan(model, FAST, load_config(CONFIGS / "qwen-397b-96gb-256gb.toml"), machine(96, 250, cores=32))
+    assert (example.host.gpu_only, example.device.max_model_len) == (0, 262144)
 
 
 @pytest.mark.parametrize("release", ["397b-bf16", "122b-bf16", "35b-bf16", "3.6-35b-bf16"])
@@ -102,3 +106,5 @@ def test_the_35b_fits_32_gb_of_ram(shared_data, tmp_path):
         plan = make_plan(nvfp4, FAST, Config(), machine(gpu=gpu, ram=30))
         assert plan.host.gpu_only == 0
         assert plan.device.max_model_len >= 32768
+    example = make_plan(nvfp4, FAST, load_config(CONFIGS / "qwen-35b-12gb-32gb.toml"), machine(12, 30, cores=8))
+    assert example.device.gpu_experts >= 48

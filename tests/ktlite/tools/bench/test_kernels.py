@@ -10,6 +10,7 @@ from ktlite.cli.bench import command
 from ktlite.tools.bench.kernels import card, run
 from ktlite.tools.bench.kernels.attention import attention_cases
 from ktlite.tools.bench.kernels.cases import row
+from ktlite.tools.bench.kernels.linear_attention import linear_attention_cases
 from ktlite.tools.bench.kernels.products import product_cases
 from tests.cpu_experts.reference import ALL_MXFP4
 from tests.ktlite.experts.shapes import mxfp4_shape
@@ -48,6 +49,7 @@ def test_impossible_cases(flags, message):
 
 def test_every_gpu_case_fits_its_kernel():
     cases = product_cases([1, 17], ALL_MXFP4) | attention_cases([17], [300]) | {"fetch_experts": card.fetch}
+    cases |= linear_attention_cases([8, 2048])
     with torch.device("meta"):
         works = {name: case() for name, case in cases.items()}
     for work in works.values():
