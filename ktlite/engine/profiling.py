@@ -18,7 +18,7 @@ from ktlite.messages import FirstProfile
 from ktlite.plan import Plan
 from ktlite.plan.device import DeviceSizes
 from ktlite.plan.machine import Machine
-from ktlite.profile.files import earlier_usage
+from ktlite.profile.files import earlier_usage, own_profile
 from ktlite.profile.format import Pool, Profile, Setup, Shape, SizeClass, Usage, encode
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class EarlierUsage:
             expert_bytes=experts.mean_bytes,
             layer_numbers=experts.layer_numbers[: experts.main_layers] if experts.dense_layers else (),
         )
-        path = Path(config.profile).expanduser().resolve() if config.profile else None
+        path = own_profile(Path(config.profile).expanduser().resolve(), shape) if config.profile else None
         usage = earlier_usage(path, shape)
         if usage.tokens:
             log.info("Placing experts by the %d tokens counted in %s", usage.tokens, path)

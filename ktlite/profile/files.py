@@ -1,10 +1,15 @@
 """The profile's file. Only a profile of the same model is ever replaced."""
 
+import hashlib
+import logging
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ktlite.profile.format import Profile, ProfileError, Shape, Usage, decode, encode
+
+log = logging.getLogger(__name__)
 
 _MOST_BYTES = 64 << 20  # a profile has under 1 MB, and the name may be that of a file of weights
 
@@ -15,6 +20,16 @@ def read_profile(path: Path) -> Profile:
             return decode(file.read(_MOST_BYTES), path)
     except OSError as error:
         raise ProfileError(f"Cannot read the profile {path}: {error.strerror}.") from None
+
+
+def own_profile(path: Path, shape: Shape) -> Path:
+    """`path`, unless another model's profile is there. This model's then lies beside it, so that both go on."""
+    with suppress(ProfileError, OSError):  # `earlier_usage` says what is wrong with any other file
+        if path.is_file() and (other := read_profile(path).shape) != shape:
+            own = path.with_stem(f"{path.stem}-{hashlib.sha256(str(shape).encode()).hexdigest()[:8]}")
+            log.info("%s is the profile of %s, so this model's is kept in %s", path, other, own.name)
+            return own
+    return path
 
 
 def earlier_usage(path: Path | None, shape: Shape) -> Usage:

@@ -1,11 +1,12 @@
 """Against real runs of the engine, on a checkpoint whose routing has V4's skew and reuse."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from ktlite.experts.slots import Slots
 from ktlite.profile.files import read_profile
-from ktlite.profile.format import ProfileError
 from ktlite.profile.keeper import Keeper
 from ktlite.profile.report.analysis import analyse
 from ktlite.tools.synthetic import write_checkpoint
@@ -81,5 +82,7 @@ def test_the_next_start_places_experts_from_the_profile(folder, v4_folder, tmp_p
     best = np.sort(first.usage.counts, axis=None)[-16:].sum() / np.sum(first.usage.counts)
     assert informed == pytest.approx(best) and informed > 2 * blind
     assert second.usage.counts == (2 * np.array(first.usage.counts)).tolist()
-    with pytest.raises(ProfileError, match="another model"), running(v4_folder, profile=str(path)):
-        pass
+    kept = path.read_bytes()
+    with running(v4_folder, profile=str(path)) as another_model:
+        beside = Path(another_model.engine.first_profile().path)
+    assert beside.parent == path.parent and beside != path and path.read_bytes() == kept
