@@ -6,7 +6,7 @@ import re
 _PART = re.compile(r"scheduler|pool\d+")  # with --in-process, these are threads
 
 
-def start_logging(process: str) -> None:
+def start_logging(process: str, level: str = "info") -> None:
     def name_part(record: logging.LogRecord) -> bool:
         record.part = record.threadName if _PART.fullmatch(record.threadName or "") else process
         return True
@@ -14,8 +14,8 @@ def start_logging(process: str) -> None:
     handler = logging.StreamHandler()
     handler.addFilter(name_part)
     logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(part)s: %(message)s", handlers=[handler]
+        level=level.upper(), format="%(asctime)s %(levelname)s %(part)s: %(message)s", handlers=[handler]
     )
     logging.captureWarnings(True)
-    for chatty in ("httpx", "httpx2", "uvicorn"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    for chatty in ("asyncio", "filelock", "httpcore", "httpcore2", "httpx", "httpx2", "numba", "uvicorn"):
+        logging.getLogger(chatty).setLevel(max(logging.WARNING, logging.getLogger().level))

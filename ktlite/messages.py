@@ -72,6 +72,8 @@ class Output(Struct, kw_only=True, omit_defaults=True):
     logprobs: list[Logprob] = []
     prompt_logprobs: list[Logprob] = []  # in the first output, for every prompt token but the first
     cached_tokens: int = 0
+    queue_s: float = 0.0  # how long the request waited for its first admission
+    running_s: float = 0.0  # from then to this output
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
     refused: bool = False  # the error lies in the request, so sending it again cannot help

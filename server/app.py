@@ -6,14 +6,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
+from ktlite.server.admission import Admission
 from ktlite.server.backend import Backend, BackendError
 from ktlite.server.dashboard import Reports
-from ktlite.server.errors import error_response
 from ktlite.server.foreign import IgnoredFields
-from ktlite.server.generation import Admission
 from ktlite.server.guard import Guard, listed_origins
-from ktlite.server.metrics import Metrics
 from ktlite.server.openapi import describe
+from ktlite.server.refusals import refuse
 from ktlite.server.routes import router
 from ktlite.server.settings import ServerSettings
 
@@ -27,8 +26,7 @@ def create_app(backend: Backend, settings: ServerSettings, reports: Reports | No
     app.state.reports = reports
     app.state.ignored_fields = IgnoredFields()
     app.state.started = int(time.time())
-    app.state.metrics = Metrics(backend)
-    app.state.admission = Admission(backend, app.state.metrics, settings.max_queue)
+    app.state.admission = Admission(backend, settings)
     app.include_router(router)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
 
@@ -42,4 +40,4 @@ def create_app(backend: Backend, settings: ServerSettings, reports: Reports | No
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return error_response(request.scope["path"], error)
+    return refuse(request.scope, error)

@@ -199,11 +199,38 @@ class Usage(Struct, frozen=True, kw_only=True):
     cached_tokens: int = 0  # part of `prompt_tokens`
     reasoning_tokens: int = 0  # part of `completion_tokens`
 
+    @property
+    def prefilled_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens
+
+    @property
+    def decoded_tokens(self) -> int:
+        """The first token comes with the prefill."""
+        return max(self.completion_tokens - 1, 0)
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    """By the engine's clock, so a slow client changes none of it."""
+
+    queue_s: float = 0.0  # until the engine took the request on
+    prefill_s: float = 0.0  # from then to the first token
+    decode_s: float = 0.0  # from the first token to the last
+
 
 class Finish(Struct, frozen=True, kw_only=True):
     reason: FinishReason
     usage: Usage
     stop_string: str | None = None  # the one that matched, if one ended the reply
+    timing: Timing = field(default_factory=Timing)
+
+    @property
+    def prefill_speed(self) -> float:
+        """In tokens a second, or 0."""
+        return self.usage.prefilled_tokens / self.timing.prefill_s if self.timing.prefill_s else 0.0
+
+    @property
+    def decode_speed(self) -> float:
+        return self.usage.decoded_tokens / self.timing.decode_s if self.timing.decode_s else 0.0
 
 
 Event = Echo | Delta | CallStart | CallArguments | Finish
@@ -233,7 +260,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
 
 class Health(Struct, frozen=True):
-    state: Literal["loading", "ready", "dead"]  # a stuck engine counts as dead
+    state: Literal["loading", "ready", "stopping", "dead"]  # a stuck engine counts as dead
     detail: str = ""
 
 

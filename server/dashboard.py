@@ -7,9 +7,12 @@ for the key and then fetches as any client does.
 import base64
 import hashlib
 from html import escape
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from starlette.responses import HTMLResponse
+
+from ktlite.server.backend import Stats
+from ktlite.server.traffic import Tally
 
 PATH = "/dashboard"
 
@@ -77,10 +80,16 @@ _HEADERS = {
 }
 
 
+class Load(NamedTuple):
+    now: Stats
+    recent: Tally
+    total: Tally
+
+
 class Reports(Protocol):
     """Both raise `Unavailable` until there is something to show."""
 
-    async def page(self) -> str:
+    async def page(self, load: Load) -> str:
         """A whole HTML page, with one <style> and one <main>."""
 
     async def profile(self) -> bytes:

@@ -9,9 +9,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ktlite.server.admission import Admission
 from ktlite.server.backend import Event
 from ktlite.server.dialects.reply import ReplyWriter
-from ktlite.server.generation import Admission, Generation
+from ktlite.server.generation import Generation
 from ktlite.server.settings import ServerSettings
 from ktlite.server.wire import JsonResponse
 

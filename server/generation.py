@@ -1,26 +1,16 @@
-"""What every dialect shares: admission to the queue, fan-out over choices, and metrics."""
+"""What every dialect shares: fan-out over choices, and each reply's metrics and line in the log."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 
-from msgspec import Struct
-from starlette.exceptions import HTTPException
+from msgspec import Struct, field
 
-from ktlite.server.backend import (
-    Backend,
-    BackendError,
-    Delta,
-    Event,
-    Finish,
-    GenerationRequest,
-    InvalidRequest,
-    Prepared,
-    Unavailable,
-)
-from ktlite.server.limits import MAX_CHOICES
+from ktlite.server.backend import BackendError, Delta, Event, Finish, GenerationRequest, Prepared
+from ktlite.server.defaults import RequestDefaults
+from ktlite.server.loops import LoopWatch
 from ktlite.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -36,6 +26,7 @@ class GenerationJob(Struct, frozen=True, kw_only=True):
     n: int = 1
     seed: int | None = None
     stream: bool = False
+    api_defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
     @property
     def choices(self) -> int:
@@ -71,7 +62,8 @@ class Generation:
     async def _run_choice(self, choice: int, name: str, sink: Sink) -> None:
         ending = "aborted"
         tokens = 0
-        first_token = 0.0
+        first_token_s = None
+        loops = LoopWatch()
         try:
             stream = self.prepared[choice // self._job.n].generate(name, self._job.seed_of(choice))
             async with aclosing(stream) as events:
@@ -79,11 +71,14 @@ class Generation:
                     if isinstance(event, Delta) and event.token is not None:
                         tokens += 1
                         if tokens == 1:
-                            first_token = time.monotonic()
-                            self._metrics.first_token.observe(first_token - self._arrival)
+                            first_token_s = time.monotonic() - self._arrival
+                            self._metrics.count_first_token(first_token_s)
+                        if period := loops.push(event.token):
+                            logger.warning("%s is in a loop: it keeps repeating the same %d tokens", name, period)
+                            self._metrics.count_loop()
                     elif isinstance(event, Finish):
                         ending = event.reason
-                        self._record(name, event, first_token)
+                        self._record(name, event, first_token_s)
                     await sink(choice, event)
             if ending == "aborted":
                 raise BackendError("the engine dropped the request without an ending")
@@ -97,54 +92,17 @@ class Generation:
             if ending == "aborted":
                 logger.info("%s aborted after %d tokens", name, tokens)
 
-    def _record(self, name: str, finish: Finish, first_token: float) -> None:
-        now = time.monotonic()
+    def _record(self, name: str, finish: Finish, first_token_s: float | None) -> None:
+        duration_s = time.monotonic() - self._arrival
+        if first_token_s is None:  # the prompt was only scored
+            first_token_s = duration_s
+        self._metrics.count_finish(finish, first_token_s, duration_s)
         usage = finish.usage
-        metrics = self._metrics
-        metrics.prompt_tokens.inc(usage.prompt_tokens)
-        metrics.cached_tokens.inc(usage.cached_tokens)
-        if usage.cached_tokens:
-            metrics.cache_hits.inc()
-        metrics.duration.observe(now - self._arrival)
-        if usage.completion_tokens > 1:
-            metrics.per_token.observe((now - first_token) / (usage.completion_tokens - 1))
-        counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        logger.info(
-            "%s: %d prompt tokens (%d cached), %d new, %.2f s, %s", name, *counts, now - self._arrival, finish.reason
+        parts = (
+            f"queued {finish.timing.queue_s:.2f} s",
+            f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached) at {finish.prefill_speed:.0f} tok/s",
+            f"first token after {first_token_s:.2f} s",
+            f"{usage.completion_tokens} new at {finish.decode_speed:.1f} tok/s",
+            f"{finish.reason} after {duration_s:.2f} s",
         )
-
-
-class Admission:
-    def __init__(self, backend: Backend, metrics: Metrics, max_queue: int) -> None:
-        self._backend = backend
-        self._metrics = metrics
-        self._max_queue = max_queue
-        self._admitted = 0
-
-    @asynccontextmanager
-    async def admit(self, job: GenerationJob) -> AsyncIterator[Generation]:
-        """Hold the job's places in the queue. Everything that can refuse it does so on entry."""
-        arrival = time.monotonic()
-        if job.choices > (most := min(MAX_CHOICES, self._max_queue)):
-            raise InvalidRequest(f"the request asks for {job.choices} choices, and the limit is {most}", "n")
-        with self.places(job.choices):
-            prepared = [await self._backend.prepare(request) for request in job.requests]
-            yield Generation(job, prepared, self._metrics, arrival)
-
-    @contextmanager
-    def places(self, count: int) -> Iterator[None]:
-        _require_ready(self._backend)
-        if self._admitted + count > self._max_queue:
-            raise HTTPException(429, f"the queue of {self._max_queue} requests is full; retry, or raise --max-queue")
-        self._admitted += count
-        try:
-            yield
-        finally:
-            self._admitted -= count
-
-
-def _require_ready(backend: Backend) -> None:
-    health = backend.health()
-    if health.state != "ready":
-        summary = "the model is still loading" if health.state == "loading" else "the engine has stopped"
-        raise Unavailable(f"{summary}: {health.detail}" if health.detail else summary)
+        logger.info("%s: %s", name, ", ".join(parts))

@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktlite.server import dashboard
-from ktlite.server.errors import error_response
+from ktlite.server.refusals import refuse
 from ktlite.server.settings import ServerSettings
 
-KEYLESS_PATHS = ("/health", "/metrics")
+KEYLESS_PATHS = ("/", "/health", "/metrics")
 
 
 class Guard:
@@ -30,7 +30,7 @@ class Guard:
         elif (refusal.status_code, scope["path"]) == (401, dashboard.PATH):
             app = dashboard.asking_for_key()
         else:
-            app = error_response(scope["path"], refusal)
+            app = refuse(scope, refusal)
         await app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HTTPException | None:

@@ -1,10 +1,11 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ktlite.server.backend import Backend
+from ktlite.server.backend import Backend, Finish, Health
+from ktlite.server.traffic import Tally, Traffic
 
 # A cold prompt of several hundred thousand tokens takes many minutes.
 REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -14,20 +15,53 @@ TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.
 class Metrics:
     """In a registry of its own, so that two servers can share a process."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, health: Callable[[], Health]) -> None:
+        self._backend = backend
         self._registry = CollectorRegistry()
-        self._registry.register(EngineCollector(backend))
+        self._registry.register(EngineCollector(backend, health))
+        self.traffic = Traffic()
+        self._refusals = self._counter("refused_requests", "Requests that got an error at once, by status", "status")
+        self._loops = self._counter("looping_replies", "Replies that fell into an exact loop")
+        self._queue = self._histogram("queue_time", "Until the engine took a reply on", REQUEST_BUCKETS)
         self.replies = self._counter("replies", "Replies, by API and ending", "api", "ending")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished replies")
-        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache")
-        self.cache_hits = self._counter("prefix_cache_hits", "Finished replies that resumed from the prefix cache")
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished replies")
+        self._cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache")
+        self._cache_hits = self._counter("prefix_cache_hits", "Finished replies that resumed from the prefix cache")
         self.generated_tokens = self._counter("generated_tokens", "Tokens sampled for replies that have ended")
-        self.first_token = self._histogram("time_to_first_token", "From a request's arrival", REQUEST_BUCKETS)
-        self.per_token = self._histogram("time_per_output_token", "Each reply's mean after its first", TOKEN_BUCKETS)
-        self.duration = self._histogram("reply_duration", "From a request's arrival to its finish", REQUEST_BUCKETS)
+        self._first_token = self._histogram("time_to_first_token", "From a request's arrival", REQUEST_BUCKETS)
+        self._per_token = self._histogram("time_per_output_token", "Each reply's mean after its first", TOKEN_BUCKETS)
+        self._duration = self._histogram("reply_duration", "From a request's arrival to its finish", REQUEST_BUCKETS)
+
+    def count_refusal(self, status: int) -> None:
+        self._refusals.labels(status).inc()
+        self.traffic.add(Tally(refusals=1))
+
+    def count_loop(self) -> None:
+        self._loops.inc()
+        self.traffic.add(Tally(loops=1))
+
+    def count_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+        self._sample_cache_usage()
+
+    def count_finish(self, finish: Finish, first_token_s: float, duration_s: float) -> None:
+        usage = finish.usage
+        self._prompt_tokens.inc(usage.prompt_tokens)
+        self._cached_tokens.inc(usage.cached_tokens)
+        if usage.cached_tokens:
+            self._cache_hits.inc()
+        self._queue.observe(finish.timing.queue_s)
+        self._duration.observe(duration_s)
+        if usage.decoded_tokens:
+            self._per_token.observe((duration_s - first_token_s) / usage.decoded_tokens)
+        self.traffic.add(Tally.of_reply(finish, first_token_s))
+        self._sample_cache_usage()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def _sample_cache_usage(self) -> None:
+        self.traffic.add(Tally(most_cache_usage=self._backend.stats().cache_usage))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"ktlite_{name}", meaning, labels, registry=self._registry)
@@ -37,8 +71,9 @@ class Metrics:
 
 
 class EngineCollector(Collector):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, health: Callable[[], Health]) -> None:
         self._backend = backend
+        self._health = health
 
     def collect(self) -> Iterator[Metric]:
         stats = self._backend.stats()
@@ -47,7 +82,7 @@ class EngineCollector(Collector):
         yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests in the queue", stats.waiting)
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Share of pages in use, from 0 to 1", stats.cache_usage)
 
-        yield GaugeMetricFamily("ktlite_ready", "1 while the engine serves", self._backend.health().state == "ready")
+        yield GaugeMetricFamily("ktlite_ready", "1 while the engine serves", self._health().state == "ready")
         yield CounterMetricFamily("ktlite_expert_uses", "Routed experts chosen", stats.expert_uses)
         yield CounterMetricFamily("ktlite_expert_hits", "Routed experts that were hot when chosen", stats.expert_hits)
         yield _share("ktlite_expert_hit_rate", stats.expert_hits, stats.expert_uses)

@@ -5,21 +5,22 @@ from typing import TypeVar
 from fastapi import APIRouter, Request
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
 from ktlite.server import dashboard
+from ktlite.server.admission import Admission
 from ktlite.server.backend import Backend, Unavailable
+from ktlite.server.defaults import RequestDefaults
 from ktlite.server.dialects.chat_reply import ChatReply
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.completions import CompletionBody, CompletionReply
 from ktlite.server.dialects.messages_reply import MessagesReply
-from ktlite.server.dialects.messages_request import MessagesBody, MessagesPrompt
+from ktlite.server.dialects.messages_request import MESSAGES_DEFAULTS, MessagesBody, MessagesPrompt
 from ktlite.server.dialects.reply import ReplyWriter
 from ktlite.server.dialects.responses_reply import ResponsesReply
 from ktlite.server.dialects.responses_request import ResponsesBody
 from ktlite.server.dialects.tokens import DetokenizeBody, TokenizeBody
 from ktlite.server.exchange import Exchange
-from ktlite.server.generation import Admission
 from ktlite.server.openapi import takes
 from ktlite.server.wire import JsonResponse, decode, read_json
 
@@ -57,8 +58,9 @@ async def messages(request: Request) -> Response:
 async def count_tokens(request: Request) -> Response:
     """The length of a Messages prompt, as `input_tokens`."""
     conversation = await _read(request, MessagesPrompt, MessagesPrompt.conversation)
+    prompt = MESSAGES_DEFAULTS.fill_prompt(_defaults(request).fill_prompt(conversation))
     with _admission(request).places(1):
-        return JsonResponse({"input_tokens": len(await _backend(request).tokenize(conversation))})
+        return JsonResponse({"input_tokens": len(await _backend(request).tokenize(prompt))})
 
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
@@ -67,7 +69,7 @@ async def tokenize(request: Request) -> Response:
     prompt = await _read(request, TokenizeBody, TokenizeBody.to_prompt)
     backend = _backend(request)
     with _admission(request).places(1):
-        tokens = await backend.tokenize(prompt)
+        tokens = await backend.tokenize(_defaults(request).fill_prompt(prompt))
     return JsonResponse({"tokens": tokens, "count": len(tokens), "max_model_len": backend.model().max_model_len})
 
 
@@ -91,24 +93,31 @@ async def model(request: Request, name: str) -> Response:
     return JsonResponse(_model_entry(request))
 
 
-@router.get("/health", responses={503: {"description": "The engine is loading, dead or stuck"}})
+@router.get("/health", responses={503: {"description": "The engine is loading, stopping, dead or stuck"}})
 async def health(request: Request) -> Response:
-    """`status` is "ready", "loading" or "dead"."""
-    report = _backend(request).health()
+    """`status` is "ready", "loading", "stopping" or "dead"."""
+    report = _admission(request).health()
     return JsonResponse({"status": report.state, "detail": report.detail}, 200 if report.state == "ready" else 503)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
-    return Response(request.app.state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(_admission(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/", include_in_schema=False)
+async def home() -> Response:
+    return RedirectResponse(f".{dashboard.PATH}")  # relative, for a proxy that adds a prefix
 
 
 @router.get(dashboard.PATH, response_class=HTMLResponse)
 async def live_report(request: Request) -> Response:
-    """The expert-placement report, for a browser."""
+    """Requests and the experts' placement, for a browser."""
+    traffic = _admission(request).metrics.traffic
+    load = dashboard.Load(_backend(request).stats(), traffic.recent, traffic.total)
     try:
-        return dashboard.live(await _reports(request).page())
+        return dashboard.live(await _reports(request).page(load))
     except Unavailable as error:
         return dashboard.waiting(str(error))
 
@@ -143,6 +152,10 @@ def _backend(request: Request) -> Backend:
 
 def _admission(request: Request) -> Admission:
     return request.app.state.admission
+
+
+def _defaults(request: Request) -> RequestDefaults:
+    return request.app.state.settings.defaults
 
 
 def _model_entry(request: Request) -> dict[str, object]:

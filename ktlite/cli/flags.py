@@ -1,6 +1,6 @@
 """A flag for each setting of the config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,10 @@ from ktlite.config.values import is_numeric, unit_of, words_of
 Command = Callable[..., None]
 
 
-def config_flags(command: Command) -> Command:
+def config_flags(command: Command, without: Collection[str] = ()) -> Command:
     """Adds MODEL, --config and the flags. Values stay text here; the config reads them as it does a file's."""
     for field in reversed(inspect.type_info(Config).fields):  # type: ignore[attr-defined]
-        if isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema:
+        if isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema and field.name not in without:
             command = _option(field, field.type.extra_json_schema["description"])(command)
     command = click.option("--config", type=Path, metavar="FILE", help="TOML file of settings. Flags win.")(command)
     return click.argument("model", required=False)(command)

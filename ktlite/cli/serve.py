@@ -15,7 +15,7 @@ def command(config: Path | None, **flags: Any) -> None:
     MODEL is a folder, a GGUF file, a Hugging Face id, or owner/name:QUANT for GGUF files there.
     """
     settings = config_from(config, flags)
-    start_logging("server")
+    start_logging("server", settings.log_level)
     from ktlite.launch.serve import serve
 
     serve(settings)

@@ -6,6 +6,20 @@ from msgspec import Meta, Struct, field
 
 CONFIG_VERSION = 1
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# The settings that mean nothing to a model that is loaded without HTTP.
+SERVE_ONLY = (
+    "host",
+    "port",
+    "served_model_name",
+    "api_key_file",
+    "allow_no_api_key",
+    "allowed_host",
+    "allowed_origin",
+    "max_queue",
+    "drain_seconds",
+    "log_level",
+    "in_process",
+)
 
 Auto = Literal["auto"]
 Count = Annotated[int, Meta(ge=1)]
@@ -13,6 +27,8 @@ Tokens = Annotated[int, Meta(ge=1, extra={"unit": "tokens"})]
 Share = Annotated[float, Meta(ge=0, le=1, extra={"unit": "share"})]
 Gigabytes = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GB"})]  # of 2³⁰ bytes, as RAM and cards are sold
 Rate = Annotated[float, Meta(ge=0.001, le=1000)]  # in 10⁹ bytes a second, as drives are sold
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+EffortName = Literal["auto", "minimal", "low", "medium", "high", "xhigh", "max"]
 _PATH = Meta(extra={"unit": "path"})
 
 
@@ -47,6 +63,26 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     allowed_host: Annotated[tuple[str, ...], _help("A further name that clients may reach the server by.")] = ()
     allowed_origin: Annotated[tuple[str, ...], _help("A web origin whose pages may call the server.")] = ()
     max_queue: Annotated[Count, _help("Requests in progress, beyond which more are refused.")] = 256
+    drain_seconds: Annotated[float, Meta(ge=0), _help("How long running replies may take after SIGTERM.")] = 30
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("The least that is logged.")] = "info"
+
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0, le=100)] | None, _help("For requests that set none, as are the next. 0 is greedy.")
+    ] = None
+    top_p: Annotated[
+        Annotated[float, Meta(ge=0.001, le=1, extra={"unit": "share"})] | None,
+        _help("Keep the likeliest tokens up to this share."),
+    ] = None
+    top_k: Annotated[Annotated[int, Meta(ge=-1, le=1 << 30)] | None, _help("Keep so many tokens; 0 keeps all.")] = None
+    min_p: Annotated[Share | None, _help("Drop tokens below this share of the likeliest one.")] = None
+    presence_penalty: Annotated[Penalty | None, _help("Taken from the logit of each token in the reply.")] = None
+    frequency_penalty: Annotated[Penalty | None, _help("The same, for each time that it is there.")] = None
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(ge=0.01, le=100)] | None, _help("Divides the logits of tokens seen so far; 1 is none.")
+    ] = None
+    max_tokens: Annotated[Tokens | None, _help("The length at which a reply is cut.")] = None
+    reasoning: Annotated[Literal["on", "off", "auto"], _help("Whether the model reasons before it answers.")] = "auto"
+    reasoning_effort: Annotated[EffortName | Annotated[int, Meta(ge=1, le=100)], _help("And how hard.")] = "auto"
 
     release: Annotated[
         Literal["auto", "first", "0731"], _help("Which DeepSeek-V4 it is, for the wording of reasoning efforts.")

@@ -69,6 +69,8 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         return _read_number(repr(value).lower(), kind) if _members(kind, inspect.IntType) else float(value)
     if unit_of(kind) == "path":
         return _read_path(value, optional=bool(_members(kind, inspect.NoneType)))
+    if isinstance(value, bool) and "on" in words_of(kind):
+        return "on" if value else "off"
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
@@ -76,6 +78,8 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         return [] if word == "none" else [value]
     if word in words_of(kind):
         return word
+    if word in _TRUTHS and "on" in words_of(kind):
+        return read_value(_TRUTHS[word], kind)
     if _members(kind, inspect.BoolType):
         return _TRUTHS.get(word, value)
     if is_numeric(kind):

@@ -1,6 +1,7 @@
 """The open requests' replies. Every token and every ending passes through here, so each request ends once."""
 
 import logging
+import time
 
 from ktlite.engine.reply import ReplyState
 from ktlite.engine.runner.sampler import UNREAD, Draw, Sample
@@ -82,6 +83,12 @@ class Outbox:
         reply = self.replies[sequence]
         scores = reply.prompt_logprobs
         reply.prompt_logprobs = []
-        output = Output(id=sequence.request.id, cached_tokens=sequence.cached_tokens or 0, prompt_logprobs=scores)
+        output = Output(
+            id=sequence.request.id,
+            cached_tokens=sequence.cached_tokens or 0,
+            prompt_logprobs=scores,
+            queue_s=sequence.admitted_at - sequence.arrived_at,
+            running_s=time.monotonic() - sequence.admitted_at,
+        )
         self._outputs.append(output)
         return output

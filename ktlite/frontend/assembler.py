@@ -23,6 +23,7 @@ from ktlite.server.backend import (
     Logprobs,
     Message,
     RawPrompt,
+    Timing,
     TokenKind,
     ToolCall,
     Usage,
@@ -53,6 +54,7 @@ class Assembler:
         self._text: list[str] = []
         self._reasoning_tokens = 0
         self._cached_tokens = 0
+        self._timing = Timing()
 
     def echo(self, first: Output) -> Echo:
         prompt = self._job.request.prompt
@@ -69,6 +71,8 @@ class Assembler:
     def events(self, output: Output) -> Iterator[Event]:
         """A `Finish` is the last, and comes before the scheduler's own ending if a stop string matches."""
         self._cached_tokens = max(self._cached_tokens, output.cached_tokens)
+        prefill_s = self._timing.prefill_s if self._tokens else output.running_s
+        self._timing = Timing(queue_s=output.queue_s, prefill_s=prefill_s, decode_s=output.running_s - prefill_s)
         for index, token in enumerate(output.tokens):
             is_stop = output.finish == "stop" and index == len(output.tokens) - 1
             kind = self._kind(token, is_stop)
@@ -158,7 +162,7 @@ class Assembler:
             cached_tokens=self._cached_tokens,
             reasoning_tokens=self._reasoning_tokens,
         )
-        return Finish(reason=reason, usage=usage, stop_string=stop_string)
+        return Finish(reason=reason, usage=usage, stop_string=stop_string, timing=self._timing)
 
     def _logprobs(self, token: int, scores: Logprob) -> Logprobs:
         top = tuple(Candidate(self._token_bytes(other), logprob) for other, logprob in scores.top)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ktlite.config import Config
 from ktlite.errors import ConfigError
+from ktlite.launch.defaults import request_defaults
 from ktlite.server import ServerSettings
 
 
@@ -42,7 +43,11 @@ def server_settings(config: Config, is_open: bool) -> ServerSettings:
     any_host = is_open and key and not config.allowed_host
     hosts = ("*",) if any_host else (config.host, *config.allowed_host)
     return ServerSettings(
-        api_key=key, allowed_hosts=hosts, allowed_origins=config.allowed_origin, max_queue=config.max_queue
+        api_key=key,
+        allowed_hosts=hosts,
+        allowed_origins=config.allowed_origin,
+        max_queue=config.max_queue,
+        defaults=request_defaults(config),
     )
 
 

@@ -12,6 +12,7 @@ from ktlite.checkpoint.locate import local_path
 from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
+from ktlite.launch import systemd
 from ktlite.launch.http import HttpServer, answering_downloading
 from ktlite.launch.listener import listen, url_of
 from ktlite.launch.preflight import obtain_model
@@ -21,7 +22,8 @@ from ktlite.launch.supervision import SHUTDOWN_S, until_scheduler_ends
 from ktlite.messages import Addresses
 from ktlite.models import open_model
 from ktlite.profile.report.page import LiveReports
-from ktlite.server import ServerSettings, create_app
+from ktlite.server import ServerSettings, create_app, dashboard
+from ktlite.server.admission import Admission
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ async def _serve(config: Config, path: Path, sockets: Path, listener: socket.soc
         closing(start_scheduler(config, path, sockets)) as scheduler,
     ):
         app = create_app(client, settings, LiveReports(client.profile))
-        await _Supervisor(client, scheduler, HttpServer(app), listener).run()
+        await _Supervisor(client, scheduler, HttpServer(app), app.state.admission, listener).run(config.drain_seconds)
 
 
 class _Supervisor:
@@ -56,24 +58,30 @@ class _Supervisor:
         client: EngineClient,
         scheduler: SchedulerProcess | SchedulerThread,
         http: HttpServer,
+        admission: Admission,
         listener: socket.socket,
     ) -> None:
         self._client = client
         self._scheduler = scheduler
         self._http = http
+        self._admission = admission
         self._listener = listener
+        self._signals: list[int] = []
         self._interrupted = asyncio.Event()
         self._was_ready = False
 
-    async def run(self) -> None:
+    async def run(self, drain_seconds: float) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._interrupted.set)
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         serving = asyncio.create_task(self._http.serve([self._listener]))
         scheduler_ended = asyncio.create_task(until_scheduler_ends(self._scheduler, self._client))
         receiving = asyncio.create_task(self._client.run())
         failing = asyncio.create_task(self._until_failure())
         tasks = [serving, scheduler_ended, receiving, failing]
         await self._until_interrupted(*tasks)
+        systemd.notify("STOPPING=1")
+        if self._signals == [signal.SIGTERM]:
+            await self._drain(drain_seconds, *tasks)
         failure = self._client.health().detail
         if failure and self._was_ready:
             log.error("%s", failure)
@@ -89,6 +97,20 @@ class _Supervisor:
         if failure:
             raise KtliteError(failure)
 
+    def _on_signal(self, number: int) -> None:
+        self._signals.append(number)
+        self._interrupted.set()
+
+    async def _drain(self, seconds: float, *tasks: asyncio.Task[None]) -> None:
+        if running := self._admission.admitted:
+            log.info(
+                "Stopping when %d replies have ended, or in %g s. A second signal stops at once.", running, seconds
+            )
+        self._interrupted.clear()
+        draining = asyncio.create_task(self._admission.drain())
+        await self._until_interrupted(draining, *tasks, timeout=seconds)
+        draining.cancel()
+
     async def _until_interrupted(self, *tasks: asyncio.Task[None], timeout: float | None = None) -> None:
         """Or until one of the tasks ends."""
         interruption = asyncio.create_task(self._interrupted.wait())
@@ -102,11 +124,14 @@ class _Supervisor:
         except KtliteError:
             return
         self._was_ready = True
-        log.info("Ready to serve at %s after %.1f s", url_of(self._listener), time.monotonic() - started)
+        url = url_of(self._listener)
+        took = time.monotonic() - started
+        log.info("Ready to serve at %s after %.1f s. The dashboard is at %s", url, took, url + dashboard.PATH)
+        systemd.notify("READY=1")
         await self._client.wait_failed()
 
     async def _let_scheduler_finish(self, scheduler_ended: asyncio.Task[None]) -> None:
-        if self._interrupted.is_set():
+        if len(self._signals) == 1:
             log.info("Shutting down. Press Ctrl-C again to stop at once.")
             self._interrupted.clear()
         await self._until_interrupted(scheduler_ended, timeout=SHUTDOWN_S)

@@ -16,6 +16,7 @@ from pathlib import Path
 from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
+from ktlite.launch.defaults import request_defaults
 from ktlite.launch.scheduler import SchedulerProcess
 from ktlite.launch.sockets import socket_folder
 from ktlite.launch.supervision import SHUTDOWN_S, until_scheduler_ends
@@ -29,6 +30,7 @@ class Background:
     _client: EngineClient
 
     def __init__(self, config: Config, path: Path) -> None:
+        self._defaults = request_defaults(config)
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._ready: Future[None] = Future()
@@ -48,8 +50,10 @@ class Background:
 
     def prepare(self, job: GenerationJob) -> Prepared:
         self._require_open()
+        # Without the API's own defaults: 16 tokens for a completion is a relic that nobody expects here.
+        request = self._defaults.fill(job.requests[0])
         try:
-            return asyncio.run_coroutine_threadsafe(self._client.prepare(job.requests[0]), self._loop).result()
+            return asyncio.run_coroutine_threadsafe(self._client.prepare(request), self._loop).result()
         except BackendError as error:
             raise KtliteError(str(error)) from None
 

@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
-from ktlite.config import load_config
+from ktlite.config import SERVE_ONLY, load_config
 from ktlite.errors import ConfigError
 from ktlite.launch.preflight import obtain_model
 from ktlite.llm.background import Background
@@ -15,18 +15,6 @@ from ktlite.llm.options import ChatOptions, Messages, Options, Prompt, chat_job,
 from ktlite.llm.replies import Piece, Reply
 from ktlite.server.backend import CallArguments, CallStart, Delta, Event, Finish, Prepared
 from ktlite.server.generation import GenerationJob
-
-_SERVE_ONLY = (
-    "host",
-    "port",
-    "served_model_name",
-    "api_key_file",
-    "allow_no_api_key",
-    "allowed_host",
-    "allowed_origin",
-    "max_queue",
-    "in_process",
-)
 
 Stream = Generator[Piece, None, None]
 
@@ -41,7 +29,7 @@ class LLM:
         self, model: str | PathLike[str] | None = None, *, config: str | PathLike[str] | None = None, **settings: Any
     ) -> None:
         for name in settings:
-            if name in _SERVE_ONLY:
+            if name in SERVE_ONLY:
                 raise ConfigError(f"{name} is a setting that only `ktlite serve` has.")
         if model is not None:
             settings["model"] = model

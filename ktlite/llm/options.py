@@ -48,10 +48,7 @@ class ChatOptions(Options, total=False):
 
 def completion_job(prompt: Prompt, options: Options) -> GenerationJob:
     _check_names(options, Options)
-    job = _job(CompletionBody, {**options, "prompt": [prompt], "logprobs": 0 if options.get("logprobs") else None})
-    # The HTTP API's default of 16 tokens is a relic that nobody expects here.
-    request = msgspec.structs.replace(job.requests[0], max_tokens=options.get("max_tokens"))
-    return msgspec.structs.replace(job, requests=(request,))
+    return _job(CompletionBody, {**options, "prompt": [prompt], "logprobs": 0 if options.get("logprobs") else None})
 
 
 def chat_job(messages: Messages, options: ChatOptions) -> GenerationJob:

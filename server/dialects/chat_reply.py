@@ -52,7 +52,7 @@ class ChatReply(ChoicesReply):
         self._send_call(choice, {"function": {"arguments": text}})
 
     def on_finish(self, choice: int, finish: Finish) -> None:
-        self.send_choice(choice, {"delta": self._with_role({}), "finish_reason": finish.reason})
+        self.send_choice(choice, {"delta": self._with_role({}), "finish_reason": finish.reason}, finish)
 
     def whole_choice(self, index: int) -> Json:
         state = self._choices[index]

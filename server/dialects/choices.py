@@ -5,9 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from ktlite.server.backend import Delta
+from ktlite.server.backend import Delta, Finish
 from ktlite.server.dialects.options import Options
-from ktlite.server.dialects.reply import Json, ReplyWriter
+from ktlite.server.dialects.reply import Json, ReplyWriter, timings
 from ktlite.server.errors import openai_error
 from ktlite.server.generation import GenerationJob
 from ktlite.server.limits import MAX_CHOICES
@@ -35,19 +35,22 @@ class ChoicesReply(ReplyWriter):
         self._streams_usage = bool(options.stream_options and options.stream_options.include_usage)
         self._token_ids: dict[int, list[int]] | None = {} if options.return_token_ids else None
 
-    def send_choice(self, index: int, fields: Json, delta: Delta | None = None) -> None:
+    def send_choice(self, index: int, fields: Json, event: Delta | Finish | None = None) -> None:
         choice = {"index": index, "logprobs": None, "finish_reason": None, **fields}
-        if self._token_ids is not None and delta is not None and delta.token is not None:
-            self._token_ids.setdefault(index, []).append(delta.token)
-            choice["token_ids"] = [delta.token]
-        self.send(self._envelope(self.chunk_object, [choice]))
+        if self._token_ids is not None and isinstance(event, Delta) and event.token is not None:
+            self._token_ids.setdefault(index, []).append(event.token)
+            choice["token_ids"] = [event.token]
+        chunk = self._envelope(self.chunk_object, [choice])
+        if isinstance(event, Finish):
+            chunk["timings"] = timings(event)
+        self.send(chunk)
 
     def keep_alive(self) -> None:
         self.send_line(b": keep-alive")
 
     def end(self) -> None:
         if self._streams_usage:
-            self.send(self._envelope(self.chunk_object, []) | {"usage": self._usage_fields()})
+            self.send(self._envelope(self.chunk_object, []) | self._totals())
         self.send_line(b"data: [DONE]")
 
     def fail(self, error: Exception) -> None:
@@ -60,13 +63,16 @@ class ChoicesReply(ReplyWriter):
             choices.append({"index": index, **self.whole_choice(index), "finish_reason": finish.reason})
             if self._token_ids is not None:
                 choices[-1]["token_ids"] = self._token_ids.get(index, [])
-        return self._envelope(self.whole_object, choices) | {"usage": self._usage_fields()}
+        return self._envelope(self.whole_object, choices) | self._totals()
 
     @abstractmethod
     def whole_choice(self, index: int) -> Json: ...
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage_fields(), "timings": timings(self.finishes[0])}
 
     def _usage_fields(self) -> Json:
         usage = self.usage()

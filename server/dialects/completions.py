@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from ktlite.server.backend import Delta, Echo, Finish, InvalidRequest, Logprobs, RawPrompt
+from ktlite.server.defaults import RequestDefaults
 from ktlite.server.dialects.choices import ChoiceOptions, ChoicesReply
-from ktlite.server.dialects.fields import Count, Limit, TokenId, TopCount, first_given, refuse
+from ktlite.server.dialects.fields import Count, Limit, TokenId, TopCount, refuse
 from ktlite.server.dialects.reply import Json, finite_logprob, spelling
 from ktlite.server.generation import GenerationJob
 from ktlite.server.limits import MAX_CHOICES
 
-DEFAULT_MAX_TOKENS = 16
+_DEFAULTS = RequestDefaults(max_tokens=16)
 
 
 class CompletionBody(ChoiceOptions, kw_only=True):
@@ -32,8 +33,15 @@ class CompletionBody(ChoiceOptions, kw_only=True):
         json_format = self.json_format()
         add_special_tokens = self.add_special_tokens is not False
         prompts = [RawPrompt(content, add_special_tokens, json_format) for content in self._contents()]
-        max_tokens = first_given(self.max_tokens, DEFAULT_MAX_TOKENS)
-        return self.to_job("completions", prompts, max_tokens, n=self.n, logprobs=self.logprobs, echo=bool(self.echo))
+        return self.to_job(
+            "completions",
+            prompts,
+            self.max_tokens,
+            n=self.n,
+            logprobs=self.logprobs,
+            echo=bool(self.echo),
+            defaults=_DEFAULTS,
+        )
 
     def _contents(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str) or (kinds := set(map(type, self.prompt))) <= {int}:
@@ -87,7 +95,7 @@ class CompletionReply(ChoicesReply):
         self.send_choice(choice, state.take_unsent(), delta)
 
     def on_finish(self, choice: int, finish: Finish) -> None:
-        self.send_choice(choice, self._choices[choice].take_unsent() | {"finish_reason": finish.reason})
+        self.send_choice(choice, self._choices[choice].take_unsent() | {"finish_reason": finish.reason}, finish)
 
     def whole_choice(self, index: int) -> Json:
         return _choice_fields(self._choices[index].text, self._choices[index].logprobs)

@@ -7,7 +7,7 @@ import msgspec
 
 from ktlite.server.backend import CallStart, Delta, Finish, Prepared, Usage
 from ktlite.server.dialects.messages_request import MessagesBody
-from ktlite.server.dialects.reply import Json, ReplyWriter
+from ktlite.server.dialects.reply import Json, ReplyWriter, timings
 from ktlite.server.errors import anthropic_error
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -63,7 +63,9 @@ class MessagesReply(ReplyWriter):
 
     def on_finish(self, choice: int, finish: Finish) -> None:
         self._close()
-        self._event("message_delta", delta=_stop_fields(finish), usage=_usage_fields(finish.usage))
+        self._event(
+            "message_delta", delta=_stop_fields(finish), usage=_usage_fields(finish.usage), timings=timings(finish)
+        )
         self._event("message_stop")
 
     def keep_alive(self) -> None:
@@ -75,7 +77,7 @@ class MessagesReply(ReplyWriter):
         self.send(anthropic_error(error), "error")
 
     def whole(self) -> Json:
-        return self._message(_stop_fields(self.finishes[0]), self.usage())
+        return self._message(_stop_fields(self.finishes[0]), self.usage()) | {"timings": timings(self.finishes[0])}
 
     def _write(self, kind: str, text: str) -> None:
         if not self._blocks or self._blocks[-1].kind != kind:

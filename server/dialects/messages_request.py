@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from ktlite.server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
+from ktlite.server.defaults import RequestDefaults
 from ktlite.server.dialects import fields
 from ktlite.server.dialects.content import Part, join_texts, text_of
 from ktlite.server.dialects.fields import ToolChoice, ToolMode
@@ -21,6 +22,7 @@ Block = TypeVar("Block")
 BILLING_HEADER = "x-anthropic-billing-header:"
 CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 TOOL_CHANGES = ("tool_addition", "tool_removal")
+MESSAGES_DEFAULTS = RequestDefaults(thinking=False)
 WITHOUT_TEXT = ("redacted_thinking", "tool_reference", *TOOL_CHANGES)
 TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
@@ -128,8 +130,8 @@ class MessagesPrompt(Options, kw_only=True):
             forced_tool=forced,
             parallel_tool_calls=not asked.disable_parallel_tool_use,
             response_format=self.json_format(),
-            # In this API it is off unless asked for, and `output_config.effort` alone does not ask.
-            thinking=bool(self.thinking_choice().enabled) and effort not in NO_EFFORT,
+            # `output_config.effort` alone does not switch it on.
+            thinking=False if effort in NO_EFFORT else self.thinking_choice().enabled,
             effort=thinking.effort,
             adaptive_thinking=thinking.adaptive,
             preserve_thinking=thinking.preserve,
@@ -192,7 +194,7 @@ class MessagesBody(MessagesPrompt, kw_only=True):
         if conversation.tool_choice != "none":
             hosted = [tool.type or tool.name or "" for tool in self.tools or () if tool.input_schema is None]
             fields.refuse_hosted_only(hosted, conversation.tools)
-        return self.to_job("messages", [conversation], self.max_tokens)
+        return self.to_job("messages", [conversation], self.max_tokens, defaults=MESSAGES_DEFAULTS)
 
 
 def _read(block: Part, kind: type[Block]) -> Block:

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from ktlite.server import limits
 from ktlite.server.backend import GenerationRequest, Prompt, Sampling
+from ktlite.server.defaults import RequestDefaults
 from ktlite.server.dialects.fields import Count, StopString, StopStrings, TokenId
 from ktlite.server.dialects.thinking import ThinkingOptions
 from ktlite.server.generation import GenerationJob
@@ -45,6 +46,7 @@ class Options(ThinkingOptions, kw_only=True):
         n: int | None = None,
         logprobs: int | None = None,
         echo: bool = False,
+        defaults: RequestDefaults | None = None,
     ) -> GenerationJob:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         pattern = self.pattern()
@@ -66,7 +68,14 @@ class Options(ThinkingOptions, kw_only=True):
             for prompt in prompts
         )
         seed = None if self.seed == -1 else self.seed
-        return GenerationJob(api=api, requests=requests, n=n or 1, seed=seed, stream=bool(self.stream))
+        return GenerationJob(
+            api=api,
+            requests=requests,
+            n=n or 1,
+            seed=seed,
+            stream=bool(self.stream),
+            api_defaults=defaults or RequestDefaults(),
+        )
 
     def _sampling(self) -> Sampling:
         top_k = 0 if self.top_k == -1 else self.top_k

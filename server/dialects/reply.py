@@ -120,6 +120,20 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+def timings(finish: Finish) -> Json:
+    """llama.cpp's, which its clients show."""
+    fields: Json = {"cache_n": finish.usage.cached_tokens}
+    for name, tokens, seconds, speed in (
+        ("prompt", finish.usage.prefilled_tokens, finish.timing.prefill_s, finish.prefill_speed),
+        ("predicted", finish.usage.completion_tokens, finish.timing.decode_s, finish.decode_speed),
+    ):
+        fields[f"{name}_n"] = tokens
+        fields[f"{name}_ms"] = 1000 * seconds
+        fields[f"{name}_per_token_ms"] = 1000 / speed if speed else 0.0
+        fields[f"{name}_per_second"] = speed
+    return fields
+
+
 def spelling(candidate: Candidate) -> str:
     """Escaped where it is not whole characters, so that different tokens stay different."""
     return candidate.piece.decode(errors="backslashreplace")

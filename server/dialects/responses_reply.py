@@ -8,7 +8,7 @@ import msgspec
 
 from ktlite.server.backend import CallStart, Delta, Finish, Prepared
 from ktlite.server.dialects.fields import arguments_text
-from ktlite.server.dialects.reply import Json, ReplyWriter, logprobs_entry, new_id
+from ktlite.server.dialects.reply import Json, ReplyWriter, logprobs_entry, new_id, timings
 from ktlite.server.dialects.responses_request import ResponsesBody
 from ktlite.server.dialects.responses_tools import CUSTOM_INPUT, Callee
 from ktlite.server.errors import message_of
@@ -115,6 +115,7 @@ class ResponsesReply(ReplyWriter):
         return self._response("incomplete" if cut_short else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "output": self._output,
+            "timings": timings(self.finishes[0]),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

@@ -14,7 +14,7 @@ AskedEffort = EffortName | Annotated[int, Meta(ge=1, le=100)]
 Budget = Annotated[int, Meta(ge=-1, le=MAX_INTEGER)]  # of reasoning tokens; -1 is no limit
 
 NO_EFFORT = ("none", "disabled", "off")
-_LEVELS: dict[str | None, EffortLevel] = {
+LEVELS: dict[str | None, EffortLevel] = {
     "minimal": "low",
     "low": "low",
     "medium": "medium",
@@ -103,7 +103,7 @@ class ThinkingOptions(FormatOptions, kw_only=True):
             enabled = True
         return ThinkingChoice(
             enabled=enabled,
-            effort=effort if isinstance(effort, int) else _LEVELS.get(effort),
+            effort=effort if isinstance(effort, int) else LEVELS.get(effort),
             budget=0 if enabled is False else budget,
             adaptive=adaptive,
             preserve=first_given(template.preserve_thinking, self.preserve_thinking),

@@ -85,6 +85,35 @@ def test_ctrl_c_gives_an_open_request_its_ending(tiny_flags):
         assert server.process.returncode == 0 and "Traceback" not in server.log
 
 
+@pytest.mark.parametrize("second_signal", [False, True])
+def test_sigterm_lets_a_running_reply_finish(tiny_flags, tmp_path, second_signal):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(address := str(tmp_path / "notify"))
+        systemd.settimeout(500)
+        with serving(*tiny_flags, NOTIFY_SOCKET=address) as server, server.http() as http:
+            assert systemd.recv(100) == b"READY=1"
+            body = conversation(CHAT, "Hi", 200, stream=True, ignore_eos=True)
+            with server.leaving_nothing(), http.stream("POST", CHAT, json=body) as response:
+                events = events_in(response.iter_lines())
+                next(events)
+                server.scheduler.suspend()  # so that the reply cannot end before the checks
+                terminate(server)
+                assert systemd.recv(100) == b"STOPPING=1"
+                wait_until(lambda: http.get("/health").json()["status"] == "stopping")
+                assert http.get("/health").status_code == http.post(CHAT, json=body).status_code == 503
+                if second_signal:
+                    terminate(server)
+                else:
+                    server.scheduler.resume()
+                *_, ending = (event for event in events if event != "[DONE]")
+            if second_signal:
+                assert "shutting down" in ending["error"]["message"]
+            else:
+                assert ending["choices"][0]["finish_reason"] == "length"
+                assert ending["timings"]["predicted_n"] == 200 and ending["timings"]["prompt_ms"] > 0
+            assert server.process.returncode == 0 and "Traceback" not in server.log
+
+
 def test_sigkill_of_the_parent(tiny_flags):
     with serving(*tiny_flags) as server:
         assert server.url

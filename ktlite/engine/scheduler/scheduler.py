@@ -2,6 +2,7 @@
 
 import collections.abc
 import logging
+import time
 from collections import deque
 from typing import Protocol
 
@@ -146,6 +147,7 @@ class Scheduler:
         self.cache.keep_for_next_turn(sequence.keys, sequence.request.cache_turn // PAGE_TOKENS)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
+            sequence.admitted_at = time.monotonic()
             message = "%s: %d prompt tokens, %d cached; the match with earlier prompts ended at token %d"
             log.info(message, sequence.request.id, len(sequence.tokens), cached, sequence.fork)
         return True

@@ -1,5 +1,6 @@
 """A request's progress."""
 
+import time
 from dataclasses import dataclass, field
 
 from gpu_attention.tokens import PADDING_LANE, PAGE_TOKENS
@@ -15,6 +16,8 @@ class Sequence:
     keys: PrefixKeys
     marks: set[int]  # lengths that other prompts share
     cached_tokens: int | None = None  # of the prompt, at its first admission
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float = 0.0  # for the first time
 
     # While it is admitted:
     lane: int = PADDING_LANE

@@ -12,12 +12,16 @@ from ktlite.profile.ledger import LEAST_TOKENS
 from ktlite.profile.report import charts, units
 from ktlite.profile.report.analysis import analyse
 from ktlite.profile.report.figures import Report
+from ktlite.server.dashboard import Load
+from ktlite.server.traffic import RECENT_MINUTES
 
 _CODE = re.compile(r"(`[^`]+`|--[a-z-]+(?: (?:\d+|dynamic|lookup))?)")
 
 
-def render(report: Report) -> str:
-    return _template().render(report=report, shape=report.shape, setup=report.setup, decoding=report.decoding)
+def render(report: Report, load: Load | None = None) -> str:
+    """Only a running server has a `load`."""
+    parts = {"shape": report.shape, "setup": report.setup, "decoding": report.decoding}
+    return _template().render(report=report, load=load, recent_minutes=RECENT_MINUTES, **parts)
 
 
 class LiveReports:
@@ -29,9 +33,9 @@ class LiveReports:
     async def profile(self) -> bytes:
         return await self._profile()
 
-    async def page(self) -> str:
+    async def page(self, load: Load) -> str:
         data = await self._profile()
-        return await asyncio.to_thread(lambda: render(analyse(decode(data, "The server's profile"))))
+        return await asyncio.to_thread(lambda: render(analyse(decode(data, "The server's profile")), load))
 
 
 @cache

@@ -131,6 +131,18 @@ def test_a_message_and_a_key_that_are_not_ascii(backend, monkeypatch):
         assert "No usable answer" in str(CliRunner().invoke(command, [f"{url}/é"], input="Hi").exception)
 
 
+def test_host_and_port_name_a_server(url, backend):
+    flags = ["--reasoning", "on", "--reasoning-effort", "max", "--top-p", "50%"]
+    assert CliRunner().invoke(command, [url.removeprefix("http://"), *flags], input="Hi").stdout == "Paris ✓\n"
+    [request] = backend.requests
+    assert (request.prompt.thinking, request.prompt.effort, request.sampling.top_p) == (True, "max", 0.5)
+
+
+def test_the_help_lists_no_flag_of_the_server():
+    text = CliRunner().invoke(command, ["--help"]).stdout
+    assert "--gpu-experts" in text and "--port" not in text and "--in-process" not in text
+
+
 def test_a_url_takes_no_settings_of_the_engine(url):
     result = CliRunner().invoke(command, [url, "--gpu-experts", "4"])
     assert result.exit_code == 2 and "--gpu-experts is for loading" in result.stderr

@@ -50,7 +50,7 @@ def luminance(colour):
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 def test_a_browser_signs_in_and_follows_the_run(server):
-    with browsing(f"{server.url}/dashboard") as tab:
+    with browsing(server.url) as tab:
         assert "Advice" not in tab.wait_for("asks for its API key")
         tab.submit("wrong")
         tab.wait_for("not the server's key")
@@ -59,6 +59,9 @@ def test_a_browser_signs_in_and_follows_the_run(server):
         before = decoded(server.url)
         decode(server, 40)
         tab.wait_for(f"over {before + 40} tokens")
+        rows = tab.evaluate("[...document.querySelectorAll('#requests tr')].slice(1).map((row) => row.innerText)")
+        for row, name in zip(rows, ("Last 5 minutes", "Since the start"), strict=True):
+            assert row.startswith(name) and row.count("tok/s") == 2 and row.count("at most") == 2
         assert KEY not in tab.evaluate("location.href")
 
         brightness = {}
