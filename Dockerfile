@@ -1,0 +1,17 @@
+# The container runtime brings the NVIDIA driver, and torch's wheels bring CUDA.
+FROM debian:trixie-slim
+
+# Triton compiles its launchers with gcc, against Python's headers.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-venv \
+    && rm -r /var/lib/apt/lists/*
+RUN python3 -m venv /opt/ktlite && /opt/ktlite/bin/pip install --no-cache-dir torch==2.13.0 triton==3.7.1
+COPY . /usr/src/ktlite
+RUN /opt/ktlite/bin/pip install --no-cache-dir /usr/src/ktlite
+
+# Downloaded models and compiled kernels go under /cache.
+ENV PATH=/opt/ktlite/bin:$PATH HOME=/cache NUMBA_CACHE_DIR=/cache/numba
+VOLUME /cache
+EXPOSE 8000
+ENTRYPOINT ["ktlite"]
+CMD ["serve", "--host", "0.0.0.0"]
