@@ -1,5 +1,5 @@
 # The container runtime brings the NVIDIA driver, and torch's wheels bring CUDA.
-FROM debian:trixie-slim
+FROM debian:bookworm-slim
 
 # Triton compiles its launchers with gcc, against Python's headers.
 RUN apt-get update \
