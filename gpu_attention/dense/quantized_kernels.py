@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from gpu_attention.dense.linear_kernels import add_product, load_inputs, store_outputs, store_tile, tile_rows, zero_sums
-from gpu_attention.formats.products import find_rows, multiply_token, operand
+from gpu_attention.formats.products import find_rows, multiply_token, operand, row_factors
 
 
 @triton.jit
@@ -61,11 +61,12 @@ def quantized_matrix_product(
     END: tl.constexpr = None if IN % STEP == 0 else IN
     x += tokens * x_stride + group * IN
     planes = find_rows(memory, HEIGHT, IN, 0, tile_rows(tile, group, PARTS, OUT, ROWS, 1).to(tl.int64)[:, None], FORMAT)
+    factors = FORMAT.headroom * row_factors(planes, FORMAT)
     sums = zero_sums(ROWS, TOKENS, SPLITS)
     for start in range(0, IN, STEP):
         inputs = load_inputs(x, tokens < count, start, IN, STEP)
         sums = add_product(sums, operand(planes, grid, start, END, STEP, inputs.dtype, FORMAT), inputs)
-    store_tile(y + tokens * y_stride + group * OUT, tokens < count, sums, FORMAT.headroom, tile, ACTIVATION, OUT)
+    store_tile(y + tokens * y_stride + group * OUT, tokens < count, sums, factors, tile, ACTIVATION, OUT)
 
 
 @triton.jit(do_not_specialize=["count", "height"], do_not_specialize_on_alignment=["ids"])
@@ -86,6 +87,8 @@ def expand_rows(
     start = tl.program_id(1) * STEP
     rows = tl.load(ids + places, places < count, 0).to(tl.int64)
     planes = find_rows(memory, height.to(tl.int64), width, 0, rows, FORMAT)
-    weights = operand(planes, grid, start, width, STEP, tl.float32, FORMAT) * FORMAT.headroom
+    weights = (
+        operand(planes, grid, start, width, STEP, tl.float32, FORMAT) * FORMAT.headroom * row_factors(planes, FORMAT)
+    )
     columns = start + tl.arange(0, STEP)[None, :]
     tl.store(out + places * width + columns, weights, (places < count) & (columns < width))

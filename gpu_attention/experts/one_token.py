@@ -9,7 +9,7 @@ import triton.language as tl
 from gpu_attention.dense.activation import activate
 from gpu_attention.dense.linear_kernels import split_neighbours
 from gpu_attention.experts.slot_layout import find_slice, matrix_bytes
-from gpu_attention.formats.products import dots, find_rows, multiply_token
+from gpu_attention.formats.products import dots, find_rows, multiply_token, scale_groups
 from gpu_attention.formats.unpacking import GROUP
 
 
@@ -91,5 +91,6 @@ def token_down(
             start, width, column = find_slice(columns % WIDTH, WIDTHS, STARTS, GROUP)
             matrices = memory + slots.to(tl.int64) * SLOT_BYTES + start
             planes = find_rows(matrices[None, :], D, width[None, :], first, rows[:, None], DOWN)
-            sums += dots(planes, grid, column // GROUP, activations + columns, slots >= 0, DOWN)
+            products = dots(planes, grid, column // GROUP, activations + columns, slots >= 0, DOWN)
+            sums += scale_groups(products, planes, slots >= 0, DOWN)
     tl.store(out + first + rows, earlier + tl.sum(sums, 1))

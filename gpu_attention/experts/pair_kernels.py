@@ -10,7 +10,7 @@ import triton.language as tl
 from gpu_attention.dense.activation import activate
 from gpu_attention.dense.linear_kernels import split_neighbours
 from gpu_attention.experts.slot_layout import PADDING, find_slice, matrix_bytes
-from gpu_attention.formats.products import find_rows, operand
+from gpu_attention.formats.products import find_rows, operand, row_factors
 from gpu_attention.formats.unpacking import in_operand_order, load_columns, operand_channel
 
 _INDICES = ("places", "pairs", "blocks", "marks", "weights")
@@ -116,10 +116,11 @@ def _multiply(
 ) -> tl.tensor:
     """Whole rows against a block's inputs: [pairs, rows]."""
     sums = tl.zeros((planes[0].shape[0], inputs.shape[0]), tl.float32)
+    factors = FORMAT.headroom * row_factors(planes, FORMAT)
     END: tl.constexpr = None if D % STEP == 0 else D
     for start in range(0, D, STEP):
         sums = _multiply_step(sums, planes, grid, inputs + start, start, END, STEP, FORMAT)
-    return sums.T * FORMAT.headroom
+    return (sums * factors).T
 
 
 @triton.jit(do_not_specialize_on_alignment=_INDICES)
@@ -207,14 +208,17 @@ def pairs_down(
     live = members < count
     rows = tl.minimum(outputs, D - 1)[:, None]
     activations += (block * ROOM + members) * WIDTH
+    expert = memory + slot.to(tl.int64) * SLOT_BYTES
+    # Every slice has the same row scales.
+    factors = DOWN.headroom * row_factors(find_rows(expert + STARTS[0], D, WIDTHS[0], 0, rows, DOWN), DOWN)
     WHOLE: tl.constexpr = _all_multiples(WIDTHS, PADDING)
     sums = tl.zeros((ROWS, PAIRS), tl.float32)
     for column in range(0, WIDTH, STEP):
         start, width, place = find_slice(column, WIDTHS, STARTS, PADDING)
-        planes = find_rows(memory + slot.to(tl.int64) * SLOT_BYTES + start, D, width, 0, rows, DOWN)
+        planes = find_rows(expert + start, D, width, 0, rows, DOWN)
         sums = _multiply_step(sums, planes, grid, activations + column, place, None if WHOLE else width, STEP, DOWN)
     out += tl.load(pairs + first + members, live, 0).to(tl.int64) * D
-    tl.store(out + outputs[None, :], sums.T * DOWN.headroom, live & (outputs[None, :] < D))
+    tl.store(out + outputs[None, :], (sums * factors).T, live & (outputs[None, :] < D))
 
 
 @triton.jit(do_not_specialize_on_alignment=_INDICES)

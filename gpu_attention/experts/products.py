@@ -126,7 +126,7 @@ class TokenTile(NamedTuple):
 _MIX_TILE = PairTile(8, 64, 256, 4, 3)
 # A block goes to the first tile that holds its pairs.
 _GROUPED_TILES = _MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
-_NARROW_BITS = 5  # a weight. With more, the largest tile spills registers unless it has twice the warps
+_NARROW_BITS = 4.25  # a weight. With more, the largest tile spills registers unless it has twice the warps
 _GATE_UP_TILE = TokenTile(16, 1)
 _DOWN_TILE = TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`

@@ -6,6 +6,8 @@ WIDTHS are the slices' widths, and STARTS say at which byte of the slot a matrix
 import triton
 import triton.language as tl
 
+from gpu_attention.formats.products import ROW_SCALE_BYTES
+
 # Tensor-core kernels pad every width to a multiple of this, so that no tile straddles two slices.
 PADDING = tl.constexpr(256)
 
@@ -35,4 +37,6 @@ def matrix_bytes(height: tl.tensor, length: tl.tensor, FORMAT: tl.constexpr) -> 
     size = 0
     for plane in tl.static_range(len(FORMAT.planes)):
         size += length // FORMAT.block * FORMAT.planes[plane]
+    if FORMAT.has_row_scales:
+        size += ROW_SCALE_BYTES
     return height * size

@@ -14,6 +14,9 @@ A format whose weights are no small integers, or that has a quicker way, gives e
 - `dots(planes, groups, inputs, live)` multiplies groups by one token, to float32 [rows, n]. `planes` may also be
   [rows, n]. The others are [n]: a group's number, a pointer to its inputs, and whether it exists. bfloat16 inputs may
   be rounded to int8, and float32 ones are exact.
+
+If a format `has_row_scales`, a last plane has a float32 for each row. These functions leave it out, and the kernels
+apply `row_factors` to their float32 sums.
 """
 
 from collections.abc import Callable
@@ -56,6 +59,8 @@ class GpuFormat:
     operand: JITFunction | None = None
     headroom: float = 1.0
     dots: JITFunction | None = None
+    has_row_scales: bool = False
+    row_scales_divide: bool = False  # or else they multiply
     _grids: dict[torch.device, Tensor] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -65,7 +70,8 @@ class GpuFormat:
     def cache_key(self) -> str:
         """Triton files a compiled kernel under this. It does not look into an argument to find the code there."""
         code = [each and each.cache_key for each in (self.unpack, self.operand, self.dots)]
-        return str((self.block, self.planes, self.offset, self.interleaved, self.headroom, code))
+        row_scales = self.has_row_scales, self.row_scales_divide
+        return str((self.block, self.planes, self.offset, self.interleaved, self.headroom, row_scales, code))
 
     @property
     def bits(self) -> float:

@@ -50,48 +50,60 @@ def _scale_pairs(spread: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
-def _operand(planes: tl.tuple, start: tl.tensor, end: tl.tensor, STEP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    ROWS: tl.constexpr = planes[0].shape[0]
-    words = load_step(planes[0], start, end, STEP, tl.uint32, CHANNELS=8).reshape(ROWS, STEP // GROUP, 4)
-    exponents = load_step(planes[1], start, end, STEP, tl.uint8, CHANNELS=GROUP)
-    factors = factor_bits(exponents, 1)[:, :, None]
+def fp4_operand(words: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Codes [rows, blocks, words] and the bits of their bfloat16 factors [rows, blocks, 1] to [rows, channels]."""
     # Each half of a word has four codes. Two at a time get their signs seven bits above their magnitudes.
     lower = _take_signs(words << 8, words << 2, DTYPE)
     upper = _take_signs(words, words >> 6, DTYPE)
     weights = tl.join(_scale_pairs(lower, factors, DTYPE), _scale_pairs(upper, factors, DTYPE))
-    # From [row, group, word, half, second, upper] to [row, group, word, half, upper, second].
-    return weights.permute(0, 1, 2, 3, 5, 4).reshape(ROWS, STEP)
+    # From [row, block, word, half, second, upper] to [row, block, word, half, upper, second].
+    return weights.permute(0, 1, 2, 3, 5, 4).reshape(words.shape[0], 8 * words.shape[1] * words.shape[2])
 
 
 @triton.jit
-def _rounded_dots(words: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _operand(planes: tl.tuple, start: tl.tensor, end: tl.tensor, STEP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = planes[0].shape[0]
+    words = load_step(planes[0], start, end, STEP, tl.uint32, CHANNELS=8).reshape(ROWS, STEP // GROUP, 4)
+    exponents = load_step(planes[1], start, end, STEP, tl.uint8, CHANNELS=GROUP)
+    return fp4_operand(words, factor_bits(exponents, 1)[:, :, None], DTYPE)
+
+
+@triton.jit
+def _rounded_dots(words: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tuple:
     rounded, steps = round_to_int8(inputs, live)
     low, high = rounded.split()
     operands = [words, low[None, :, :], high[None, :, :], steps.to(tl.int32, bitcast=True)[None, :, None]]
     doubled = tl.inline_asm_elementwise(_DOT_OF_EIGHT, "=r,r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
-    return tl.sum(doubled, 2) * (0.5 * steps)[None, :]
+    return doubled, (0.5 * steps)[None, :]
 
 
 @triton.jit
-def _exact_dots(words: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _exact_dots(words: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tuple:
     sums = tl.zeros(words.shape, tl.float32)
     for nibble in range(8):
         codes = words >> 4 * nibble
         doubled = ((0xC8643210 >> 4 * (codes & 7)) & 15).to(tl.float32)
         values = tl.load(inputs[:, None] + 8 * tl.arange(0, 4)[None, :] + nibble, live[:, None], 0.0)
         sums += tl.where((codes & 8) != 0, -doubled, doubled) * values[None, :, :]
-    return 0.5 * tl.sum(sums, 2)
+    return sums, 0.5
+
+
+@triton.jit
+def dots_of_words(words: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The sum of each word's eight products, [rows, n, 4], and the unit in which each group's are counted."""
+    if inputs.dtype.element_ty == tl.bfloat16:
+        sums, units = _rounded_dots(words, inputs, live)
+    else:
+        sums, units = _exact_dots(words, inputs, live)
+    return sums, units
 
 
 @triton.jit
 def _dots(planes: tl.tuple, groups: tl.tensor, inputs: tl.tensor, live: tl.tensor) -> tl.tensor:
     words = load_words(planes[0] + 16 * groups[None, :], live[None, :], 4)
     exponents = load_flat(planes[1] + groups[None, :], live[None, :])
-    if inputs.dtype.element_ty == tl.bfloat16:
-        sums = _rounded_dots(words, inputs, live)
-    else:
-        sums = _exact_dots(words, inputs, live)
-    return sums * expand_scales(exponents)
+    sums, units = dots_of_words(words, inputs, live)
+    return tl.sum(sums, 2) * units * expand_scales(exponents)
 
 
 MXFP4 = GpuFormat("MXFP4", 32, (16, 1), operand=_operand, headroom=HEADROOM.value, dots=_dots)

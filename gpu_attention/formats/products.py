@@ -8,7 +8,17 @@ import triton.language as tl
 
 from gpu_attention.formats.fields import EACH_BYTE, split_four
 from gpu_attention.formats.rounding import round_to_int8
-from gpu_attention.formats.unpacking import BYTE_FLOAT, GROUP, OPERAND_RUN, byte_as_float, in_register, pick_bytes
+from gpu_attention.formats.unpacking import (
+    BYTE_FLOAT,
+    GROUP,
+    OPERAND_RUN,
+    byte_as_float,
+    in_register,
+    load_flat,
+    pick_bytes,
+)
+
+ROW_SCALE_BYTES = tl.constexpr(4)
 
 # With 0x43 above it, a code below 128 is the bfloat16 128 + code. $3 has the 0x43, and $4 picks two codes.
 _SCALE_TWO_CODES = tl.constexpr("""{
@@ -31,7 +41,36 @@ def find_rows(
         row_bytes = length // FORMAT.block * FORMAT.planes[plane]
         planes += (matrix + first * row_bytes + rows * row_bytes,)
         matrix += height * row_bytes
+    if FORMAT.has_row_scales:
+        planes += (matrix + (first + rows) * ROW_SCALE_BYTES,)
     return planes
+
+
+@triton.jit
+def row_factors(planes: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
+    """What the rows' sums are to be multiplied by: [rows, 1], or just 1."""
+    if FORMAT.has_row_scales:
+        # A dense matrix with an odd number of rows may have them between words.
+        halves = planes[len(planes) - 1].to(tl.pointer_type(tl.uint16))
+        bits = tl.load(halves).to(tl.uint32) | tl.load(halves + 1).to(tl.uint32) << 16
+        factors = _as_factors(bits.to(tl.float32, bitcast=True), FORMAT)
+    else:
+        factors = 1.0
+    return factors
+
+
+@triton.jit
+def scale_groups(sums: tl.tensor, planes: tl.tuple, live: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Applies the row scales to what `dots` gave, for groups that belong to several experts."""
+    if FORMAT.has_row_scales:
+        scales = load_flat(planes[len(planes) - 1].to(tl.pointer_type(tl.float32)), live[None, :])
+        sums *= _as_factors(tl.where(live[None, :], scales, 1.0), FORMAT)
+    return sums
+
+
+@triton.jit
+def _as_factors(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    return 1 / scales if FORMAT.row_scales_divide else scales
 
 
 @triton.jit
@@ -118,12 +157,16 @@ def multiply_token(
     planes: tl.tuple, grid: tl.tensor, x: tl.tensor, D: tl.constexpr, GROUPS: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """Whole rows of D channels against one token: [1, rows]. Each thread takes one of GROUPS groups at a time."""
+    factors = row_factors(planes, FORMAT)
     sums = tl.zeros((planes[0].shape[0], GROUPS), tl.float32)
     for start in tl.static_range(0, D // GROUP, GROUPS):
         groups = start + tl.arange(0, GROUPS)
         live = (groups < D // GROUP) | (D // GROUP % GROUPS == 0)
         sums += dots(planes, grid, groups, x + GROUP * groups, live, FORMAT)
-    return tl.sum(sums, 1)[None, :]
+    sums = tl.sum(sums, 1)[None, :]
+    if FORMAT.has_row_scales:
+        sums *= factors.T
+    return sums
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 HEADROOM = tl.constexpr(2.0**64)
+E4M3_MOVED = tl.constexpr(2.0**120)  # an E4M3 whose fields were moved in that way is this many times too small
 GROUP = tl.constexpr(32)  # channels that a thread unpacks at a time
 BYTE_FLOAT = tl.constexpr(2.0**15)
 
@@ -61,7 +62,7 @@ def load_step(
     rows: tl.tensor, start: tl.tensor, end: tl.tensor, STEP: tl.constexpr, ITEM: tl.constexpr, CHANNELS: tl.constexpr
 ) -> tl.tensor:
     """A plane's part of an operand, as items of type ITEM that each stand for so many CHANNELS."""
-    items = start // CHANNELS + tl.arange(0, STEP // CHANNELS)[None, :]
+    items = start // CHANNELS + tl.arange(0, (STEP + CHANNELS - 1) // CHANNELS)[None, :]
     pointers = rows.to(tl.pointer_type(ITEM)) + items
     return tl.load(pointers) if end is None else tl.load(pointers, items < end // CHANNELS, 0)
 
@@ -109,18 +110,31 @@ def scale_pair(pair: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def fp8_operand(pairs: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Pairs of E4M3 codes, uint16 [rows, n / 2], and their scales [rows, blocks] to [rows, n]."""
-    ROWS: tl.constexpr = pairs.shape[0]
-    BLOCKS: tl.constexpr = exponents.shape[1]
-    word = pairs.to(tl.uint32).reshape(ROWS, BLOCKS, pairs.shape[1] // BLOCKS)
+def top_e4m3(word: tl.tensor) -> tl.tensor:
+    """The value of an int32's highest byte."""
+    return ((word >> 4).to(tl.uint32, bitcast=True) & 0x87F00000).to(tl.float32, bitcast=True) * E4M3_MOVED
+
+
+@triton.jit
+def place_fp8(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Pairs of E4M3 codes, as uint16, to words of two bfloat16 that are E4M3_MOVED times too small."""
+    word = pairs.to(tl.uint32)
     # Each code goes to a half of its own, below eight copies of its sign.
     if DTYPE.is_bf16():
         word = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x9180;", "=r,r", [word], tl.uint32, is_pure=True, pack=1)
     else:
         word = (word | (word << 8)) & 0x00FF00FF
         word |= (word & 0x00800080) * 0x1FE
-    operand = scale_pair((word << 4) & 0x87F087F0, factor_bits(exponents, 7)[:, :, None], DTYPE)
+    return (word << 4) & 0x87F087F0
+
+
+@triton.jit
+def fp8_operand(pairs: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Pairs of E4M3 codes, uint16 [rows, n / 2], and their scales [rows, blocks] to [rows, n]."""
+    ROWS: tl.constexpr = pairs.shape[0]
+    BLOCKS: tl.constexpr = exponents.shape[1]
+    placed = place_fp8(pairs.reshape(ROWS, BLOCKS, pairs.shape[1] // BLOCKS), DTYPE)
+    operand = scale_pair(placed, factor_bits(exponents, 7)[:, :, None], DTYPE)
     return operand.reshape(ROWS, 2 * pairs.shape[1])
 
 

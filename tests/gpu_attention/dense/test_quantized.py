@@ -51,7 +51,7 @@ def check_gated(matrix, counts, dtype):
         assert_rows_close(gated_linear(x, matrix, CLAMPED), want.to(dtype), 2 * TOLERANCES[dtype])
 
 
-@every_format(on_cpu=("MXFP4", "IQ2_XXS"))
+@every_format(on_cpu=("MXFP4", "IQ2_XXS", "FP8_BLOCK"))
 def test_every_format_for_one_token_and_more(weight_format):
     check_linear(random_matrix(weight_format, 22, 3 * weight_format.block), (1, 5, 70), BF16)
 
@@ -62,6 +62,13 @@ def test_groups_and_gates_meet_their_own_rows(rows, dtype):
     matrix = random_matrix(Q8_0, rows, 96)
     check_linear(matrix, (1, 37), dtype, groups=2)
     check_gated(matrix, (1, 5), dtype)
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_each_row_meets_its_own_scale(dtype):
+    """With an odd number of rows, those lie between words."""
+    check_linear(random_matrix(FORMATS["NVFP4_CT"], 9, 96), (1, 5), dtype, groups=3)
+    check_gated(random_matrix(FORMATS["FP8_ROW"], 16, 96), (1, 5), dtype)
 
 
 def test_a_stack_is_one_matrix():
@@ -75,7 +82,15 @@ def test_a_stack_is_one_matrix():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "rows", "width", "groups"),
-    [("Q8_0", 32768, 1024, 1), ("Q8_0", 8192, 4096, 8), ("Q6_K", 4096, 2048, 1), ("Q4_K", 49155, 1024, 1)],
+    [
+        ("Q8_0", 32768, 1024, 1),
+        ("Q8_0", 8192, 4096, 8),
+        ("Q6_K", 4096, 2048, 1),
+        ("Q4_K", 49155, 1024, 1),
+        ("MXFP8", 9216, 6144, 1),
+        ("FP8_BLOCK", 4096, 8192, 1),
+        ("NVFP4", 49155, 2048, 1),
+    ],
 )
 def test_true_shapes(name, rows, width, groups):
     check_linear(random_matrix(FORMATS[name], rows, width), (1, 16, 129, 2047), BF16, groups)
@@ -125,6 +140,8 @@ def launch_every_tile():
             gated_linear(meta(count, 4096), meta_matrix(name, 4096, 4096), CLAMPED)
         for count, rows in (16, 8192), (16, 32768), (17, 32768):
             linear(meta(count, 1024), meta_matrix(name, rows, 1024))
+    for name, count in ("FP8_BLOCK", 1), ("FP8_BLOCK", 2048), ("FP8_BLOCK32", 16), ("MXFP8", 17), ("NVFP4_CT", 2048):
+        gated_linear(meta(count, 4096), meta_matrix(name, 4096, 4096), CLAMPED)
     linear(meta(16, 1024, dtype=torch.float32), meta_matrix("Q5_K", 512, 1024))
     meta_matrix("IQ2_XS", 512, 1024).unpack(meta(3, dtype=torch.int32))
 

@@ -32,6 +32,7 @@ TWO_BITS = ExpertFormats(FORMATS["IQ2_XXS"], FORMATS["IQ2_XXS"], FORMATS["Q2_K"]
 THREE_GRIDS = ExpertFormats(FORMATS["IQ1_M"], FORMATS["IQ2_XS"], FORMATS["IQ3_XXS"])
 MIXED = ExpertFormats(Q8_0, MXFP4, Q8_0)
 MIXED_OTHERWISE = ExpertFormats(MXFP4, Q8_0, MXFP4)
+ROW_SCALES = ExpertFormats(FORMATS["NVFP4"], FORMATS["FP8_ROW"], FORMATS["NVFP4_CT"])
 FEW_FORMATS = pytest.mark.parametrize(
     "formats", [ALL_MXFP4, ALL_Q8_0, MIXED, pytest.param(MIXED_OTHERWISE, marks=pytest.mark.gpu)], ids=str
 )
@@ -46,7 +47,11 @@ SMALL_SHAPES = pytest.mark.parametrize(
 def random_expert(hidden, widths, formats):
     """Each matrix of each slice."""
     shapes = (shape for width in widths for shape in matrix_shapes(hidden, width))
-    return [random_matrix(each, *shape) for each, shape in zip(cycle(formats), shapes)]
+    expert = [random_matrix(each, *shape) for each, shape in zip(cycle(formats), shapes)]
+    if formats.down.has_row_scales:  # its slices are columns of the same rows
+        for down in expert[5::3]:
+            down.memory[-4 * hidden :] = expert[2].memory[-4 * hidden :]
+    return expert
 
 
 def slot_bytes(expert):
@@ -167,6 +172,17 @@ def test_each_matrix_meets_its_own_grid(monkeypatch, dtype):
     check_grouped([33], slots, dtype)
 
 
+@pytest.mark.parametrize(
+    ("formats", "dtype"),
+    [(ROW_SCALES, BF16), (ExpertFormats(*[FORMATS["NVFP4"]] * 3), torch.float32)],
+    ids=str,
+)
+def test_each_matrix_of_each_expert_meets_its_own_row_scales(formats, dtype):
+    slots = random_slots(2, 96, (32, 32), formats)
+    check_mix([[1, -1, 0]], slots, dtype)
+    check_grouped([3, 2], slots, dtype)
+
+
 def test_every_block_meets_one_tile(monkeypatch):
     monkeypatch.setattr(experts, "_BLOCKS_AT_ONCE", 2)
     check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, 96, (32,), ALL_MXFP4), BF16)
@@ -195,6 +211,8 @@ def test_sum_pairs_meets_its_twin(dtype):
         (7168, (1568, 1504), BF16, ALL_MXFP4),
         (7168, (1568, 1504), BF16, ALL_Q8_0),
         (1024, (512,), BF16, ALL_Q8_0),
+        (4096, (512, 512), BF16, ExpertFormats(*[FORMATS["NVFP4"]] * 3)),
+        (2048, (512,), BF16, ExpertFormats(*[FORMATS["FP8_BLOCK"]] * 3)),
         (4096, (2048,), torch.float32, ALL_MXFP4),
         (4096, (1024, 1024), torch.float32, MIXED),
     ],
@@ -212,7 +230,7 @@ def test_true_shapes_beyond_two_gigabytes(hidden, widths, dtype, formats):
 
 
 def meta_slots(formats, hidden=4096, widths=(2048,)):
-    memory = meta(200, formats.expert_bytes(hidden, sum(widths)), dtype=torch.uint8)
+    memory = meta(200, formats.expert_bytes(hidden, sum(widths), len(widths)), dtype=torch.uint8)
     return ExpertSlots(memory, hidden, widths, Activation(10.0), formats)
 
 

@@ -7,11 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from cpu_experts.formats import FORMATS, GGUF_FORMATS, MXFP4, Q8_0, Quantized
+from cpu_experts.formats import FORMATS, MXFP4, Q8_0, Quantized
 from gpu_attention.formats import GPU_FORMATS, gpu_format, unpacking
-from gpu_attention.formats.products import dots, find_rows, operand
+from gpu_attention.formats.products import dots, find_rows, operand, row_factors
 from gpu_attention.formats.unpacking import in_operand_order, operand_channel
-from tests.cpu_experts.reference import real_blocks
+from tests.cpu_experts.reference import MINIFLOATS, real_blocks
 from tests.gpu_attention.compilation import compile_launches
 from tests.gpu_attention.formats.matrices import dequantized, every_format, on_device, random_matrix
 from tests.gpu_attention.products import DEVICE, PRECISIONS, meta, seeded_and_poisoned  # noqa: F401
@@ -35,13 +35,21 @@ def awkward_matrix(weight_format):
 
 @triton.jit
 def _store_operand(
-    out, memory, grid, FORMAT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr
+    out,
+    memory,
+    grid,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    DTYPE: tl.constexpr,
 ):
     rows = tl.arange(0, ROWS)[:, None]
     start = tl.program_id(0) * STEP
     planes = find_rows(memory, ROWS, COLUMNS, 0, rows, FORMAT)
-    weights = operand(planes, grid, start, COLUMNS, STEP, out.dtype.element_ty, FORMAT).to(tl.float32)
-    tl.store(out + rows * tl.num_programs(0) * STEP + start + tl.arange(0, STEP)[None, :], weights * FORMAT.headroom)
+    weights = operand(planes, grid, start, COLUMNS, STEP, DTYPE, FORMAT).to(tl.float32)
+    weights *= FORMAT.headroom * row_factors(planes, FORMAT)
+    tl.store(out + rows * tl.num_programs(0) * STEP + start + tl.arange(0, STEP)[None, :], weights)
 
 
 @triton.jit
@@ -52,7 +60,7 @@ def _store_dots(
     groups = tl.arange(0, GROUPS)
     planes = find_rows(memory, ROWS, COLUMNS, 0, rows, FORMAT)
     sums = dots(planes, grid, groups, x + 32 * groups, groups < COLUMNS // 32, FORMAT)
-    tl.store(out + rows * GROUPS + groups[None, :], sums)
+    tl.store(out + rows * GROUPS + groups[None, :], sums * row_factors(planes, FORMAT))
 
 
 def arguments_of(matrix):
@@ -64,17 +72,19 @@ def padded(weights):
     return torch.nn.functional.pad(weights, (0, STEP - weights.shape[1]))
 
 
-def test_the_gpu_has_every_type_of_gguf_in_the_same_planes():
-    assert GPU_FORMATS.keys() >= GGUF_FORMATS.keys()
+def test_the_gpu_has_every_format_in_the_same_planes():
+    assert GPU_FORMATS.keys() == FORMATS.keys()
     for name, each in GPU_FORMATS.items():
-        assert (each.block, each.planes) == (FORMATS[name].block, FORMATS[name].planes)
+        for field in ("block", "planes", "has_row_scales", "row_scales_divide"):
+            assert getattr(each, field) == getattr(FORMATS[name], field)
 
 
 @every_format()
 def test_float32_weights_are_those_that_gguf_reads(weight_format):
     matrix = awkward_matrix(weight_format)
     ids = torch.tensor([0, 31, 7, 7, 16, *range(20, 30)], dtype=torch.int32, device=DEVICE)
-    assert torch.equal(matrix.unpack(ids), dequantized(matrix)[ids].float())
+    tolerance = 4e-7 if weight_format.row_scales_divide else 0  # a GPU's division is not rounded exactly
+    torch.testing.assert_close(matrix.unpack(ids), dequantized(matrix)[ids].float(), rtol=tolerance, atol=0)
 
 
 def test_so_are_weights_that_llama_cpp_quantised(shared_data):
@@ -89,7 +99,7 @@ def test_so_are_weights_that_llama_cpp_quantised(shared_data):
 def test_a_bfloat16_operand_is_the_weights_rounded(weight_format):
     matrix = awkward_matrix(weight_format)
     got = torch.empty(ROWS, STEP, dtype=torch.bfloat16, device=DEVICE)
-    _store_operand[2,](got, *arguments_of(matrix), STEP // 2)
+    _store_operand[2,](got, *arguments_of(matrix), STEP // 2, tl.bfloat16)
     want = padded(dequantized(matrix))
     if weight_format in EXTREME_SCALES:
         assert torch.equal(got, want.bfloat16())
@@ -97,6 +107,16 @@ def test_a_bfloat16_operand_is_the_weights_rounded(weight_format):
     errors = (got - want).view(ROWS, -1, 32).abs().amax(2)
     largest = want.view(ROWS, -1, 32).abs().amax(2)
     assert (errors <= (2**-6 if weight_format.has_minimums else 2**-7) * largest).all()
+
+
+@pytest.mark.parametrize("weight_format", MINIFLOATS, ids=str)
+def test_only_a_float32_block_scale_makes_a_bfloat16_operand_round(weight_format):
+    """And then once. `got` is float32 here, so that what the row scales do to it shows."""
+    matrix = awkward_matrix(weight_format)
+    got = torch.empty(ROWS, STEP, device=DEVICE)
+    _store_operand[STEP // 64,](got, *arguments_of(matrix), 64, tl.bfloat16)
+    tolerance = 2**-8 + 2**-14 if weight_format.name.startswith("FP8_BLOCK") else 4e-7
+    torch.testing.assert_close(got, padded(dequantized(matrix)).float(), rtol=tolerance, atol=0)
 
 
 @every_format()
