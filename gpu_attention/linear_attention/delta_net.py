@@ -55,7 +55,7 @@ def _step_lengths(count: int) -> list[int]:
     return lengths
 
 
-@kernel(gated_delta_net_twin, Check(writes="memory", examples=_examples))
+@kernel(gated_delta_net_twin, Check(writes="memory", paged=True, examples=_examples))
 def gated_delta_net(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, tokens: Tokens) -> Tensor:
     run = run_step if len(tokens) <= FEW_TOKENS else run_chunks
     return run(projected, weights, memory, tokens)
