@@ -53,6 +53,7 @@ class GpuFormat:
     planes: tuple[int, ...]  # a block's bytes in each plane
     unpack: JITFunction | None = None
     offset: int = 0  # codes are below 128, unless this is 128
+    middle: int = 0  # a code whose weight is near zero, in a format with minimums and no offset
     interleaved: bool = False  # two words hold eight channels as 0, 4, 1, 5 and 2, 6, 3, 7
     read_bytes: int = 24  # at most, for a group. It is more than a group's share where groups share bytes
     make_grid: Callable[[str], np.ndarray] | None = None  # from the name, the words that `unpack` looks up
@@ -71,7 +72,8 @@ class GpuFormat:
         """Triton files a compiled kernel under this. It does not look into an argument to find the code there."""
         code = [each and each.cache_key for each in (self.unpack, self.operand, self.dots)]
         row_scales = self.has_row_scales, self.row_scales_divide
-        return str((self.block, self.planes, self.offset, self.interleaved, self.headroom, row_scales, code))
+        codes = self.offset, self.middle, self.interleaved
+        return str((self.block, self.planes, codes, self.headroom, row_scales, code))
 
     @property
     def bits(self) -> float:

@@ -69,8 +69,8 @@ def _unpack_q6_k(planes: tl.tuple, groups: tl.tensor, grid: None) -> tl.tuple:
     return merge(low, high), (scale * both.to(tl.int8), scale * (both >> 8).to(tl.int8)), ()
 
 
-Q2_K = GpuFormat("Q2_K", 256, (64, 16, 4), _unpack_q2_k, read_bytes=40)
+Q2_K = GpuFormat("Q2_K", 256, (64, 16, 4), _unpack_q2_k, middle=2, read_bytes=40)
 Q3_K = GpuFormat("Q3_K", 256, (64, 32, 12, 2), _unpack_q3_k, offset=4, read_bytes=72)
-Q4_K = GpuFormat("Q4_K", 256, (128, 16), _unpack_q4_k, read_bytes=48)
-Q5_K = GpuFormat("Q5_K", 256, (128, 32, 16), _unpack_q5_k, read_bytes=80)
+Q4_K = GpuFormat("Q4_K", 256, (128, 16), _unpack_q4_k, middle=8, read_bytes=48)
+Q5_K = GpuFormat("Q5_K", 256, (128, 32, 16), _unpack_q5_k, middle=16, read_bytes=80)
 Q6_K = GpuFormat("Q6_K", 256, (128, 64, 16, 2), _unpack_q6_k, offset=32, read_bytes=68)

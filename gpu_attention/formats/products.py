@@ -183,10 +183,12 @@ def _two_weights(
     if DTYPE.is_bf16() and FORMAT.offset < 128:
         # This rounds the scale too, which adds far less than the format's own error and halves the work.
         SPAN: tl.constexpr = WORD * len(scales) // 8
-        LESS_OFFSET: tl.constexpr = 0x10001 * (0xC300 + FORMAT.offset)  # −(128 + offset), twice
+        LESS_MIDDLE: tl.constexpr = 0x10001 * (0xC300 + FORMAT.offset + FORMAT.middle)  # −(128 + that code), twice
         scale = _twice_in_bfloat16(scales[SPAN])
-        less_minimum = _twice_in_bfloat16(-minimums[SPAN]) if len(minimums) > 0 else 0
-        operands = [codes[WORD], in_register(0x43, codes[0]), 0x4140 + 0x0101 * BYTE, LESS_OFFSET, scale, less_minimum]
+        at_middle = 0  # from which weights are counted, since a rounded minimum would shift them all by more
+        if len(minimums) > 0:
+            at_middle = _twice_in_bfloat16(FORMAT.middle * scales[SPAN] - minimums[SPAN])
+        operands = [codes[WORD], in_register(0x43, codes[0]), 0x4140 + 0x0101 * BYTE, LESS_MIDDLE, scale, at_middle]
         first, second = tl.inline_asm_elementwise(
             _SCALE_TWO_CODES, "=h,=h,r,r,r,r,r,r", operands, (tl.bfloat16, tl.bfloat16), is_pure=True, pack=1
         )

@@ -44,6 +44,14 @@ SMALL_SHAPES = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(autouse=True)
+def few_programs(monkeypatch):
+    """The interpreter takes its time for each program, whatever its size."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(experts, "_GATE_UP_TILE", experts.TokenTile(rows=64, warps=1))
+        monkeypatch.setattr(experts, "_DOWN_TILE", experts.TokenTile(rows=32, warps=2))
+
+
 def random_expert(hidden, widths, formats):
     """Each matrix of each slice."""
     shapes = (shape for width in widths for shape in matrix_shapes(hidden, width))
@@ -163,10 +171,7 @@ def test_every_format_in_every_tile(weight_format):
 
 
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(torch.float32, marks=pytest.mark.gpu)], ids=str)
-def test_each_matrix_meets_its_own_grid(monkeypatch, dtype):
-    if DEVICE == "cpu":  # the interpreter takes its time for each program, whatever its size
-        monkeypatch.setattr(experts, "_GATE_UP_TILE", experts.TokenTile(rows=256, warps=1))
-        monkeypatch.setattr(experts, "_DOWN_TILE", experts.TokenTile(rows=256, warps=1))
+def test_each_matrix_meets_its_own_grid(dtype):
     slots = random_slots(1, 256, (256,), THREE_GRIDS)
     check_mix([[-1, 0]], slots, dtype)
     check_grouped([33], slots, dtype)
