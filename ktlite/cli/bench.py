@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,12 @@ def _counts(text: str) -> list[int]:
     if not all(word.isdecimal() and int(word) for word in words):
         raise click.BadParameter(f"{text!r} is not a list of positive numbers, such as 1,8.")
     return list(dict.fromkeys(map(int, words)))
+
+
+def _expert_sizes(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){2}", text):
+        raise click.BadParameter(f"{text!r} is not a hidden size, a width and a top-k, such as 2048x512x8.")
+    return list(map(int, text.split("x")))
 
 
 def _fields(text: str) -> dict[str, Any]:
@@ -167,17 +174,26 @@ def checkpoint(folder: Path, **choices: Any) -> None:
 @click.option("--tokens", type=_counts, default="1,8,2048", metavar="N,N", help="Sizes of batch. Over 16 is a prefill.")
 @click.option("--context", type=_counts, default="32768", metavar="N,N", help="Lengths that attention reads.")
 @click.option("--only", default="", metavar="TEXT", help="Time the cases with this in their name, such as pool.")
-@click.option("--format", "weight_format", default="MXFP4", metavar="NAME", help="The experts' format, such as Q8_0.")
+@click.option("--format", "weight_format", default="MXFP4", metavar="NAME", help="The weights' format, such as NVFP4.")
+@click.option(
+    "--experts", "sizes", type=_expert_sizes, metavar="HxWxK", help="Hidden size, width and top-k, as 2048x512x8."
+)
 @click.option("--config", "file", type=Path, metavar="FILE", help="Lay the pools out as this TOML file says.")
 @click.option("--device", metavar="TEXT", help="cpu, cuda or cuda:N.")
 @click.option("--cpu-threads", metavar="N", help="As for `ktlite serve`.")
 @click.option("--cpu-tier", metavar="TEXT", help="As for `ktlite serve`.")
 def kernels(
-    tokens: list[int], context: list[int], only: str, weight_format: str, file: Path | None, **flags: str | None
+    tokens: list[int],
+    context: list[int],
+    only: str,
+    weight_format: str,
+    sizes: list[int] | None,
+    file: Path | None,
+    **flags: str | None,
 ) -> None:
     """Give each kernel's GB/s beside this machine's limit."""
     config = load_config(file, **given_flags(flags))
     from ktlite.tools.bench.kernels.run import time_kernels
 
-    for line in time_kernels(config, tokens, context, only, weight_format):
+    for line in time_kernels(config, tokens, context, only, weight_format, sizes):
         click.echo(line)

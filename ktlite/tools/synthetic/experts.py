@@ -11,9 +11,7 @@ _ROW_SCALE = 2**-12  # which brings the largest FP8 codes into that range
 
 
 def random_expert(formats: ExpertFormats, hidden: int, inter: int, rng: np.random.Generator) -> list[Quantized]:
-    return [
-        _random_matrix(each, *shape, rng) for each, shape in zip(formats, matrix_shapes(hidden, inter), strict=True)
-    ]
+    return [random_matrix(each, *shape, rng) for each, shape in zip(formats, matrix_shapes(hidden, inter), strict=True)]
 
 
 def as_slot(matrices: list[Quantized]) -> np.ndarray:
@@ -21,7 +19,7 @@ def as_slot(matrices: list[Quantized]) -> np.ndarray:
     return np.concatenate([plane.reshape(-1) for matrix in matrices for plane in matrix.planes])
 
 
-def _random_matrix(weight_format: WeightFormat, rows: int, columns: int, rng: np.random.Generator) -> Quantized:
+def random_matrix(weight_format: WeightFormat, rows: int, columns: int, rng: np.random.Generator) -> Quantized:
     """Made of those blocks of random bytes that decode to weights of a usual size."""
     count = _DRAWN_WEIGHTS // weight_format.block
     blocks = [rng.integers(0, 256, (count, size), np.uint8) for size in weight_format.planes]

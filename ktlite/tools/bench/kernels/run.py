@@ -17,11 +17,21 @@ from ktlite.tools.bench.kernels.linear_attention import linear_attention_cases
 from ktlite.tools.bench.kernels.pool import time_pools
 from ktlite.tools.bench.kernels.products import product_cases
 
+_MOST_TOP_K = 16
+
 
 def time_kernels(
-    config: Config, counts: Sequence[int], contexts: Sequence[int], only: str, weight_format: str
+    config: Config,
+    counts: Sequence[int],
+    contexts: Sequence[int],
+    only: str,
+    weight_format: str,
+    sizes: Sequence[int] | None,
 ) -> Iterator[str]:
-    """The report, a line at a time. `only` is a part of the wanted cases' names. `weight_format` is the experts'."""
+    """The report, a line at a time. `only` is a part of the wanted cases' names.
+
+    `sizes` are the experts' hidden size, width and top-k, if not V4-Flash's.
+    """
 
     def wanted(cases: Cases) -> Cases:
         return {name: case for name, case in cases.items() if only in name}
@@ -30,9 +40,15 @@ def time_kernels(
         raise KtliteError(f"No context is longer than {CONTEXT_LIMIT} tokens, so {longest} is too many.")
     if (chosen := FORMATS.get(weight_format.upper())) is None:
         raise KtliteError(f"There is no format {weight_format!r}. Choose from {', '.join(FORMATS)}.")
-    formats = ExpertFormats(chosen, chosen, chosen)
+    hidden, inter, top_k = sizes or (FLASH.hidden, FLASH.inter, FLASH.top_k)
+    if hidden % chosen.block or inter % chosen.block or top_k > _MOST_TOP_K:
+        raise KtliteError(
+            f"Experts in {chosen} need sizes that are multiples of {chosen.block}, and a top-k up to {_MOST_TOP_K}."
+        )
+    formats = (ExpertFormats(chosen, chosen, chosen),) * FLASH.layers
+    experts = replace(FLASH, formats=formats, hidden=hidden, inter=inter, top_k=top_k)
     attention = attention_cases(counts, contexts) | grouped_attention_cases(counts, contexts)
-    in_memory = wanted(product_cases(counts, formats) | attention | linear_attention_cases(counts))
+    in_memory = wanted(product_cases(counts, experts) | attention | linear_attention_cases(counts))
     over_link = wanted({"fetch_experts": card.fetch})
     if not (only in "pool" or in_memory or over_link):
         raise KtliteError(f"No case has {only!r} in its name. Try pool, linear, experts or attention.")
@@ -40,7 +56,7 @@ def time_kernels(
     machine = read_machine(config, device)
     yield HEADINGS
     if only in "pool":
-        yield from time_pools(config, machine, replace(FLASH, formats=(formats,) * FLASH.layers), counts)
+        yield from time_pools(config, machine, experts, counts)
     if machine.gpu is None:
         yield "No GPU is in use, so its kernels are not timed."
         return

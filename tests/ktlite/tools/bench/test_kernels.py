@@ -9,10 +9,9 @@ from cpu_experts.pool.pools import Pools
 from ktlite.cli.bench import command
 from ktlite.tools.bench.kernels import card, run
 from ktlite.tools.bench.kernels.attention import attention_cases
-from ktlite.tools.bench.kernels.cases import row
+from ktlite.tools.bench.kernels.cases import FLASH, row
 from ktlite.tools.bench.kernels.linear_attention import linear_attention_cases
 from ktlite.tools.bench.kernels.products import product_cases
-from tests.cpu_experts.reference import ALL_MXFP4
 from tests.ktlite.experts.shapes import mxfp4_shape
 
 
@@ -27,28 +26,46 @@ def test_a_row_gives_the_rate_beside_the_limit():
 
 
 def test_the_pools_are_timed_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(run, "FLASH", shape := mxfp4_shape(1, 24, top_k=2, hidden=256, inter=128, limit=10))
+    monkeypatch.setattr(run, "FLASH", mxfp4_shape(1, 24, top_k=6, hidden=4096, inter=2048, limit=10))
+    expert_bytes = 3 * 256 * 128 * 9 // 16 + 4 * (128 + 128 + 256)
+    flags = [
+        "--device",
+        "cpu",
+        "--cpu-threads",
+        "1",
+        "--tokens",
+        "4,200",
+        "--format",
+        "nvfp4",
+        "--experts",
+        "256x128x2",
+    ]
     monkeypatch.setattr("ktlite.tools.bench.kernels.pool._SECONDS", 0)
     submit, submitted = Pools.submit, set()
     monkeypatch.setattr(Pools, "submit", lambda pools, tokens: (submitted.add(tokens), submit(pools, tokens)))
-    result = CliRunner().invoke(command, ["kernels", "--device", "cpu", "--cpu-threads", "1", "--tokens", "4,200"])
+    result = CliRunner().invoke(command, ["kernels", *flags])
     assert 200 in submitted
     rows = rows_of(result.stdout)
     assert list(rows) == [f"pool, {n} tokens, {experts} experts" for n, experts in ((1, 1), (4, 8), (200, 24))]
     for (microseconds, rate, _), experts in zip(rows.values(), (1, 8, 24), strict=True):
-        assert rate == pytest.approx(experts * shape.mean_bytes / microseconds / 1e3, rel=0.05, abs=0.06)
+        assert rate == pytest.approx(experts * expert_bytes / microseconds / 1e3, rel=0.05, abs=0.06)
     assert "plain read" in result.stdout and "No GPU is in use" in result.stdout
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [(["--only", "conv"], "No case"), (["--context", "9999999"], "too many")]
+    ("flags", "message"),
+    [
+        (["--only", "conv"], "No case"),
+        (["--context", "9999999"], "too many"),
+        (["--experts", "2048x500x8"], "multiples of 32"),
+    ],
 )
 def test_impossible_cases(flags, message):
     assert message in str(CliRunner().invoke(command, ["kernels", *flags]).exception)
 
 
 def test_every_gpu_case_fits_its_kernel():
-    cases = product_cases([1, 17], ALL_MXFP4) | attention_cases([17], [300]) | {"fetch_experts": card.fetch}
+    cases = product_cases([1, 17], FLASH) | attention_cases([17], [300]) | {"fetch_experts": card.fetch}
     cases |= linear_attention_cases([8, 2048])
     with torch.device("meta"):
         works = {name: case() for name, case in cases.items()}
