@@ -114,9 +114,9 @@ class Weights:
         """A draft block may have fewer experts than the trace, and then each stands for several."""
         experts = self._sizes.experts
         repeat, trace_layer = divmod(layer, self._trace.shape[1])
-        numbering = rng.permutation(experts) if repeat else np.arange(experts)
+        numbering = rng.permutation(rows) if repeat else np.arange(rows)
         router = np.zeros((rows, self._sizes.hidden), np.float32)
-        router[numbering % rows, trace_layer * experts + np.arange(experts)] = 1
+        router[numbering[np.arange(experts) * rows // experts], trace_layer * experts + np.arange(experts)] = 1
         return router
 
 

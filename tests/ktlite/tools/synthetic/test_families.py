@@ -1,11 +1,14 @@
+import gzip
 import json
 from itertools import product
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 
 from ktlite.experts.prefill import PrefillExperts
+from ktlite.models.deepseek_v41.config import TextConfig
 from ktlite.tools.synthetic import write_checkpoint
 from ktlite.tools.synthetic.description import families, model_config
 from ktlite.tools.synthetic.safetensors_files import shards_of
@@ -21,7 +24,9 @@ def stored_at_full_depth(width, draft=None):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("width", "draft"), [("m2.5-tiny", None), ("m3-tiny", None), ("qwen-tiny", "mtp")])
+@pytest.mark.parametrize(
+    ("width", "draft"), [("v4.1-tiny", "dspark"), ("m2.5-tiny", None), ("m3-tiny", None), ("qwen-tiny", "mtp")]
+)
 def test_it_counts_and_replays_the_trace(tmp_path, monkeypatch, device, width, draft):
     config = model_config(width, None, None, None)
     sizes = families()[config["model_type"]].sizes(config)
@@ -34,7 +39,7 @@ def test_it_counts_and_replays_the_trace(tmp_path, monkeypatch, device, width, d
         scores = []
         start = PrefillExperts.start
         monkeypatch.setattr(PrefillExperts, "start", lambda *given: scores.append(given[3].cpu()) or start(*given))
-        assert harness.generate(IDS, 16) == list(range(530, 546))
+        assert harness.generate(IDS, 16, prompt_logprobs=True) == list(range(530, 546))
         status = harness.engine.status()
     chosen = torch.stack(scores[: sizes.scored_layers], 1).topk(sizes.top_k).indices.sort().values
     np.testing.assert_array_equal(chosen, np.sort(trace[np.array(IDS) % 50]))
@@ -60,3 +65,20 @@ def test_full_depth_has_the_published_tensors(shared_data, width, draft, release
     }
     _, tensors = stored_at_full_depth(width, draft)
     assert not tensors.items() ^ published.items()
+
+
+def test_v41_at_full_depth_lacks_only_images_and_most_rows_of_its_tables(shared_data):
+    folder = shared_data / "deepseek-v4.1/flash"
+    config, tensors = stored_at_full_depth("v4.1", "dspark")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    smaller = {key: config["text_config"][key] for key in text if key.startswith("engram") and "vocab" in key}
+    smaller["engram_num_embeddings"] = config["text_config"]["engram_num_embeddings"]
+    assert msgspec.convert(config["text_config"], TextConfig) == msgspec.convert(text | smaller, TextConfig)
+    published = {
+        name: (tuple(tensor["shape"]), tensor["dtype"])
+        for header in json.loads(gzip.decompress((folder / "manifest.json.gz").read_bytes())).values()
+        for name, tensor in header["tensors"].items()
+        if not name.startswith(("vision.", "aligner.", "image_")) and not name.endswith("bias_vl")
+    }
+    differing = {name for name, _ in tensors.items() ^ published.items()}
+    assert differing == {f"layers.{layer}.engram.embed.{part}" for layer in (1, 14) for part in ("weight", "scale")}
