@@ -5,6 +5,7 @@ The tensors of a matrix M are called M.suffix. Their suffixes, types and shapes 
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from cpu_experts.formats import MXFP4, WeightFormat
@@ -24,6 +25,7 @@ _CODES = ("weight", "weight_packed")
 _SCALES = ("weight_scale", "weight_scale_inv")  # both multiply
 _GLOBAL_SCALES = {"weight_scale_2": NVFP4, "weight_global_scale": NVFP4_CT}
 _PARTS = {*_CODES, *_SCALES, *_GLOBAL_SCALES}
+_WEIGHTS_IN_BYTE = {"U8": 2, "F8_E4M3": 1}
 _POWERS = ("U8", "F8_E8M0")
 _SCALAR = ((), (1,))
 
@@ -41,8 +43,8 @@ class Layout(NamedTuple):
     shape: tuple[int, int]  # in weights
     codes: str  # the names of its tensors
     scales: str
-    global_scale: str | None
-    is_tiled: bool  # whether `scales` has one for each FP8_TILE rows and columns
+    global_scale: str | None = None
+    is_tiled: bool = False  # whether `scales` has one for each FP8_TILE rows and columns
 
     @property
     def names(self) -> list[str]:
@@ -105,42 +107,39 @@ def _by_module(tensors: Mapping[str, Stored]) -> dict[str, dict[str, Stored]]:
 
 
 def _recognize(module: str, parts: Mapping[str, Stored]) -> Layout | None:
-    kinds = [[suffix for suffix in kind if suffix in parts] for kind in (_CODES, _SCALES, _GLOBAL_SCALES)]
-    if [len(kind) for kind in kinds] not in ([1, 1, 0], [1, 1, 1]):
+    # A matrix has one tensor of each kind, or no global scale. Any other would be ignored.
+    kinds = _CODES, _SCALES, _GLOBAL_SCALES
+    codes, scales, global_scale = (next((suffix for suffix in kind if suffix in parts), None) for kind in kinds)
+    if not codes or not scales or len(parts) != (3 if global_scale else 2):
         return None
-    codes = parts[kinds[0][0]]
-    scales = parts[kinds[1][0]]
-    global_suffix = next(iter(kinds[2]), None)
-    if len(codes.shape) != 2 or 0 in codes.shape:
+    if not (shape := _shape_in_weights(parts[codes])):
         return None
-    rows = codes.shape[0]
-    columns = 2 * codes.shape[1] if codes.dtype == "U8" else codes.shape[1]
-    tiles = -(-rows // FP8_TILE), -(-columns // FP8_TILE)
-    is_tiled = False
-    weight_format: WeightFormat
+    is_fp4 = parts[codes].dtype == "U8"
+    rows, columns = shape
+    layout = partial(Layout, shape=shape, codes=f"{module}.{codes}", scales=f"{module}.{scales}")
+    stored = parts[scales]
 
-    if columns % SUB_BLOCK:
+    if global_scale:
+        is_scalar = parts[global_scale].dtype in FLOATS and parts[global_scale].shape in _SCALAR
+        if is_fp4 and is_scalar and stored.dtype == "F8_E4M3" and stored.shape == (rows, columns // 16):
+            return layout(_GLOBAL_SCALES[global_scale], global_scale=f"{module}.{global_scale}")
+    elif stored.dtype in _POWERS and stored.shape == (rows, columns // 32):
+        return layout(MXFP4 if is_fp4 else MXFP8)
+    elif not is_fp4 and stored.dtype in FLOATS:
+        high, wide = (-(-length // FP8_TILE) for length in shape)
+        if stored.shape in (*_SCALAR, (rows,), (rows, 1)):
+            return layout(FP8_ROW)
+        if stored.shape in ((high, wide), (high, 1, wide, 1)):
+            return layout(_format_of_tiles(columns), is_tiled=True)
+    return None
+
+
+def _shape_in_weights(codes: Stored) -> tuple[int, int] | None:
+    """None unless they are FP4 or FP8, in rows that the kernels can take."""
+    if codes.dtype not in _WEIGHTS_IN_BYTE or len(codes.shape) != 2 or 0 in codes.shape:
         return None
-    if global_suffix:
-        whole = parts[global_suffix]
-        found = codes.dtype, scales.dtype, scales.shape
-        if found != ("U8", "F8_E4M3", (rows, columns // 16)) or whole.dtype not in FLOATS or whole.shape not in _SCALAR:
-            return None
-        weight_format = _GLOBAL_SCALES[global_suffix]
-    elif scales.dtype in _POWERS and scales.shape == (rows, columns // 32) and codes.dtype in ("U8", "F8_E4M3"):
-        weight_format = MXFP4 if codes.dtype == "U8" else MXFP8
-    elif codes.dtype != "F8_E4M3" or scales.dtype not in FLOATS:
-        return None
-    elif scales.shape in (*_SCALAR, (rows,), (rows, 1)):
-        weight_format = FP8_ROW
-    elif scales.shape in (tiles, (tiles[0], 1, tiles[1], 1)):
-        is_tiled = True
-        weight_format = _format_of_tiles(columns)
-    else:
-        return None
-    global_scale = global_suffix and f"{module}.{global_suffix}"
-    names = f"{module}.{kinds[0][0]}", f"{module}.{kinds[1][0]}", global_scale
-    return Layout(weight_format, (rows, columns), *names, is_tiled)
+    columns = codes.shape[1] * _WEIGHTS_IN_BYTE[codes.dtype]
+    return None if columns % SUB_BLOCK else (codes.shape[0], columns)
 
 
 def _format_of_tiles(columns: int) -> WeightFormat:

@@ -16,7 +16,9 @@ from ktlite.checkpoint.stored import Stored, read_bytes
 def read_layout(layout: Layout, tensors: Mapping[str, Stored], trusted: Container[Path]) -> Quantized:
     """Refuses NaN and infinity, and holes in files that are not `trusted`."""
     rows, columns = layout.shape
-    codes = _read_finite(layout.codes, tensors[layout.codes])
+    stored = tensors[layout.codes]
+    is_fp4 = stored.dtype == "U8"  # whose codes are all finite
+    codes = read_bytes(layout.codes, stored, None) if is_fp4 else _read_finite(layout.codes, stored)
     scales = _read_finite(layout.scales, tensors[layout.scales])
     if layout.is_tiled:
         scales = scales.reshape(-(-rows // FP8_TILE), -1).repeat(FP8_TILE, 0)[:rows]
@@ -34,7 +36,6 @@ def read_layout(layout: Layout, tensors: Mapping[str, Stored], trusted: Containe
     for name, each in all_scales.items():
         if tensors[name].file not in trusted and scales_have_hole(tensors[name].dtype, each, codes):
             raise hole_refusal(tensors[name].file, name)
-    stored = tensors[layout.codes]
     if stored.file not in trusted and codes_have_hole(layout.codes, stored, codes, scales):
         raise hole_refusal(stored.file, layout.codes)
     return Quantized(layout.format, (codes, *(each.view(np.uint8) for each in all_scales.values())))
@@ -59,7 +60,7 @@ def _read_finite(name: str, stored: Stored) -> np.ndarray:
         is_finite = data.max() < 0xFF and data.view(np.int8).max() < 0x7F
     elif stored.dtype in ("U8", "F8_E8M0"):
         data = read_bytes(name, stored, None)
-        is_finite = "scale" not in name.rpartition(".")[2] or data.max() < NAN_SCALE  # any FP4 code is finite
+        is_finite = data.max() < NAN_SCALE
     else:
         data = read_floats(name, stored)
         is_finite = np.isfinite(data).all()
