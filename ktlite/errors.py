@@ -11,3 +11,7 @@ class ConfigError(KtliteError):
 
 class CheckpointError(KtliteError):
     """The model's files are missing, damaged or of a kind that ktlite does not run."""
+
+
+class ExpertReadError(CheckpointError):
+    """An expert that RAM lacks could not be read. The requests that need it fail, and the server goes on."""

@@ -95,7 +95,11 @@ class Status(Struct, tag=True, kw_only=True):
     waiting: int = 0
     cache_usage: float = 0.0  # share of the pages that running requests hold
     expert_uses: int = 0
-    expert_hits: int = 0
+    expert_hits: int = 0  # in the device's slots
+    expert_ram_hits: int = 0
+    expert_disk_hits: int = 0
+    disk_reads: int = 0  # experts, for prefill too
+    disk_seconds: float = 0.0  # for which decode has waited for them
     promotions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ktlite.server.backend import Backend, Finish, Health
+from ktlite.server.backend import Backend, Finish, Health, Stats
 from ktlite.server.traffic import Tally, Traffic
 
 # A cold prompt of several hundred thousand tokens takes many minutes.
@@ -86,6 +86,7 @@ class EngineCollector(Collector):
         yield CounterMetricFamily("ktlite_expert_uses", "Routed experts chosen", stats.expert_uses)
         yield CounterMetricFamily("ktlite_expert_hits", "Routed experts that were hot when chosen", stats.expert_hits)
         yield _share("ktlite_expert_hit_rate", stats.expert_hits, stats.expert_uses)
+        yield from _tiers(stats)
         yield CounterMetricFamily("ktlite_expert_promotions", "Experts made hot", stats.promotions)
         yield CounterMetricFamily("ktlite_drafted_tokens", "Tokens proposed by speculation", stats.drafted_tokens)
         yield CounterMetricFamily("ktlite_accepted_tokens", "Drafted tokens that were kept", stats.accepted_tokens)
@@ -96,6 +97,19 @@ class EngineCollector(Collector):
         for kind, count in stats.repairs.items():
             repairs.add_metric([kind], count)
         yield repairs
+
+
+def _tiers(stats: Stats) -> Iterator[Metric]:
+    hits = CounterMetricFamily("ktlite_expert_tier_hits", "Routed experts, by where decode found them", labels=["tier"])
+    for tier, count in {"gpu": stats.expert_hits, "ram": stats.expert_ram_hits, "disk": stats.expert_disk_hits}.items():
+        hits.add_metric([tier], count)
+    yield hits
+    # No counter, since the split between the GPU and RAM is an estimate, which may be revised downwards.
+    time = GaugeMetricFamily("ktlite_decode_tier_seconds", "Decode's time since start-up, by tier", labels=["tier"])
+    for tier, seconds in (stats.tier_seconds | {"disk": stats.disk_seconds}).items():
+        time.add_metric([tier], seconds)
+    yield time
+    yield CounterMetricFamily("ktlite_expert_disk_reads", "Experts read from the model's files", stats.disk_reads)
 
 
 def _share(name: str, part: int, whole: int) -> Metric:

@@ -1,14 +1,24 @@
 """Where a tensor's bytes lie, and reading them."""
 
+import errno
+import fcntl
 import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from cpu_experts.linux import round_up
 from ktlite.checkpoint.files import Stamp, damaged, unchanged
 
 _LARGE_BYTES = 1 << 20
+_SECTOR = 4096  # a direct read's offset, length and buffer are multiples of it
+
+_is_uncached = ContextVar("is_uncached", default=False)
 
 
 class Stored(NamedTuple):
@@ -25,8 +35,21 @@ def is_expert(name: str, stored: Stored) -> bool:
     return ".experts." in name or len(stored.shape) == 3
 
 
+@contextmanager
+def uncached_reads() -> Iterator[None]:
+    """The calling thread's reads bypass the page cache, which would only copy what the caller keeps itself."""
+    token = _is_uncached.set(True)
+    try:
+        yield
+    finally:
+        _is_uncached.reset(token)
+
+
 def read_bytes(name: str, stored: Stored, index: int | None) -> np.ndarray:
-    """Reading, where mapping would do, keeps the files out of the process's memory and gives aligned data."""
+    """Reading, where mapping would do, keeps the files out of the process's memory and gives aligned data.
+
+    Under `uncached_reads` the data is only as aligned as it is in the file.
+    """
     shape = stored.shape
     offset = stored.offset
     size = stored.size
@@ -34,14 +57,37 @@ def read_bytes(name: str, stored: Stored, index: int | None) -> np.ndarray:
         size //= shape[0]
         shape = shape[1:]
         offset += index * size
-    # An expert's buffer is soon freed, and malloc hands it out again without a page fault.
-    data = np.empty(size, np.uint8) if is_expert(name, stored) else _without_huge_pages(size)
     with unchanged(stored.file, stored.stamp) as stream:
-        stream.seek(offset)
-        length = stream.readinto(data.data)
-    if length != size:
+        data = _read_directly(stream.fileno(), offset, size) if _is_uncached.get() else None
+        if data is None:
+            # An expert's buffer is soon freed, and malloc hands it out again without a page fault.
+            data = np.empty(size, np.uint8) if is_expert(name, stored) else _without_huge_pages(size)
+            stream.seek(offset)
+            data = data[: stream.readinto(data.data)]
+    if len(data) != size:
         raise damaged(stored.file, f"is cut short, inside {name}")
     return data.reshape(*shape[:-1], -1)
+
+
+def _read_directly(descriptor: int, offset: int, size: int) -> np.ndarray | None:
+    """Fewer bytes if the file ends, and None if its file system has no O_DIRECT."""
+    lead = offset % _SECTOR
+    span = round_up(lead + size, _SECTOR)
+    room = np.empty(span + _SECTOR, np.uint8)
+    sectors = room[-room.ctypes.data % _SECTOR :][:span]
+    length = 0
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        while length < lead + size:
+            if not (count := os.preadv(descriptor, [sectors[length:].data], offset - lead + length)):
+                break
+            length += count
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        return None
+    return sectors[:length][lead : lead + size]
 
 
 def _without_huge_pages(size: int) -> np.ndarray:

@@ -18,9 +18,9 @@ from ktlite.tools.output import OutputFile
 @click.option("--seconds", type=click.FloatRange(1, 3600), default=120, show_default=True, help="The time to take.")
 @config_flags
 def command(config: Path | None, output: Path, force: bool, seconds: float, **flags: Any) -> None:
-    """Measure thread counts, pool layouts and PCIe for MODEL, and write the best as a config.
+    """Measure thread counts, pool layouts, PCIe and the drive for MODEL, and write the best as a config.
 
-    It reads no weights. Run it while the machine is otherwise idle.
+    It downloads no weights. Run it while the machine is otherwise idle.
     """
     settings = config_from(config, flags)
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):

@@ -54,8 +54,8 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
     with ExitStack() as resources, torch.no_grad():
         if machine.gpu and config.gpu_memory is not None:
             resources.enter_context(_held_to(machine.gpu.memory, device))
-        host, slots = resources.enter_context(open_experts(architecture, config, plan, earlier, device, sockets))
-        runner = load_runner(checkpoint, architecture, numerics, config, plan, host, slots)
+        experts = resources.enter_context(open_experts(path, architecture, config, plan, earlier, device, sockets))
+        runner = load_runner(checkpoint, architecture, numerics, config, plan, experts)
 
         needs_snapshots = runner.state.snapshots.shape[1] > 0
         tiers = _cache_tiers(runner.state, config, plan, identity)

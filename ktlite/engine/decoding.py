@@ -11,7 +11,7 @@ from ktlite.engine.runner.runner import Runner
 from ktlite.engine.runner.sampler import Sample
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
-from ktlite.errors import KtliteError
+from ktlite.errors import ExpertReadError, KtliteError
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Decoding:
         step, self.in_flight = self.in_flight, None
         if step is None:
             return True
-        if not self.finish(step.forward):
+        if not self.finish(step.forward, step.sequences):
             return False
         self._runner.experts.promote()
         for sequence, sample in zip(step.sequences, step.samples(), strict=True):
@@ -64,17 +64,17 @@ class Decoding:
                 self._outbox.commit(sequence, sample)
         return True
 
-    def finish(self, forward: Forward) -> bool:
+    def finish(self, forward: Forward, sequences: list[Sequence]) -> bool:
         """Wait for a pass. If a pool or a disk was too late for it, undo it and all behind it, and return False."""
         decoder = self._runner.decoder
         failures = forward.row_failures()
         if failures is None and decoder.look_up:
             log.warning("The disk is slow to give rows of the look-up tables; replaying the step")
             decoder.look_up.recover()
-            self._take_back()
+            self._take_back(sequences)
             return False
         if not decoder.finish(forward):
-            self.undo()
+            self.undo(sequences)
             return False
         self._replays = 0
         if failures:
@@ -83,18 +83,27 @@ class Decoding:
                 self._outbox.fail(sequence, by_lane[sequence.lane])
         return True
 
-    def undo(self) -> None:
+    def undo(self, sequences: list[Sequence]) -> None:
         """The rings' slack still holds what the undone steps read, so they only have to be run again."""
+        if not self._take_back(sequences):
+            return
         self._replays += 1
         if self._replays > _MOST_REPLAYS:
             raise KtliteError("The expert pools keep missing their deadline. Try `--dispatch zmq`, which has none.")
         log.warning("An expert pool missed its deadline; replaying the step")
-        self._take_back()
 
-    def _take_back(self) -> None:
-        self._runner.experts.decode.recover()
+    def _take_back(self, sequences: list[Sequence]) -> bool:
+        """False if the failed pass had an expert that cannot be read, which ends its `sequences`."""
         for sequence in self._scheduler.running:
             sequence.queued = 0
+        try:
+            self._runner.experts.decode.recover()
+        except ExpertReadError as error:
+            for sequence in sequences:
+                if sequence.decoding:
+                    self._outbox.fail(sequence, str(error))
+            return False
+        return True
 
 
 def _feed(sequence: Sequence) -> Feed:

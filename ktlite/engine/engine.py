@@ -100,6 +100,8 @@ class Engine:
             self._prefilling.step()
             prefilled = True
             self._prefill_seconds += time.monotonic() - started
+        if (ram := self.runner.experts.slots.ram) and not self._prefilling.has_work:
+            ram.stop_reading_ahead()
         if not self.speculation.has_work:
             self.runner.experts.decode.end_burst()
         outputs = self._outbox.take()
@@ -124,6 +126,10 @@ class Engine:
             cache_usage=scheduler.cache.held_pages / (len(self.runner.state.pages) - 1),
             expert_uses=experts.uses,
             expert_hits=experts.hits,
+            expert_ram_hits=experts.uses - experts.hits - experts.disk_hits,
+            expert_disk_hits=experts.disk_hits,
+            disk_reads=experts.slots.ram.reads if experts.slots.ram else 0,
+            disk_seconds=experts.disk_seconds,
             promotions=experts.slots.promotions,
             drafted_tokens=self.speculation.drafted,
             accepted_tokens=self.speculation.accepted,

@@ -3,21 +3,25 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from cpu_experts import linux
 from cpu_experts.crew import Crew
+from cpu_experts.formats import Quantized
 from cpu_experts.local import LocalExperts
 from gpu_attention.experts.doorbell import collect_answers_twin, post_misses_twin
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import pages_for
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
+from ktlite.checkpoint.stored import uncached_reads
 from ktlite.config import Config
 from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
 from ktlite.engine.profiling import EarlierUsage
@@ -25,9 +29,12 @@ from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.runner.self_check import check_kernels
 from ktlite.experts.calibration import measure_rates
+from ktlite.experts.decode_reads import DecodeReads
+from ktlite.experts.disk import Disk
 from ktlite.experts.host import HostExperts
 from ktlite.experts.hybrid import HybridExperts
 from ktlite.experts.placement import Placement, Quota
+from ktlite.experts.ram import Ram
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
 from ktlite.experts.without_gpu import CpuSlots, with_cpu_kernels
@@ -43,15 +50,28 @@ from ktlite.tables.reader import TableReader
 log = logging.getLogger(__name__)
 
 
+class ExpertTiers(NamedTuple):
+    host: HostExperts
+    slots: Slots
+    reads: DecodeReads | None  # unless RAM holds every expert
+
+
 @contextmanager
 def open_experts(
-    architecture: Architecture, config: Config, plan: Plan, earlier: EarlierUsage, device: torch.device, sockets: Path
-) -> Iterator[tuple[HostExperts, Slots]]:
+    path: Path,
+    architecture: Architecture,
+    config: Config,
+    plan: Plan,
+    earlier: EarlierUsage,
+    device: torch.device,
+    sockets: Path,
+) -> Iterator[ExpertTiers]:
+    """`path` is the checkpoint's."""
     shape = architecture.experts
     threads = len(os.sched_getaffinity(0))
     quotas = [
-        Quota(each.layers, slots, fixed)
-        for each, slots, fixed in zip(shape.classes, plan.device.class_slots, plan.host.class_gpu_only, strict=True)
+        Quota(each.layers, slots, places.spare if places.kept < each.count else None)
+        for each, slots, places in zip(shape.classes, plan.device.class_slots, plan.host.places, strict=True)
     ]
     usage = earlier.for_placement(shape.draft_layers)
     placement = Placement(quotas, shape.per_layer, config.promotion, usage, unused=shape.class_of_expert() < 0)
@@ -64,20 +84,34 @@ def open_experts(
         sockets,
         huge_pages=config.huge_pages,
         in_process=config.in_process,
-        gpu_only=[expert for experts in placement.fixed_experts for expert in experts],
+        occupants=[
+            np.append(placement.first_in_ram(size_class, kept), np.full(spare, -1))
+            for size_class, (kept, spare) in enumerate(plan.host.places)
+        ],
     )
-    with closing(host):
-        host.fill(architecture.read_expert, threads)
+    read_expert = architecture.read_expert if host.holds_all else partial(_read_uncached, architecture)
+    with closing(host), ExitStack() as resources:
+        host.fill(read_expert, threads)
         if device.type == "cuda":
             host.pin(plan.host.cache_ram)
-        with closing(Slots(host, placement, plan.device.staging_slots, device)) as slots:
-            if device.type == "cpu":
-                slots.classes = [replace(own, weights=CpuSlots(**vars(own.weights))) for own in slots.classes]
-            for experts, own in zip(placement.fixed_experts, slots.classes, strict=True):
-                host.load_into_slots(experts, architecture.read_expert, threads, own.weights.memory)
-            if device.type == "cpu" and host.store.huge_pages:
-                _use_huge_pages(slots.memory.numpy())
-            yield host, slots
+        ram = None
+        reads = None
+        if not host.holds_all:
+            ram = Ram(host, placement, resources.enter_context(closing(Disk(host, read_expert, path))))
+            reads = resources.enter_context(closing(DecodeReads(host, ram)))
+        slots = resources.enter_context(closing(Slots(host, placement, plan.device.staging_slots, device, ram)))
+        if device.type == "cpu":
+            slots.classes = [replace(own, weights=CpuSlots(**vars(own.weights))) for own in slots.classes]
+        for occupants, own in zip(placement.occupants, slots.classes, strict=True):
+            host.load_into_slots(occupants, read_expert, threads, own.weights.memory)
+        if device.type == "cpu" and host.store.huge_pages:
+            _use_huge_pages(slots.memory.numpy())
+        yield ExpertTiers(host, slots, reads)
+
+
+def _read_uncached(architecture: Architecture, layer: int, expert: int) -> list[Quantized]:
+    with uncached_reads():
+        return architecture.read_expert(layer, expert)
 
 
 def _use_huge_pages(memory: np.ndarray) -> None:
@@ -92,9 +126,9 @@ def load_runner(
     numerics: Numerics,
     config: Config,
     whole_plan: Plan,
-    host: HostExperts,
-    slots: Slots,
+    tiers: ExpertTiers,
 ) -> Runner:
+    host, slots, reads = tiers
     plan = whole_plan.device
     device = slots.table.device
     on_gpu = device.type == "cuda"
@@ -116,6 +150,7 @@ def load_runner(
     experts = HybridExperts(
         host,
         slots,
+        reads,
         kernels,
         uploader,
         _rates(host, slots) if on_gpu else Rates(upload=1e9, pool_read=1, pool_pair=1),

@@ -18,6 +18,7 @@ from ktlite.engine.runner.runner import Runner
 from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, plan_next_needed, short_chunks, snapshot_points
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
+from ktlite.errors import ExpertReadError
 from ktlite.family.batch import SnapshotOrder
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,9 @@ class Prefilling:
         except UnreadRowsError as error:
             del self._jobs[kind]
             self._restart(job, error.by_lane)
+        except ExpertReadError as error:
+            del self._jobs[kind]
+            self._restart(job, {chunk.sequence.lane: str(error) for chunk in job.chunks})
         took = time.monotonic() - started
 
         if not both_run:

@@ -1,6 +1,7 @@
 """The profile's side of start-up: the usage that places the experts, and what was chosen and measured."""
 
 import logging
+import operator
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +66,11 @@ def first_profile(
     device = plan.device
     rates = experts.rates if machine.gpu and experts.slots.staging_count else None
     values = _worth_predicting(device.gpu_experts, device.most_gpu_experts, host.shape.per_layer)
-    fewest = sizes.fewest_experts(plan.host.class_gpu_only)
-    hot = {value: sizes.slots(value).hot for value in values if value >= fewest}
+    hot = {value: sizes.slots(value).hot for value in values}
+    if not plan.host.on_disk:  # then the run cannot tell what the drive would cost
+        hot = {
+            value: counts for value, counts in hot.items() if all(map(operator.ge, counts, plan.host.class_gpu_only))
+        }
     size_classes = [
         SizeClass(
             formats=str(each.formats),
@@ -74,6 +78,7 @@ def first_profile(
             expert_bytes=each.expert_bytes,
             slots={value: counts[index] for value, counts in hot.items()},
             gpu_only=plan.host.class_gpu_only[index],
+            on_disk=plan.host.class_on_disk[index],
         )
         for index, each in enumerate(host.shape.classes)
     ]
@@ -85,6 +90,7 @@ def first_profile(
         slots={value: sum(counts) for value, counts in hot.items()},
         size_classes=size_classes,
         gpu_only=plan.host.gpu_only,
+        ram_experts=plan.host.ram_experts,
         dynamic=config.placement == "dynamic",
         promotion=config.promotion,
         speculate=runner.speculate,

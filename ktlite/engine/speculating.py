@@ -113,7 +113,7 @@ class Speculation:
         self._plain.drain()
         ahead, self._ahead = self._ahead, None
         if ahead and ahead.proposals() is None:
-            self._plain.undo()
+            self._plain.undo(ahead.sequences)
 
     def _check_drafts(self, drafter: Drafter) -> None:
         decoder = self._runner.decoder
@@ -132,7 +132,7 @@ class Speculation:
             step = self._start_step(sequences, [[DRAFTED] * width] * len(sequences))
         proposals = propose()
         if proposals is None:
-            self._plain.undo()
+            self._plain.undo(sequences)
             return
         proposed = time.monotonic()
         best_width = policy.width([proposal.confidences for proposal in proposals], decoder.sizes[-1])
@@ -146,7 +146,7 @@ class Speculation:
         self._runner.experts.promote()
         if len(draws.owners) == forward.tokens and (following := drafter.propose_ahead(sequences)):
             self._ahead = _Ahead(sequences, following)
-        if not self._plain.finish(forward):
+        if not self._plain.finish(forward, sequences):
             self._ahead = None
             return
         self._commit(draws)

@@ -8,6 +8,7 @@ from gpu_attention.experts.doorbell import EXPIRED, POSTED, TICKET, Doorbell, Fe
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import FEW_TOKENS
+from ktlite.experts.decode_reads import DecodeReads
 from ktlite.experts.host import HostExperts
 from ktlite.experts.slots import Slots
 from ktlite.family.batch import Batch
@@ -18,12 +19,21 @@ _STATE_WORDS = 4
 
 
 class DecodeExperts:
-    def __init__(self, host: HostExperts, slots: Slots, kernels: Kernels, shares: np.ndarray, doorbell: bool) -> None:
+    def __init__(
+        self,
+        host: HostExperts,
+        slots: Slots,
+        kernels: Kernels,
+        shares: np.ndarray,
+        doorbell: bool,
+        reads: DecodeReads | None,
+    ) -> None:
         """`shares` says how many experts to fetch over PCIe, for each size class and number of tokens and of misses."""
         self._host = host
         self._slots = slots
         self._kernels = kernels
         self.doorbell = doorbell
+        self._reads = reads
         shape = host.shape
         mailbox = host.mailbox
         device = slots.table.device
@@ -55,7 +65,8 @@ class DecodeExperts:
             for own, rows in zip(slots.classes, torch.tensor(shares, device=device), strict=True)
         ]
         self._fetching = bool(shares.any())
-        self._homes = torch.tensor(host.homes, device=device).view(shape.layers, -1)
+        self._live_homes = host.table.view(shape.layers, -1)
+        self._homes = self._live_homes.to(device, copy=True)
         self._regions = [torch.tensor(each, device=device) for each in host.regions]
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
@@ -72,9 +83,16 @@ class DecodeExperts:
         if self._slots.holds_all:
             return
         fetches = self._fetches[self._size_class][tokens - 1]
+        if self._reads:
+            # The host may change them at any time, and the kernel's threads must all see the same.
+            self._kernels.copy_words(self._live_homes[layer], self._homes[layer])
         places = self._kernels.post_misses(x, routing, self._homes[layer], fetches, self._bell)
         self._routing = routing._replace(places=places)
         if not self.doorbell and self._bell.state[POSTED].item():
+            if self._reads and not self._reads.resolve():
+                self._bell.state[POSTED] = 0
+                self._bell.state[EXPIRED] = 1
+                return
             self._host.pools.submit(tokens)
             self._submitted = True
 
@@ -101,16 +119,18 @@ class DecodeExperts:
             self._in_burst = False
 
     def read(self, record: np.ndarray, tokens: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """A step's experts and places, each [layers, tokens, k], or None if a pool missed its deadline."""
+        """A step's experts and places, each [layers, tokens, k], or None if a pool or a read failed it."""
         if record[EXPIRED]:
             return None
         experts, places = record[_STATE_WORDS:].reshape(2, *self._experts.shape)[:, :, :tokens]
         return experts, places
 
     def recover(self) -> None:
-        """Steps that are still queued run first, and count for nothing."""
+        """Steps that are still queued run first, and count for nothing. Then raises any `ExpertReadError`."""
         self.record.cpu()
         self._host.pools.revive()
         self.end_burst()
         self._bell.state[TICKET] += _EPOCH
         self._bell.state[EXPIRED] = 0
+        if self._reads:
+            self._reads.reset()

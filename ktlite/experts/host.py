@@ -1,8 +1,8 @@
 """The host's side of the experts: the store, the pools that compute from it, and the mailbox between us and them."""
 
 import logging
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cpu_experts.formats import Quantized
-from cpu_experts.pool.mailbox import Mailbox
+from cpu_experts.pool.mailbox import ABSENT, Mailbox
 from cpu_experts.pool.pools import Pools
 from cpu_experts.store import ExpertStore
 from cpu_experts.tiers import Tier
@@ -40,11 +40,11 @@ class HostExperts:
         *,
         huge_pages: bool,
         in_process: bool,
-        gpu_only: Sequence[int] = (),
+        occupants: Sequence[np.ndarray] | None = None,
     ) -> None:
         """The pools start now, and compile or load their kernels while the store is filled.
 
-        The `gpu_only` experts get no place in the store.
+        `occupants` has each size class's places, with the expert that starts there or -1. By default all have one.
         """
         self.shape = shape.in_slices(widths)
         self.tier = tier
@@ -52,15 +52,17 @@ class HostExperts:
         self.store_pinned = False  # all of it, so that no upload blocks its caller
         self.fetchable = False  # whether a kernel can read the store
         self._class_of = shape.class_of_expert()
-        has_place = ~np.isin(np.arange(len(self._class_of)), gpu_only)
-        stored = [np.flatnonzero(has_place & (self._class_of == index)) for index in range(len(shape.classes))]
-        self._stored = np.concatenate(stored)  # the expert in each place
-        self.homes = np.full(len(self._class_of), -1, np.int32)  # each expert's place, or -1
-        self.homes[self._stored] = np.arange(len(self._stored))
+        if occupants is None:
+            occupants = [np.flatnonzero(self._class_of == index) for index in range(len(shape.classes))]
+        in_places = np.concatenate(occupants)
+        filled = np.flatnonzero(in_places >= 0)
+        self.holds_all = len(filled) == shape.count
+        self.table = ABSENT - torch.arange(len(self._class_of), dtype=torch.int32)  # `homes`, for kernels
+        self.homes[in_places[filled]] = filled
 
         with ExitStack() as resources:
             nodes = [spec.node for spec in specs]
-            self.store = ExpertStore(shape.layouts(widths), [len(each) for each in stored], nodes, huge_pages)
+            self.store = ExpertStore(shape.layouts(widths), [len(each) for each in occupants], nodes, huge_pages)
             resources.callback(self.store.close)
             self.mailbox = Mailbox(shape.hidden, shape.most_choices, len(specs), mailbox_tokens)
             resources.callback(self.mailbox.close)
@@ -78,25 +80,41 @@ class HostExperts:
         ]
 
     @property
+    def homes(self) -> np.ndarray:
+        """Each expert's place, or the number below -1 by which the mailbox names one that is absent."""
+        return self.table.numpy()
+
+    @property
     def commonest_class(self) -> int:
         """The size class with the most experts in the store. The machine's rates are measured on it."""
         return int(np.argmax([len(places) for places in self.store.places]))
 
     def experts_of(self, size_class: int) -> list[int]:
         """Those that are in the store."""
-        return self._stored[self.store.places[size_class]].tolist()
+        return np.flatnonzero((self._class_of == size_class) & (self.homes >= 0)).tolist()
 
     def fill(self, read_expert: ExpertReader, threads: int) -> None:
-        total = self.shape.bytes_of([len(places) for places in self.store.places])
+        stored = [self.experts_of(size_class) for size_class in range(len(self.shape.classes))]
+        total = self.shape.bytes_of([len(experts) for experts in stored])
         with progress("Loading experts", total) as advance:
-            self._load(self.store, self._stored.tolist(), read_expert, threads, advance)
+            places = {expert: int(self.homes[expert]) for experts in stored for expert in experts}
+            self._load(self.store, places, read_expert, threads, advance)
+        if not self.holds_all:
+            self.store.allocate_all()
         if (share := self.store.misplaced_share()) > 0.01:
             log.warning(
                 "%.0f%% of the experts are not on their pool's NUMA node, and are read more slowly", 100 * share
             )
 
-    def load_into_slots(self, experts: list[int], read_expert: ExpertReader, threads: int, slots: Tensor) -> None:
-        """Experts of one class that have no place here. A small store cuts them into slices on their way."""
+    def load(self, read_expert: ExpertReader, expert: int, place: int, copiers: Executor | None = None) -> None:
+        """Leaves `homes` as it is."""
+        gate, up, down = read_expert(*divmod(expert, self.shape.per_layer))
+        self.store.write(place, gate, up, down, copiers)
+
+    def load_into_slots(self, occupants: np.ndarray, read_expert: ExpertReader, threads: int, slots: Tensor) -> None:
+        """Those of one class's slots that have no place here. A small store cuts them into slices on their way."""
+        unfilled = np.flatnonzero(self.homes[occupants] < 0).tolist()
+        experts = occupants[unfilled].tolist()
         if not experts:
             return
         layout = self.store.layouts[self._class_of[experts[0]]]
@@ -107,13 +125,17 @@ class HostExperts:
         ):
             for first in range(0, len(experts), at_once):
                 batch = experts[first : first + at_once]
-                self._load(passage, batch, read_expert, threads, advance)
+                self._load(
+                    passage, {expert: place for place, expert in enumerate(batch)}, read_expert, threads, advance
+                )
                 for place in range(len(batch)):
-                    for part, target in enumerate(slots[first + place].split(layout.slice_bytes)):
+                    for part, target in enumerate(slots[unfilled[first + place]].split(layout.slice_bytes)):
                         target.copy_(torch.from_numpy(passage.slice(place, part)))
 
     def pin(self, cache_ram: int = 0) -> None:
         """Let the GPU reach the mailbox and the store directly. The prefix cache will pin `cache_ram` more bytes."""
+        if not self.holds_all:
+            self.table = self.table.pin_memory()
         mailbox = self._resources.enter_context(closing(pinning.PinnedMemory(self.mailbox.memory)))
         self.mailbox_pinned = mailbox.readable_by_kernels
         if not self.mailbox_pinned:
@@ -137,35 +159,47 @@ class HostExperts:
 
     def upload(self, expert: int, slot: Tensor) -> None:
         """Queue the copy on the current stream. What is not pinned is copied before this returns."""
-        home = int(self.homes[expert])
-        written = 0
-        for origin, size in self.regions[self._class_of[expert]]:
-            start = origin + home * size
-            end = start + size
-            while start < end:
-                count = min(end - start, pinning.PIECE_BYTES - start % pinning.PIECE_BYTES)
-                slot[written : written + count].copy_(self.memory[start : start + count], non_blocking=True)
-                start += count
-                written += count
+        for in_store, in_slot in self._pieces(self._class_of[expert], int(self.homes[expert]), slot):
+            in_slot.copy_(in_store, non_blocking=True)
+
+    def download(self, size_class: int, slot: Tensor, place: int) -> None:
+        """The other way."""
+        for in_store, in_slot in self._pieces(size_class, place, slot):
+            in_store.copy_(in_slot, non_blocking=True)
 
     def close(self) -> None:
         self._resources.close()
 
+    def _pieces(self, size_class: int, place: int, slot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same bytes of a place and of a slot, in runs that do not cross from one pinned piece to the next."""
+        if place < 0:
+            raise LookupError(f"expert {ABSENT - place} is not in the store")
+        written = 0
+        for origin, size in self.regions[size_class]:
+            start = origin + place * size
+            end = start + size
+            while start < end:
+                count = min(end - start, pinning.PIECE_BYTES - start % pinning.PIECE_BYTES)
+                yield self.memory[start : start + count], slot[written : written + count]
+                start += count
+                written += count
+
     def _load(
         self,
         store: ExpertStore,
-        experts: list[int],
+        places: dict[int, int],
         read_expert: ExpertReader,
         threads: int,
         advance: Callable[[int], None],
     ) -> None:
-        def load(place: int) -> int:
-            store.write(place, *read_expert(*divmod(experts[place], self.shape.per_layer)))
-            return self.shape.classes[self._class_of[experts[place]]].expert_bytes
+        def load(expert: int) -> int:
+            gate, up, down = read_expert(*divmod(expert, self.shape.per_layer))
+            store.write(places[expert], gate, up, down)
+            return self.shape.classes[self._class_of[expert]].expert_bytes
 
         workers = ThreadPoolExecutor(min(threads, _MOST_LOADERS), "loader")
         try:
-            for size in workers.map(load, range(len(experts))):
+            for size in workers.map(load, places):
                 advance(size)
         finally:
             workers.shutdown(cancel_futures=True)

@@ -8,6 +8,7 @@ import numpy as np
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import FEW_TOKENS
 from ktlite.experts.decode import DecodeExperts
+from ktlite.experts.decode_reads import DecodeReads
 from ktlite.experts.host import HostExperts
 from ktlite.experts.prefill import PrefillExperts, UploadRing
 from ktlite.experts.slots import Slots
@@ -24,6 +25,7 @@ class HybridExperts:
         self,
         host: HostExperts,
         slots: Slots,
+        reads: DecodeReads | None,
         kernels: Kernels,
         uploader: Uploader,
         rates: Rates,
@@ -36,11 +38,15 @@ class HybridExperts:
         self.host = host
         self.slots = slots
         self.rates = rates
+        self._reads = reads
         self._kernels = kernels
         self._uploader = uploader
         self._pcie_share = pcie_share
         self._dynamic = dynamic
         self.uses = self.hits = 0
+        self.disk_hits = 0
+        self.disk_seconds = 0.0
+        self._unbooked_disk_hits = 0
         self.last_missed = np.zeros((0, 0, 0), bool)  # [layers, tokens, k], of the last decode step that was read
         self.on_step: Callable[[np.ndarray, np.ndarray], None] | None = None  # told the experts, and which missed
         self.on_drafting: Callable[[np.ndarray], None] | None = None  # told the experts, numbered through all layers
@@ -50,7 +56,7 @@ class HybridExperts:
         self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
         self._class_rates = [rates.scaled(each.expert_bytes / shape.mean_bytes) for each in shape.classes]
         shares = np.stack([self.fetch_shares(each) for each in self._class_rates])
-        self.decode = DecodeExperts(host, slots, kernels, shares, doorbell)
+        self.decode = DecodeExperts(host, slots, kernels, shares, doorbell, reads)
         self._ring = UploadRing(host, slots)
 
     def fetch_shares(self, rates: Rates) -> np.ndarray:
@@ -74,7 +80,10 @@ class HybridExperts:
         missed = places[main] < 0
         self.last_missed = missed
         self.uses += used.size
-        self.hits += used.size - int(np.count_nonzero(missed))
+        misses = int(np.count_nonzero(missed))
+        self.hits += used.size - misses
+        if self._reads:
+            self._book_waits(self._reads, misses)
         if self.on_step:
             self.on_step(experts[main], missed)
         self.slots.placement.observe(used.reshape(-1))
@@ -91,6 +100,16 @@ class HybridExperts:
         """This can take the host a millisecond, so the device should have a step queued."""
         if self._dynamic:
             self.slots.promote()
+
+    def _book_waits(self, reads: DecodeReads, misses: int) -> None:
+        """Some are of the next step, which is running. They wait for its misses, so that no tier's count ever falls."""
+        while reads.waits:
+            choices, seconds = reads.waits.popleft()
+            self._unbooked_disk_hits += choices
+            self.disk_seconds += seconds
+        booked = min(self._unbooked_disk_hits, misses)
+        self._unbooked_disk_hits -= booked
+        self.disk_hits += booked
 
     def _plan_layer(self, layer: int, counts: np.ndarray, is_resident: np.ndarray) -> LayerPlan:
         shape = self.host.shape

@@ -14,7 +14,7 @@ class Quota(NamedTuple):
 
     layers: Sequence[int]
     slots: int
-    fixed: int = 0  # the first of the slots, which never change hands because their experts have no other home
+    most_swaps: int | None = None  # under way at once, where each may need a spare place in RAM
 
 
 class Swap(NamedTuple):
@@ -44,6 +44,7 @@ class Placement:
         `unused` marks the numbers that no expert has.
         """
         self.quotas = quotas
+        self._per_layer = per_layer
         self._settings = settings
         self._decay = 0.5 ** (1 / settings.half_life)
         class_of_layer = np.empty(sum(len(quota.layers) for quota in quotas), np.int32)
@@ -56,17 +57,17 @@ class Placement:
         if usage is not None:
             self.scores[:] = usage.reshape(-1) * settings.half_life / math.log(2)
 
-        best_first = np.lexsort((np.arange(len(self.scores)) % per_layer, -self.scores))
         self.occupants: list[np.ndarray] = []  # of each class's slots
         self.slot_of = np.full(len(self.scores), -1, np.int32)
         for size_class, quota in enumerate(quotas):
-            self.occupants.append(best_first[self._class_of[best_first] == size_class][: quota.slots])
+            self.occupants.append(self._best_first(size_class)[: quota.slots])
             self.slot_of[self.occupants[-1]] = np.arange(quota.slots)
 
-    @property
-    def fixed_experts(self) -> list[list[int]]:
-        """Of each class, in the order of their slots."""
-        return [held[: quota.fixed].tolist() for held, quota in zip(self.occupants, self.quotas, strict=True)]
+    def first_in_ram(self, size_class: int, places: int) -> np.ndarray:
+        """Who starts in so many places: the best outsiders, and then the residents that would leave first."""
+        best_first = self._best_first(size_class)
+        is_resident = self.slot_of[best_first] >= 0
+        return np.sort(np.concatenate([best_first[~is_resident], best_first[is_resident][::-1]])[:places])
 
     def observe(self, used: np.ndarray) -> None:
         """One decode step's experts, with repeats."""
@@ -82,13 +83,19 @@ class Placement:
         recent = ages < 4 * self._settings.half_life
         np.add.at(self.scores, used[recent], (self._decay ** ages[recent, None]).astype(np.float32))
 
-    def swap(self, arriving: Collection[int] = ()) -> list[Swap]:
+    def swap(self, arriving: Collection[int] = (), in_ram: np.ndarray | None = None) -> list[Swap]:
         """Trade the worst residents for the best outsiders of their class.
 
         The experts that are still `arriving` in their slots stay, and count against the limit on uploads.
+        If `in_ram` marks some experts, only those can be promoted.
         """
         limit = self._settings.uploads_per_step - len(arriving)
-        offers = [swap for size_class in range(len(self.quotas)) for swap in self._offers(size_class, limit, arriving)]
+        may_enter = self.slot_of < 0 if in_ram is None else (self.slot_of < 0) & in_ram
+        offers = [
+            swap
+            for size_class in range(len(self.quotas))
+            for swap in self._offers(size_class, limit, arriving, may_enter)
+        ]
         swaps = sorted(offers, key=lambda swap: self.scores[swap.victim] - self.scores[swap.newcomer])[:limit]
         for size_class, slot, victim, newcomer in swaps:
             self.slot_of[victim] = -1
@@ -96,18 +103,23 @@ class Placement:
             self.occupants[size_class][slot] = newcomer
         return swaps
 
-    def _offers(self, size_class: int, limit: int, arriving: Collection[int]) -> list[Swap]:
+    def _best_first(self, size_class: int) -> np.ndarray:
+        """Of equal scores, each layer gets its turn."""
+        experts = np.flatnonzero(self._class_of == size_class)
+        return experts[np.lexsort((experts % self._per_layer, -self.scores[experts]))]
+
+    def _offers(self, size_class: int, limit: int, arriving: Collection[int], may_enter: np.ndarray) -> list[Swap]:
         """The best swaps within one class, up to `limit`."""
         occupants = self.occupants[size_class]
-        fixed = self.quotas[size_class].fixed
+        most_swaps = self.quotas[size_class].most_swaps
         busy = [self.slot_of[expert] for expert in arriving if self._class_of[expert] == size_class]
-        limit = min(limit, len(occupants) - fixed - len(busy))
+        limit = min(limit, (len(occupants) if most_swaps is None else most_swaps) - len(busy))
         if limit <= 0:
             return []
         held = self.scores[occupants]
-        held[:fixed] = held[busy] = np.inf
+        held[busy] = np.inf
         margin = self._settings.margin
-        outsiders = np.flatnonzero((self.scores > held.min() + margin) & (self.slot_of < 0))
+        outsiders = np.flatnonzero((self.scores > held.min() + margin) & may_enter)
         outsiders = outsiders[self._class_of[outsiders] == size_class]
         if not len(outsiders):
             return []

@@ -11,10 +11,13 @@ from gpu_attention.experts.products import pair_blocks
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
 from ktlite.experts.host import HostExperts
+from ktlite.experts.ram import Ram
 from ktlite.experts.slots import ClassSlots, Slots
 from ktlite.experts.split import LayerPlan
 from ktlite.family.batch import Batch
 from ktlite.family.transfer import Download, Uploader
+
+_READ_AHEAD_FROM = 32  # choices for each expert, on average. With so many, hardly any expert goes unchosen
 
 Planner = Callable[[int, np.ndarray, np.ndarray], LayerPlan]  # of a layer, its experts' counts, and which are resident
 Observer = Callable[[int, np.ndarray, Batch], None]  # of a layer, its experts [T, k], and their tokens
@@ -87,6 +90,7 @@ class PrefillExperts:
         self._uploader = uploader
         self._planner = planner
         self._observer = observer
+        self._reads_ahead = False
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
         shape = self._host.shape
@@ -101,6 +105,8 @@ class PrefillExperts:
         slot_of = np.full(shape.per_layer, -1, np.int32)
         slot_of[experts[places >= 0]] = places[places >= 0]
         counts = np.bincount(experts.reshape(-1), minlength=shape.per_layer)
+        if self._slots.ram:
+            self._bring_into_ram(self._slots.ram, layer, np.flatnonzero((counts > 0) & (slot_of < 0)), experts.size)
         plan = self._planner(layer, counts, slot_of >= 0)
         slot_of[plan.uploaded] = ring.slots(own, len(plan.uploaded))
 
@@ -123,6 +129,16 @@ class PrefillExperts:
             self._host.pools.wait()
             for answer in torch.from_numpy(self._host.mailbox.out[:, : len(work.pooled_tokens)]):
                 out.index_add_(0, work.pooled_tokens, answer.to(out.device, non_blocking=True))
+
+    def _bring_into_ram(self, ram: Ram, layer: int, cold: np.ndarray, choices: int) -> None:
+        """A long chunk then has the next layer read, while this one and the next one's attention are computed."""
+        shape = self._host.shape
+        if self._reads_ahead:
+            ram.stop_reading_ahead()
+        ram.require(layer * shape.per_layer + cold)
+        self._reads_ahead = choices >= _READ_AHEAD_FROM * shape.per_layer and layer + 1 < shape.main_layers
+        if self._reads_ahead:
+            ram.read_ahead(layer + 1)
 
     def _submit(self, x: Tensor, cold: np.ndarray, weights: np.ndarray) -> Tensor:
         """Send the pools those tokens that have a cold expert."""

@@ -72,3 +72,26 @@ def replay(
         placement.observe(used.reshape(-1))
         uploads[step] = len(decided)
     return Replay(hits, np.array([experts.shape[1] for experts in trace]), uploads)
+
+
+def disk_shares(
+    trace: Sequence[np.ndarray], quotas: Sequence[Quota], settings: Promotion, usage: np.ndarray, on_disk: np.ndarray
+) -> np.ndarray:
+    """The share of the choices that come from the files, for each row of `on_disk` [cases, size classes].
+
+    RAM gives up its lowest scores, so the experts that are only in the files are about the lowest of all.
+    """
+    per_layer = usage.shape[1]
+    placement = Placement(quotas, per_layer, settings, usage)
+    scores = placement.scores.reshape(-1, per_layer)
+    layers = len(trace[0])
+    from_disk = np.zeros(len(on_disk))
+    for experts in trace:
+        for quota, absent in zip(quotas, on_disk.T, strict=True):
+            own = [layer for layer in quota.layers if layer < layers]
+            rising = np.sort(scores[list(quota.layers)], axis=None)
+            chosen = np.take_along_axis(scores[own], experts[own], 1).reshape(-1)
+            below, up_to = (np.searchsorted(rising, chosen, side) for side in ("left", "right"))
+            from_disk += ((absent[:, None] - below) / (up_to - below)).clip(0, 1).sum(1)  # equal scores share the risk
+        placement.observe((per_layer * np.arange(layers)[:, None] + experts).reshape(-1))
+    return from_disk / sum(experts.size for experts in trace)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from gpu_attention.experts.products import ExpertSlots
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement, Swap
+from ktlite.experts.ram import Copy, Ram
 from ktlite.experts.unpinned import UnpinnedCopier
 
 
@@ -27,28 +28,45 @@ class ClassSlots:
         return self.weights.memory[self.staging.start :]
 
 
+class _QueuedCopy(NamedTuple):
+    end: Any  # an event
+
+    def done(self) -> bool:
+        return self.end.query()
+
+    def result(self) -> None:
+        self.end.synchronize()
+
+
 class Slots:
     """Each size class's hot slots, and `staging` more that all classes share, to hold an expert for one layer."""
 
-    def __init__(self, host: HostExperts, placement: Placement, staging: int, device: torch.device) -> None:
-        """The slots of the placement's fixed experts are left for the caller to fill."""
+    def __init__(
+        self, host: HostExperts, placement: Placement, staging: int, device: torch.device, ram: Ram | None
+    ) -> None:
+        """Without `ram`, every expert has a copy in the store. The slots of those that lack one are left to fill."""
         self._host = host
+        self.ram = ram
         self.placement = placement
         self.staging_count = staging
         self.promotions = 0
         self._streams = torch.get_device_module(device)
         self._promoting = self._streams.Stream()
-        self._arriving: set[int] = set()  # experts whose copies have not been seen to end
+        self._demoting = self._streams.Stream()
+        self._arriving: set[int] = set()  # experts whose copies have not been seen to end, or that are settling
         self._copies: deque[tuple[int, Any]] = deque()  # those that are queued, each with the event that ends it
+        self._settling: deque[tuple[int, Any]] = deque()  # mapped, each with an event behind the steps queued before
+        self._demoted: dict[int, Any] = {}  # by victim, the event that a copy into its slot has to wait for
         self._copier = UnpinnedCopier(host, device) if device.type == "cuda" and not host.store_pinned else None
 
         hot = [quota.slots for quota in placement.quotas]
         self.holds_all = sum(hot) == host.shape.count
         self.memory = torch.empty(host.shape.slot_bytes(hot, staging), dtype=torch.uint8, device=device)
         self.classes = self._divide(hot)
-        for own, quota, occupants in zip(self.classes, placement.quotas, placement.occupants, strict=True):
-            for slot in range(quota.fixed, quota.slots):
-                host.upload(int(occupants[slot]), own.weights.memory[slot])
+        for own, occupants in zip(self.classes, placement.occupants, strict=True):
+            for slot, expert in enumerate(occupants.tolist()):
+                if host.homes[expert] >= 0:
+                    host.upload(expert, own.weights.memory[slot])
         self._slot_of = torch.tensor(placement.slot_of, device=device)
         self.table = self._slot_of.view(host.shape.layers, -1)
 
@@ -59,11 +77,15 @@ class Slots:
         """Start the swaps that the scores call for. No step waits for them.
 
         The victims are unmapped behind the steps already queued, which may still read them. The copies wait for that
-        point on a stream of their own, and each maps its expert as it ends.
+        point on a stream of their own, and each maps its expert as it ends. A victim that RAM lacks is first copied
+        down, beside those steps.
         """
-        while self._copies and self._copies[0][1].query():
-            self._arriving.remove(self._copies.popleft()[0])
-        swaps = self.placement.swap(self._arriving)
+        if self.ram:
+            self._settle(self.ram)
+            swaps = self.ram.swap(self._arriving, self._demote)
+        else:
+            self._arriving.difference_update(_take_ended(self._copies))
+            swaps = self.placement.swap(self._arriving)
         if not swaps:
             return
         for swap in swaps:
@@ -81,10 +103,33 @@ class Slots:
         if self._copier:
             self._copier.close()
 
+    def _settle(self, ram: Ram) -> None:
+        """A step that was queued before an expert was mapped may still read it from its place."""
+        if mapped := _take_ended(self._copies):
+            steps_ended = self._streams.Event()
+            steps_ended.record()
+            self._settling.extend((expert, steps_ended) for expert in mapped)
+        for expert in _take_ended(self._settling):
+            self._arriving.remove(expert)
+            ram.settled(expert)
+
+    def _demote(self, swap: Swap, place: int) -> Copy:
+        def queue() -> _QueuedCopy:
+            with self._streams.stream(self._demoting):
+                self._host.download(swap.size_class, self.classes[swap.size_class].weights.memory[swap.slot], place)
+                copy = _QueuedCopy(self._streams.Event())
+                copy.end.record()
+            self._demoted[swap.victim] = copy.end
+            return copy
+
+        return self._copier.submit(lambda: queue().result()) if self._copier else queue()
+
     def _copy(self, swaps: list[Swap], unmapped: Any, upload: Callable[[int, Tensor], None]) -> None:
         with self._streams.stream(self._promoting):
             unmapped.wait()
             for swap in swaps:
+                if demoted := self._demoted.pop(swap.victim, None):
+                    demoted.wait()
                 upload(swap.newcomer, self.classes[swap.size_class].weights.memory[swap.slot])
                 self._slot_of[swap.newcomer].fill_(swap.slot)
                 mapped = self._streams.Event()
@@ -104,3 +149,11 @@ class Slots:
             classes.append(ClassSlots(weights, staging))
             start += count * size
         return classes
+
+
+def _take_ended(queue: deque[tuple[int, Any]]) -> list[int]:
+    """From experts with events, which come to pass in their order."""
+    experts = []
+    while queue and queue[0][1].query():
+        experts.append(queue.popleft()[0])
+    return experts

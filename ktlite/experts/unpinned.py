@@ -25,11 +25,12 @@ class UnpinnedCopier:
         self._thread = ThreadPoolExecutor(1, "promotion")
         self._submitted: deque[Future[None]] = deque()
 
-    def submit(self, work: Callable[[], None]) -> None:
+    def submit(self, work: Callable[[], None]) -> Future[None]:
         """Runs it on the thread. Raises what earlier work has raised."""
         while self._submitted and self._submitted[0].done():
             self._submitted.popleft().result()
         self._submitted.append(self._thread.submit(work))
+        return self._submitted[-1]
 
     def upload(self, expert: int, slot: Tensor) -> None:
         """As `HostExperts.upload`, for submitted work."""

@@ -85,7 +85,9 @@ class EngineClient:
         return Health("ready" if self._link.ready else "loading")
 
     def stats(self) -> Stats:
-        return Stats(**asdict(self._link.status), repairs=dict(self._repairs))
+        keeper = self._link.keeper
+        tier_seconds = keeper.seconds.by_tier() if keeper else {}
+        return Stats(**asdict(self._link.status), tier_seconds=tier_seconds, repairs=dict(self._repairs))
 
     async def profile(self) -> bytes:
         """As `--profile` would write it now."""

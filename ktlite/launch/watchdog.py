@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from types import FrameType
 from typing import NamedTuple
@@ -30,6 +31,9 @@ class Stage(NamedTuple):
 _LOADING = Stage("loading", 600)
 _COMPILING = Stage("compiling a kernel", 600)
 _DECODE = Stage("decode", 30)
+# Any thread's wait for the drive holds the step up. It has a deadline of its own, which a slow drive never misses.
+_DRIVE_MODULE = "ktlite.experts.disk"
+_DRIVE = Stage("waiting for the drive", 3600)
 # The innermost of these modules on the stack names the stage.
 STAGES = {
     "triton.compiler.compiler": _COMPILING,
@@ -49,23 +53,33 @@ class Heartbeat(NamedTuple):
     place: int  # changes when the main thread moves, and when memory is filled
 
 
-def heartbeat_of(frame: FrameType | None) -> Heartbeat:
+def heartbeat_of(frame: FrameType | None, all_threads: Iterable[FrameType] = ()) -> Heartbeat:
+    if any(_module_of(each) == _DRIVE_MODULE for top in all_threads for each, _ in traceback.walk_stack(top)):
+        return Heartbeat(_DRIVE, 0)
     frames = [frame for frame, _ in traceback.walk_stack(frame)]
-    modules = [frame.f_globals.get("__name__", "") for frame in frames]
-    stage = next((STAGES[name] for name in modules if name in STAGES), _LOADING)
+    stage = next((STAGES[name] for name in map(_module_of, frames) if name in STAGES), _LOADING)
     # While other threads read weights, the main thread only waits.
     filled = psutil.Process().memory_info().rss >> 20 if stage is _LOADING else 0
     return Heartbeat(stage, hash((filled, *(frame.f_lasti for frame in frames))))
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
 
 
 def start_heartbeat(pipe: int) -> None:
     """Reports on the calling thread, one line each tick."""
     watched = threading.get_ident()
 
+    def look() -> Heartbeat:
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]  # this frame would hold itself, and so keep all the others alive
+        return heartbeat_of(frames.get(watched), frames.values())
+
     def report() -> None:
         with suppress(BrokenPipeError):
             while True:
-                os.write(pipe, msgspec.json.encode(heartbeat_of(sys._current_frames().get(watched))) + b"\n")
+                os.write(pipe, msgspec.json.encode(look()) + b"\n")
                 time.sleep(TICK_S)
 
     threading.Thread(target=report, name="heartbeat", daemon=True).start()

@@ -13,7 +13,7 @@ from ktlite.family.experts import ExpertShape
 from ktlite.family.tables import tables_of
 from ktlite.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
-from ktlite.plan.host import HostPlan, HostSizes
+from ktlite.plan.host import HostPlan, HostSizes, HotSlots
 from ktlite.plan.kv_cache import Fp8Gain, fp8_gain, fp8_remedy
 from ktlite.plan.machine import GB, Machine
 from ktlite.plan.tables import TablePlan, plan_tables
@@ -46,22 +46,21 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     fp8_sizes = DeviceSizes(model, numerics._replace(fp8_cache=True), config, machine.gpu is not None, cores.widths)
     if machine.gpu:
         try:
-            device = plan_device(device_sizes, config, machine.gpu.memory, host_sizes.without_room())
+            device = plan_device(device_sizes, config, machine.gpu.memory)
         except ConfigError as error:
-            with_fp8 = fp8_remedy(fp8_sizes, config, machine.gpu.memory, host_sizes.without_room())
-            remedies = with_fp8, host_sizes.cache_remedy()
-            raise ConfigError(_sentences(host_sizes.why_short(), str(error), *remedies)) from None
-        host = host_sizes.plan()
+            raise ConfigError(_sentences(str(error), fp8_remedy(fp8_sizes, config, machine.gpu.memory))) from None
+        host = host_sizes.plan(HotSlots(device.gpu_experts, device.class_slots))
         mailbox_tokens = _MAILBOX_TOKENS
     else:
         if config.gpu_experts == "auto":
-            config = replace(config, gpu_experts=_hot_without_gpu(shape, machine, cores))
-        budget = host_sizes.left_for_cpu_device(shape.bytes_of(device_sizes.slots(int(config.gpu_experts)).hot))
+            config = replace(config, gpu_experts=_hot_without_gpu(shape, config, machine, cores))
+        hot = HotSlots(int(config.gpu_experts), device_sizes.slots(int(config.gpu_experts)).hot)
+        budget = host_sizes.left_for_cpu_device(hot, device_sizes.least_total(config))
         try:
-            device = plan_device(device_sizes, config, budget, gpu_only=[0] * len(shape.classes))
+            device = plan_device(device_sizes, config, budget)
         except ConfigError as error:
             raise ConfigError(_sentences(host_sizes.cgroup_note(), str(error))) from None
-        host = host_sizes.plan(cpu_device=device.total)
+        host = host_sizes.plan(hot, device.total)
         mailbox_tokens = max(device.chunk, FEW_TOKENS)
 
     tables = plan_tables(tables_of(model), config.lookup_tables, host.total, host.budget)
@@ -72,12 +71,13 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     notices += cores.notices
     if machine.tiers == (Tier.PORTABLE,):
         notices.append("This CPU has no AVX2, so the pools use the portable kernels, which are several times slower.")
-    if host.gpu_only:
+    if host.on_disk:
         short = (
-            f"RAM is short, so {host.gpu_only} experts have no copy in it. They keep their slots for good, "
-            f"which leaves {device.hot_slots - host.gpu_only} slots to follow the routing."
+            f"RAM is short, so {host.on_disk} of the {shape.count} experts are only in the model's files at any time. "
+            "A token that chooses one waits for the drive, which should be a fast SSD."
         )
-        notices.append(_sentences(short, host_sizes.why_short()))
+        remedies = (host_sizes.why_short(), host_sizes.cache_remedy()) if config.ram_experts == "auto" else ()
+        notices.append(_sentences(short, *remedies))
     return Plan(
         device, host, tables, cores, tier, mailbox_tokens, tuple(notices), fp8_gain(device_sizes, fp8_sizes, device)
     )
@@ -87,7 +87,9 @@ def _sentences(*sentences: str) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _hot_without_gpu(shape: ExpertShape, machine: Machine, cores: Cores) -> int:
+def _hot_without_gpu(shape: ExpertShape, config: Config, machine: Machine, cores: Cores) -> int:
     """All or none. The scheduler's threads are as fast as a single pool's, and spare each layer a round trip."""
+    if config.ram_experts != "auto" and config.ram_experts < shape.per_layer:
+        return 0  # its slots would be RAM too
     small = shape.total_bytes <= _SPARE_RAM_SHARE * machine.topology.available_memory
     return shape.per_layer if small and len(cores.pools) == 1 else 0

@@ -1,6 +1,6 @@
 """The device's memory: the context, the prefill chunk and the hot experts share what the dense weights leave."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -105,13 +105,8 @@ class DeviceSizes:
             hot[hot.index(max(hot))] -= _STAGING_SLOTS
         return SlotCounts(tuple(hot), _STAGING_SLOTS)
 
-    def fewest_experts(self, gpu_only: Sequence[int]) -> int:
-        """The slots for each layer from which on so many experts of each class have one."""
-
-        def too_few(count: int) -> bool:
-            return any(hot < needed for hot, needed in zip(self.slots(count).hot, gpu_only, strict=True))
-
-        return 1 + max(filter(too_few, range(self.shape.per_layer)), default=-1)
+    def least_total(self, config: Config) -> int:
+        return self.total(_least_choice(self, config))
 
     def most_experts(self, choice: Choice, limit: float) -> int | None:
         return self._last_fit(range(self.shape.per_layer + 1), lambda count: replace(choice, experts=count), limit)
@@ -133,12 +128,12 @@ class DeviceSizes:
         return lasting + chunk * self._pairs_of_token + min(chunk, TILE_TOKENS) * self._footprint.per_tile_token
 
 
-def plan_device(sizes: DeviceSizes, config: Config, budget: int, gpu_only: Sequence[int]) -> MemoryPlan:
-    """So many experts of each class, `gpu_only`, have no room in RAM, and need a slot."""
-    needed = sizes.fewest_experts(gpu_only)
-    least = _least_choice(sizes, config, needed)
-    if least.experts < needed or sizes.total(least) > budget:
-        raise ConfigError(_refusal(sizes, least, budget, needed, sizes.shape.bytes_of(gpu_only)))
+def plan_device(sizes: DeviceSizes, config: Config, budget: int) -> MemoryPlan:
+    least = _least_choice(sizes, config)
+    if sizes.total(least) > budget:
+        kind = "GPU memory" if sizes.on_gpu else "RAM beside the cold experts"
+        problem = f"These settings need {sizes.total(least) / GB:.1f} GB of {kind}, and {budget / GB:.1f} GB is free."
+        raise ConfigError(f"{problem} {_remedy(sizes, least, budget)}")
     choice = _grow(sizes, config, least, budget)
     # Without a GPU the rest of the machine needs the RAM too.
     left = (budget - sizes.total(choice)) // (1 if sizes.on_gpu else 4)
@@ -169,10 +164,10 @@ def _usable_chunk(choice: Choice) -> int:
     return min(choice.chunk, pages_for(choice.context) * PAGE_TOKENS)
 
 
-def _least_choice(sizes: DeviceSizes, config: Config, needed_experts: int) -> Choice:
+def _least_choice(sizes: DeviceSizes, config: Config) -> Choice:
     """What was asked for, and the least that each automatic setting could mean."""
     least = Choice(
-        needed_experts if config.gpu_experts == "auto" else config.gpu_experts,
+        0 if config.gpu_experts == "auto" else config.gpu_experts,
         config.max_model_len or min(sizes.max_positions, _SHORTEST_CONTEXT),
         _SHORTEST_CHUNK if config.prefill_chunk == "auto" else config.prefill_chunk,
     )
@@ -202,30 +197,16 @@ def _grow(sizes: DeviceSizes, config: Config, choice: Choice, budget: int) -> Ch
     return replace(choice, experts=sizes.most_experts(choice, budget) or 0) if experts_grow else choice
 
 
-def _refusal(sizes: DeviceSizes, asked: Choice, budget: int, needed: int, gpu_only_bytes: int) -> str:
-    ram_lacks = gpu_only_bytes / GB
-    if asked.experts < needed:
-        problem = f"{ram_lacks:.1f} GB of experts have no room in RAM, and --gpu-experts {asked.experts} is too few."
-    else:
-        kind = "GPU memory" if sizes.on_gpu else "RAM beside the cold experts"
-        problem = f"These settings need {sizes.total(asked) / GB:.1f} GB of {kind}, and {budget / GB:.1f} GB is free."
-        if gpu_only_bytes:
-            problem += f" That includes {ram_lacks:.1f} GB of experts that have no room in RAM."
-    return f"{problem} {_remedy(sizes, asked, budget, needed)}"
-
-
-def _remedy(sizes: DeviceSizes, asked: Choice, budget: int, needed: int) -> str:
-    most = sizes.most_experts(asked, budget)
-    if most is not None and most >= needed:
+def _remedy(sizes: DeviceSizes, asked: Choice, budget: int) -> str:
+    if (most := sizes.most_experts(asked, budget)) is not None:
         return f"--gpu-experts {most} would fit."
-    fewest = replace(asked, experts=needed)
-    beside = f", with --gpu-experts {needed}" if asked.experts != needed else ""
+    fewest = replace(asked, experts=0)
+    beside = ", with --gpu-experts 0" if asked.experts else ""
     if chunk := sizes.longest_chunk(fewest, budget):
         return f"--prefill-chunk {chunk} would fit{beside}."
     if context := sizes.longest_context(fewest, budget):
         return f"--max-model-len {context} would fit{beside}."
-    lacking = sizes.total(Choice(needed, PAGE_TOKENS, PAGE_TOKENS)) - budget
+    lacking = sizes.total(Choice(0, PAGE_TOKENS, PAGE_TOKENS)) - budget
     if lacking <= 0:
         return "Lower --prefill-chunk and --max-model-len."
-    either = "RAM or GPU memory" if needed else "memory"
-    return f"Even the shortest context takes {lacking / GB:.1f} GB more {either}. Free some, or lower --max-num-seqs."
+    return f"Even the shortest context takes {lacking / GB:.1f} GB more memory. Free some, or lower --max-num-seqs."

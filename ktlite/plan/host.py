@@ -1,7 +1,10 @@
-"""The host's memory: one copy of each expert that has room, and little else."""
+"""The host's memory: a place for each expert that has room, and little else."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ktlite.config import Config
 from ktlite.errors import ConfigError
@@ -15,18 +18,40 @@ _SYSTEM_SHARE = 0.03  # of the RAM is never planned: page tables, and the file c
 _PROCESSES_WITH_GPU = 2800 << 20
 _PROCESSES_WITHOUT_GPU = 800 << 20
 _POOL_PROCESS = 200 << 20
+_READ_BUFFERS = 32  # experts' worth, in the threads that read from the files
+_SLOTS_A_SPARE = 8
+_CPU_DEVICE_SHARE = 0.05  # of the free RAM, what the CPU device's context may take from experts that have no room
+
+
+class Places(NamedTuple):
+    """Of one size class."""
+
+    kept: int  # that hold an expert
+    spare: int  # for the victims of the promotions that are under way
+
+
+class HotSlots(NamedTuple):
+    per_layer: int  # as in --gpu-experts
+    of_classes: Sequence[int]
 
 
 @dataclass(frozen=True)
 class HostPlan:
     budget: int
-    class_gpu_only: tuple[int, ...]  # the experts of each size class that have no copy here
+    ram_experts: int
+    places: tuple[Places, ...]
+    class_gpu_only: tuple[int, ...]  # of each size class, how many hot experts have no copy here
+    class_on_disk: tuple[int, ...]  # and how many are only in the files
     cache_ram: int
     parts: dict[str, int]  # bytes
 
     @property
     def gpu_only(self) -> int:
         return sum(self.class_gpu_only)
+
+    @property
+    def on_disk(self) -> int:
+        return sum(self.class_on_disk)
 
     @property
     def total(self) -> int:
@@ -48,24 +73,18 @@ class HostSizes:
         if self._room < 0:
             raise self._too_small("ktlite's processes", self._processes)
 
-    def without_room(self, cpu_device: int = 0) -> tuple[int, ...]:
-        """How many experts of each class cannot be kept, in all or on the fullest node. All lose the same share."""
-        total = self._shape.total_bytes
-        room = max(min(self._room - cpu_device, total, *self._room_of_nodes().values()), 0)
-        return tuple(each.count - each.count * room // total for each in self._shape.classes)
-
-    def left_for_cpu_device(self, hot_bytes: int) -> int:
-        """Its slots are RAM too, so the experts in them can do without their other copy."""
-        total = self._shape.total_bytes
-        if self._room < total:
-            raise self._too_small("The experts and the processes", total + self._processes)
-        for node, room in self._room_of_nodes().items():
-            if room < total:
-                raise ConfigError(
-                    f"NUMA node {node} has free memory for only {room / total:.0%} of its slices of the experts. "
-                    "Free some, or give its pools a smaller share."
-                )
-        return self._room - (total - hot_bytes)
+    def left_for_cpu_device(self, hot: HotSlots, least: int) -> int:
+        """Its slots are RAM too, so their experts can do without a second copy. It cannot run in under `least`."""
+        asked = self._config.ram_experts
+        cold = self._shape.per_layer - hot.per_layer
+        left = self._room - self._bytes(cold if asked == "auto" else asked, hot)
+        if left >= least:
+            return left
+        fewest = self._bytes(0, hot)
+        left = self._room - fewest
+        if left <= 0:
+            raise self._too_small("One layer's experts and the processes", fewest + least + self._processes)
+        return min(left, least + int(_CPU_DEVICE_SHARE * (left - least)))
 
     def why_short(self) -> str:
         """If experts have no room in RAM although the machine has more, a sentence that names the reason."""
@@ -80,14 +99,78 @@ class HostSizes:
         left = max(self._room + self._asked_cache - self._shape.total_bytes, 0)
         return f"Make room with --cache-ram {left // GB}." if self._asked_cache > left else ""
 
-    def plan(self, cpu_device: int = 0) -> HostPlan:
-        gpu_only = self.without_room(cpu_device)
-        experts = self._shape.total_bytes - self._shape.bytes_of(gpu_only)
+    def plan(self, hot: HotSlots, cpu_device: int = 0) -> HostPlan:
+        ram_experts = self._choose_ram_experts(hot, cpu_device)
+        places = self._places(ram_experts, hot)
+        lacking = [each.count - kept for each, (kept, _) in zip(self._shape.classes, places, strict=True)]
+        gpu_only = tuple(map(min, lacking, hot.of_classes))
+        on_disk = self._on_disk(places, hot)
+        taken = self._bytes(ram_experts, hot)
         cache = self._asked_cache
         if self._config.cache_ram == "auto" and self._config.prefix_cache and self._machine.gpu:
-            cache = max(min(_BESIDE_EXPERTS - self._processes, self._room - experts), 0)
-        parts = {"experts": experts, "processes": self._processes, "prefix cache": cache, "CPU device": cpu_device}
-        return HostPlan(self._machine.topology.available_memory, gpu_only, cache, parts)
+            cache = max(min(_BESIDE_EXPERTS - self._processes, self._room - taken), 0)
+        experts = self._store_bytes(places)
+        parts = {
+            "experts": experts,
+            "reading experts": taken - experts,
+            "processes": self._processes,
+            "prefix cache": cache,
+            "CPU device": cpu_device,
+        }
+        return HostPlan(self._machine.topology.available_memory, ram_experts, places, gpu_only, on_disk, cache, parts)
+
+    def _choose_ram_experts(self, hot: HotSlots, cpu_device: int) -> int:
+        per_layer = self._shape.per_layer
+        asked = self._config.ram_experts
+        if asked != "auto" and asked > per_layer:
+            raise ConfigError(f"--ram-experts {asked} is more than the {per_layer} that a layer has.")
+        rooms = self._room_of_nodes()
+
+        def fits(ram_experts: int) -> bool:
+            on_nodes = self._store_bytes(self._places(ram_experts, hot)) <= min(rooms.values(), default=math.inf)
+            return on_nodes and self._bytes(ram_experts, hot) <= self._room - cpu_device
+
+        if asked != "auto" and fits(asked):
+            return asked
+        most = next(filter(fits, range(per_layer, -1, -1)), None)
+        if most is None:
+            least = self._bytes(0, hot) + cpu_device
+            if least <= self._room:
+                raise ConfigError(f"{self.why_short()} That is too little for even one layer's experts. Free some.")
+            raise self._too_small("One layer's experts and the processes", least + self._processes)
+        if asked != "auto":
+            problem = f"--ram-experts {asked} needs {self._bytes(asked, hot) / GB:.1f} GB of RAM, which is not free."
+            raise ConfigError(" ".join(filter(None, (problem, self.why_short(), f"--ram-experts {most} would fit."))))
+        return most
+
+    def _places(self, ram_experts: int, hot: HotSlots) -> tuple[Places, ...]:
+        """Each size class gets that many for each of its layers, and what it needs beyond those to work."""
+        shape = self._shape
+        config = self._config
+        classes = []
+        for each, slots in zip(shape.classes, hot.of_classes, strict=True):
+            cold = each.count - slots
+            spare = 0
+            if cold and config.placement == "dynamic":
+                spare = min(math.ceil(slots / _SLOTS_A_SPARE), config.promotion.uploads_per_step)
+            least = min(shape.per_layer + spare, cold)  # a whole layer at once, beside those being promoted
+            if ram_experts + hot.per_layer >= shape.per_layer:
+                least = cold  # settings that add up to a layer spare the drive, although some slots are for staging
+            kept = max(sum(min(ram_experts, shape.layer_counts[layer]) for layer in each.layers), least)
+            classes.append(Places(kept, spare) if kept + spare < each.count else Places(each.count, 0))
+        return tuple(classes)
+
+    def _on_disk(self, places: Sequence[Places], hot: HotSlots) -> tuple[int, ...]:
+        classes = zip(self._shape.classes, places, hot.of_classes, strict=True)
+        return tuple(max(each.count - own.kept - slots, 0) for each, own, slots in classes)
+
+    def _store_bytes(self, places: Sequence[Places]) -> int:
+        return self._shape.bytes_of([kept + spare for kept, spare in places])
+
+    def _bytes(self, ram_experts: int, hot: HotSlots) -> int:
+        places = self._places(ram_experts, hot)
+        buffers = _READ_BUFFERS * self._shape.mean_bytes if any(self._on_disk(places, hot)) else 0
+        return self._store_bytes(places) + buffers
 
     def _room_of_nodes(self) -> dict[int | None, int]:
         """The bytes of whole experts whose slices fit each node. A slice is bound to its node, and cannot spill."""

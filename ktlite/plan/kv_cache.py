@@ -1,6 +1,5 @@
 """The KV cache's type: which the settings choose, and what FP8 would gain."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ktlite.config import Config
@@ -43,10 +42,10 @@ def fp8_gain(sizes: DeviceSizes, fp8_sizes: DeviceSizes, plan: MemoryPlan) -> Fp
     )
 
 
-def fp8_remedy(fp8_sizes: DeviceSizes, config: Config, budget: int, gpu_only: Sequence[int]) -> str:
+def fp8_remedy(fp8_sizes: DeviceSizes, config: Config, budget: int) -> str:
     """For settings that do not fit: a sentence if they would with FP8, and otherwise nothing."""
     try:
-        plan_device(fp8_sizes, config, budget, gpu_only)
+        plan_device(fp8_sizes, config, budget)
     except ConfigError:
         return ""
     return "With --kv-cache fp8 the settings would fit as they are."

@@ -25,6 +25,8 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
     plan = make_plan(model, choose_numerics(model, config), config, machine)
     device = plan.device
     host = plan.host
+    gpu_bandwidth = assumed.gpu_bandwidth if machine.gpu else None
+    disk_bandwidth = config.disk_rate and config.disk_rate * 1e9
     pools = [
         {
             "node": pool.node,
@@ -51,11 +53,13 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
         "most_gpu_experts": device.most_gpu_experts,
         "hot_experts": device.hot_slots,
         "gpu_only_experts": host.gpu_only,
+        "ram_experts": host.ram_experts,
+        "tiers": _tiers(shape, plan),
         "max_model_len": device.max_model_len,
         "prefill_chunk": device.chunk,
         "kv_cache": config.kv_cache,
         "fp8_gain": vars(plan.fp8_gain) if plan.fp8_gain else None,
-        "decode_estimate": vars(estimate_decode(shape, plan, assumed.gpu_bandwidth if machine.gpu else None)),
+        "decode_estimate": vars(estimate_decode(model, plan, gpu_bandwidth, disk_bandwidth)),
         "notices": plan.notices,
     }
 
@@ -97,6 +101,7 @@ def as_text(summary: dict[str, Any]) -> str:
         _memory(f"On {summary['gpu'] or 'the CPU device'}", summary["device"]),
         _memory("In RAM", summary["ram"]),
         _left_on_disk(summary["lookup_tables"]),
+        _where_experts_are(summary),
         _pools(summary),
         _settings(summary),
         _estimate(summary["decode_estimate"]),
@@ -139,6 +144,15 @@ def _left_on_disk(tables: dict[str, int]) -> Iterator[str]:
         yield f"Left in the checkpoint's files: look-up tables {size / GB:.2f} GB, whose rows are read as needed"
 
 
+def _tiers(shape: ExpertShape, plan: Plan) -> dict[str, dict[str, int]]:
+    """Each expert counts once, in the fastest tier that has it."""
+    hot = plan.device.class_slots
+    on_disk = plan.host.class_on_disk
+    in_ram = [each.count - slots - absent for each, slots, absent in zip(shape.classes, hot, on_disk, strict=True)]
+    tiers = {"gpu": hot, "ram": in_ram, "disk": on_disk}
+    return {tier: {"experts": sum(counts), "bytes": shape.bytes_of(counts)} for tier, counts in tiers.items()}
+
+
 def _title(model: dict[str, Any]) -> str:
     title = f"{model['name']}: {model['layers']} layers of {model['experts']} experts"
     if model["dense_layers"]:
@@ -154,6 +168,13 @@ def _size_class(each: dict[str, Any]) -> str:
 def _memory(title: str, memory: dict[str, Any]) -> Iterator[str]:
     yield f"{title}: {memory['total'] / GB:.2f} of {memory['budget'] / GB:.2f} GB"
     yield from (f"  {part:<22}{size / GB:8.2f} GB" for part, size in memory["parts"].items() if size)
+
+
+def _where_experts_are(summary: dict[str, Any]) -> Iterator[str]:
+    names = {"gpu": "hot", "ram": "cold, in RAM", "disk": "only in the files"}
+    yield "The experts:"
+    for tier, held in summary["tiers"].items():
+        yield f"  {names[tier]:<22}{held['bytes'] / GB:8.2f} GB{held['experts']:8}"
 
 
 def _pools(summary: dict[str, Any]) -> Iterator[str]:
@@ -176,6 +197,7 @@ def _settings(summary: dict[str, Any]) -> Iterator[str]:
         f"  --gpu-experts {summary['gpu_experts']} ({hot:.0%} are hot; "
         f"the most that fits beside this context is {summary['most_gpu_experts']})"
     )
+    yield f"  --ram-experts {summary['ram_experts']}"
     yield f"  --max-model-len {summary['max_model_len']}"
     yield f"  --prefill-chunk {summary['prefill_chunk']}"
     if summary["kv_cache"] == "fp8":
@@ -197,3 +219,12 @@ def _estimate(estimate: dict[str, float]) -> Iterator[str]:
     gpu = f"a GPU of {estimate['gpu_bandwidth'] / 1e9:.0f} GB/s, " if estimate["gpu_bandwidth"] else ""
     yield f"Decode estimate, not a measurement: about {float(f'{speed:.2g}'):g} tokens/s for one stream, without drafts"
     yield f"  It assumes {gpu}cores that read {pools:.0f} GB/s, and {estimate['hit_rate']:.0%} hits."
+    if estimate["disk_share"]:
+        yield (
+            f"  It also assumes a drive of {estimate['disk_bandwidth'] / 1e9:.2g} GB/s (`ktlite tune` measures yours), "
+            f"for {estimate['disk_share']:.0%} of the choices."
+        )
+        yield (
+            f"  The drive then takes {1000 * estimate['disk_seconds']:.0f} ms of a token, and "
+            f"{estimate['chunk_disk_seconds']:.1f} s for each chunk of a long prompt."
+        )

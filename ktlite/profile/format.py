@@ -56,6 +56,7 @@ class SizeClass(Struct, frozen=True, kw_only=True):
     expert_bytes: Size
     slots: dict[int, Count]
     gpu_only: Count
+    on_disk: Count = 0
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -66,7 +67,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     gpu_experts: Count
     most_gpu_experts: Count  # that fit
     slots: dict[int, Count]  # hot slots in all, for this value of --gpu-experts and for those worth predicting
-    gpu_only: Count
+    gpu_only: Count  # hot experts that have no copy in RAM
+    ram_experts: Count | None = None
     size_classes: list[SizeClass] = []  # a stored profile may lack them
     dynamic: bool
     promotion: Promotion
@@ -77,6 +79,11 @@ class Setup(Struct, frozen=True, kw_only=True):
     upload_seconds: Rate | None  # for one over PCIe
     contention: Rate  # how many times slower both get when both run
     fetches: Annotated[list[Count], Meta(min_length=1)]  # experts that cross PCIe, by one token's misses in a layer
+
+    @property
+    def disk_bytes(self) -> int:
+        """Of the experts that are only in the files."""
+        return sum(each.on_disk * each.expert_bytes for each in self.size_classes)
 
 
 class Usage(Struct, kw_only=True):
@@ -104,6 +111,12 @@ class Replayed(Struct, frozen=True, kw_only=True):
     dynamic: bool
     hit_rate: Share
     misses: list[Count]  # as in `Run`
+    disk_share: Share = 0.0  # of the choices, those that come from the files
+
+
+class MoreRam(Struct, frozen=True, kw_only=True):
+    more_bytes: Count
+    disk_share: Share
 
 
 class WhatIf(Struct, frozen=True, kw_only=True):
@@ -112,6 +125,7 @@ class WhatIf(Struct, frozen=True, kw_only=True):
     routed: Size
     hit_rate: Share  # that they really had
     replays: list[Replayed]
+    more_ram: list[MoreRam] = []
 
 
 class Run(Struct, kw_only=True):
@@ -122,6 +136,8 @@ class Run(Struct, kw_only=True):
     tokens: Count = 0  # that reached replies
     decode_seconds: Amount = 0.0
     waiting_seconds: Amount = 0.0  # for which replies stood still behind a prefill
+    disk_seconds: Amount = 0.0  # the part of `decode_seconds` that went on waiting for the drive
+    disk_hits: Count = 0
     layer_hits: list[Count] = []
     misses: list[Count] = []  # how often a layer of a step missed 0, 1, 2… distinct experts
     promotions: Count = 0

@@ -9,6 +9,7 @@ from ktlite.messages import FirstProfile, Steps
 from ktlite.profile.files import write_profile
 from ktlite.profile.format import ProfileError, decode, encode
 from ktlite.profile.ledger import Ledger
+from ktlite.profile.report.costs import DecodeSeconds
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +25,10 @@ class Keeper:
         self._saved_steps = self._replayed_steps = 0
         self._next_save = self._next_replay = 0.0
         self._complaint = ""
+        self.seconds = DecodeSeconds(0, 0, 0, 0)  # any thread may read this
 
     def add(self, steps: Steps) -> None:
-        self._thread.submit(self._ledger.add, steps).add_done_callback(_log_failure)
+        self._thread.submit(self._add, steps).add_done_callback(_log_failure)
 
     def save_if_due(self) -> None:
         if self._path and time.monotonic() > self._next_save:
@@ -39,6 +41,10 @@ class Keeper:
         self._thread.shutdown()
         self._next_replay = 0
         self._save()
+
+    def _add(self, steps: Steps) -> None:
+        self._ledger.add(steps)
+        self.seconds = DecodeSeconds.of(self._ledger.profile)
 
     def _encode(self) -> bytes:
         self._replay_if_due()

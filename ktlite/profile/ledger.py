@@ -44,6 +44,7 @@ class Ledger:
         distinct = self._distinct_misses(experts, missed, steps.widths)
 
         promotions = status.promotions - run.promotions
+        disk_hits = status.expert_disk_hits - run.disk_hits
         self._extend_timeline(Stretch(len(experts), int(hits.sum()), promotions))
         run.steps += len(steps.widths)
         run.routed += len(experts)
@@ -53,6 +54,8 @@ class Ledger:
         run.decode_seconds = steps.decode_seconds
         run.waiting_seconds = steps.waiting_seconds
         run.promotions = status.promotions
+        run.disk_hits = status.expert_disk_hits
+        run.disk_seconds = status.disk_seconds
         run.saved_seconds = status.saved_seconds
         run.drafted = status.drafted_tokens
         run.accepted = status.accepted_tokens
@@ -60,7 +63,9 @@ class Ledger:
         self._draft_layers = len(resident) - shape.layers
         self._count(experts, resident[: shape.layers])
         drafting = [np.frombuffer(each, np.int32) for each in steps.drafting]
-        self._slide(Window(experts, steps.widths, drafting, int(missed.sum()), int(distinct.sum()), promotions))
+        self._slide(
+            Window(experts, steps.widths, drafting, int(missed.sum()), int(distinct.sum()), promotions, disk_hits)
+        )
 
     def predict(self) -> None:
         """Slow: about a second for a large model."""

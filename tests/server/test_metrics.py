@@ -39,3 +39,13 @@ def test_each_server_counts_its_own_replies(serve, http):
     assert tokens == [200, 120, 12]
     for latency in ("time_to_first_token", "time_per_output_token", "reply_duration"):
         assert found[f"ktlite_{latency}_seconds_count",] == 2
+
+
+def test_hits_and_time_by_tier(http, backend):
+    seconds = {"gpu": 3.0, "ram": 2.0, "disk": 0.5}
+    backend.statistics = Stats(
+        expert_hits=6, expert_ram_hits=3, expert_disk_hits=1, disk_seconds=0.5, tier_seconds=seconds
+    )
+    found = samples(http)
+    assert [found["ktlite_expert_tier_hits_total", tier] for tier in seconds] == [6, 3, 1]
+    assert {tier: found["ktlite_decode_tier_seconds", tier] for tier in seconds} == seconds

@@ -70,7 +70,10 @@ def _check_layer(experts: HybridExperts, layer: int, dtype: torch.dtype) -> None
     hot = experts.slots.of_layer(layer).weights
     mix_experts_twin(x, places, routing.weights, hot, want)
     single = replace(hot, memory=hot.memory.new_empty(1, hot.memory.shape[1]))
-    for expert in chosen[places < 0].unique().tolist():
+    cold = chosen[places < 0].unique().cpu().numpy()
+    if experts.slots.ram:
+        experts.slots.ram.require(layer * shape.per_layer + cold)
+    for expert in cold.tolist():
         experts.host.upload(layer * shape.per_layer + expert, single.memory[0])
         mix_experts_twin(x, torch.where(chosen == expert, 0, -1).int(), routing.weights, single, want)
     formats = shape.formats[layer]

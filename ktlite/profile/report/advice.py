@@ -16,10 +16,23 @@ def advise(report: Report) -> list[str]:
     decoding = report.decoding
     if decoding is None:
         return ["Nothing has been decoded yet. Send some of your usual requests, and look again."]
-    advice = [line for rule in (_slots, _placement, _pools, _waiting, _drafts) for line in rule(report, decoding)]
+    rules = (_drive, _slots, _placement, _pools, _waiting, _drafts)
+    advice = [line for rule in rules for line in rule(report, decoding)]
     if decoding.tokens < _FEW_TOKENS:
         advice.insert(0, f"Only {decoding.tokens} tokens have been decoded, so take these figures as rough.")
     return advice or ["No setting stands out: nothing that this report can see would gain more than 5%."]
+
+
+def _drive(report: Report, decoding: Decoding) -> Iterator[str]:
+    speed = decoding.tokens_per_second
+    fastest = max((each.tokens_per_second for each in decoding.ram_predictions), default=0)
+    if fastest > _WORTH_A_RESTART * speed:
+        enough = next(each for each in decoding.ram_predictions if _WORTH_A_RESTART * each.tokens_per_second > fastest)
+        yield (
+            f"The drive takes {decoding.token_time.disk / decoding.token_time.total:.0%} of a token's time. With "
+            f"{size(enough.more_bytes)} more RAM for experts, expect about {enough.tokens_per_second:.0f} tokens/s, "
+            f"against {speed:.0f} now. A faster drive or a smaller format helps too."
+        )
 
 
 def _slots(report: Report, decoding: Decoding) -> Iterator[str]:
@@ -60,9 +73,6 @@ def _placement(report: Report, decoding: Decoding) -> Iterator[str]:
             f"Use --placement dynamic. Following the routing should give {hit_rates[True]:.0%} hits, where the "
             f"fixed set got {hit_rates[False]:.0%}."
         )
-    if report.setup.gpu_only:
-        held = size(report.setup.gpu_only * report.shape.expert_bytes)
-        yield f"RAM is short, so {held} of experts never leave the GPU. More RAM would let their slots follow the work."
 
 
 def _pools(report: Report, decoding: Decoding) -> Iterator[str]:

@@ -2,12 +2,21 @@
 
 from itertools import accumulate
 
-from ktlite.profile.format import Profile, Run, WhatIf
+from ktlite.profile.format import Profile, Replayed, Run, Setup, WhatIf
 from ktlite.profile.report.advice import advise
-from ktlite.profile.report.costs import cost_of
-from ktlite.profile.report.figures import Decoding, Moment, PoolUse, Prediction, Report, Speculation, TokenTime
+from ktlite.profile.report.costs import MOST_FOR_MISSES, DecodeSeconds, cost_of
+from ktlite.profile.report.figures import (
+    Decoding,
+    Moment,
+    PoolUse,
+    Prediction,
+    RamPrediction,
+    Report,
+    Speculation,
+    TokenTime,
+)
 
-_MOST_FOR_MISSES = 0.9  # of the decoding's time. Start-up's rates may be worse than the run's
+_LEAST_BESIDE_DISK = 0.01  # of the drive's time. Its waits are counted up to a step earlier than the rest
 
 
 def analyse(profile: Profile) -> Report:
@@ -29,13 +38,17 @@ def _decoding(profile: Profile) -> Decoding:
     run = profile.run
     shape = profile.shape
     layer_hit_rates = [hits / run.routed / shape.top_k for hits in run.layer_hits]
+    hit_rate = sum(layer_hit_rates) / shape.layers
+    disk_share = min(run.disk_hits / (run.routed * shape.layers * shape.top_k), 1 - hit_rate)
     time = _token_time(profile)
     stretches = [stretch for stretch in run.timeline if stretch.routed]
     return Decoding(
         tokens=run.tokens,
         steps=run.steps,
         tokens_per_second=run.tokens / run.decode_seconds,
-        hit_rate=sum(layer_hit_rates) / shape.layers,
+        hit_rate=hit_rate,
+        ram_share=1 - hit_rate - disk_share,
+        disk_share=disk_share,
         layer_hit_rates=layer_hit_rates,
         promotions=run.promotions,
         timeline=[
@@ -50,18 +63,19 @@ def _decoding(profile: Profile) -> Decoding:
         speculation=_speculation(run),
         replayed_tokens=run.what_if.routed if run.what_if else 0,
         predictions=_predictions(profile, run.what_if, time) if run.what_if else [],
+        ram_predictions=_ram_predictions(profile, run.what_if, time) if run.what_if else [],
     )
 
 
 def _token_time(profile: Profile) -> TokenTime:
     run = profile.run
-    cost = cost_of(run.misses, profile.setup)
-    scale = min(_MOST_FOR_MISSES * run.decode_seconds / cost.seconds, 1) if cost.seconds else 1
+    seconds = DecodeSeconds.of(profile)
     return TokenTime(
         total=(run.decode_seconds + run.waiting_seconds) / run.tokens,
-        gpu=(run.decode_seconds - scale * cost.seconds) / run.tokens,
-        pools=scale * cost.pool_seconds / run.tokens,
-        pcie=scale * cost.pcie_seconds / run.tokens,
+        gpu=seconds.gpu / run.tokens,
+        pools=seconds.pools / run.tokens,
+        pcie=seconds.pcie / run.tokens,
+        disk=seconds.disk / run.tokens,
         waiting=run.waiting_seconds / run.tokens,
     )
 
@@ -70,20 +84,24 @@ def _predictions(profile: Profile, what_if: WhatIf, time: TokenTime) -> list[Pre
     """A replay knows nothing of prompts, so its error at the present value is taken off the values near it."""
     run = profile.run
     setup = profile.setup
-    now = next((r for r in what_if.replays if (r.gpu_experts, r.dynamic) == (setup.gpu_experts, setup.dynamic)), None)
-    if now is None:
+    if (now := _present(setup, what_if)) is None:
         return []
     error = now.hit_rate - what_if.hit_rate
     spread = now.hit_rate * (1 - now.hit_rate)
     # From the replay's seconds to those of a token of the run, which may have had drafts.
     scale = run.routed / run.tokens / what_if.routed
     seconds_now = cost_of(now.misses, setup).seconds * scale
-    other_seconds = max(time.gpu + time.pools + time.pcie - seconds_now, (1 - _MOST_FOR_MISSES) * time.gpu)
+    other_seconds = max(
+        time.gpu + time.pools + time.pcie - seconds_now,
+        (1 - MOST_FOR_MISSES) * time.gpu,
+        _LEAST_BESIDE_DISK * time.disk,
+    )
     predictions = []
     for each in what_if.replays:
         nearness = min(each.hit_rate * (1 - each.hit_rate) / spread, 1) if spread else 0
         # Without a GPU a hit takes the same cores as a miss.
         seconds = cost_of(each.misses, setup).seconds * scale if setup.gpu else seconds_now
+        seconds += _disk_seconds(time, now, each.disk_share)
         predictions.append(
             Prediction(
                 gpu_experts=each.gpu_experts,
@@ -91,13 +109,37 @@ def _predictions(profile: Profile, what_if: WhatIf, time: TokenTime) -> list[Pre
                 hit_rate=min(max(each.hit_rate - nearness * error, 0), 1),
                 tokens_per_second=run.tokens
                 / run.decode_seconds
-                * (other_seconds + seconds_now)
+                * (other_seconds + seconds_now + time.disk)
                 / (other_seconds + seconds),
                 more_bytes=(each.gpu_experts - setup.gpu_experts) * profile.shape.layers * profile.shape.expert_bytes,
                 fits=each.gpu_experts <= setup.most_gpu_experts,
             )
         )
     return predictions
+
+
+def _ram_predictions(profile: Profile, what_if: WhatIf, time: TokenTime) -> list[RamPrediction]:
+    """An expert from the drive is computed as one from RAM is, so more RAM saves just the wait."""
+    run = profile.run
+    if (now := _present(profile.setup, what_if)) is None:
+        return []
+    other_seconds = max(run.decode_seconds / run.tokens - time.disk, _LEAST_BESIDE_DISK * time.disk)
+    return [
+        RamPrediction(
+            more_bytes=each.more_bytes,
+            disk_share=each.disk_share,
+            tokens_per_second=1 / (other_seconds + _disk_seconds(time, now, each.disk_share)),
+        )
+        for each in what_if.more_ram
+    ]
+
+
+def _present(setup: Setup, what_if: WhatIf) -> Replayed | None:
+    return next((r for r in what_if.replays if (r.gpu_experts, r.dynamic) == (setup.gpu_experts, setup.dynamic)), None)
+
+
+def _disk_seconds(time: TokenTime, now: Replayed, disk_share: float) -> float:
+    return time.disk * disk_share / now.disk_share if now.disk_share else time.disk
 
 
 def _speculation(run: Run) -> Speculation | None:

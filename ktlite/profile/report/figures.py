@@ -6,12 +6,13 @@ from ktlite.profile.format import Setup, Shape, Usage
 
 
 class TokenTime(Struct, kw_only=True):
-    """Seconds for each token. The total and the waiting are measured, and the rest is derived."""
+    """Seconds for each token. The total, the drive's and the waiting are measured, and the rest is derived."""
 
     total: float
     gpu: float
     pools: float
     pcie: float
+    disk: float
     waiting: float
 
 
@@ -42,6 +43,12 @@ class Prediction(Struct, kw_only=True):
     fits: bool
 
 
+class RamPrediction(Struct, kw_only=True):
+    more_bytes: int
+    disk_share: float
+    tokens_per_second: float
+
+
 class Speculation(Struct, kw_only=True):
     drafted: int
     accepted: int
@@ -55,6 +62,8 @@ class Decoding(Struct, kw_only=True):
     steps: int
     tokens_per_second: float  # of all streams together, without the waiting
     hit_rate: float
+    ram_share: float  # of the choices, as `hit_rate` is the GPU's
+    disk_share: float
     layer_hit_rates: list[float]
     promotions: int
     timeline: list[Moment]
@@ -62,6 +71,7 @@ class Decoding(Struct, kw_only=True):
     speculation: Speculation | None
     replayed_tokens: int
     predictions: list[Prediction]
+    ram_predictions: list[RamPrediction]  # if some experts are only in the files
 
 
 class Report(Struct, kw_only=True):

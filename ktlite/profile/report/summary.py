@@ -32,6 +32,7 @@ def as_text(report: Report) -> str:
             for index, pool in enumerate(report.pools)
         ),
         *(_predictions(report, decoding) if decoding and decoding.predictions else ()),
+        *(_ram_predictions(decoding) if decoding and decoding.ram_predictions else ()),
         "",
         "Advice:",
     ]
@@ -51,6 +52,7 @@ def _decoding(report: Report, decoding: Decoding) -> Iterator[str]:
         f"Hit rate {percent(decoding.hit_rate)}, from {percent(min(rates))} in layer {worst} "
         f"to {percent(max(rates))} in layer {best}"
     )
+    yield f"The rest came from RAM ({percent(decoding.ram_share)}) and from the drive ({percent(decoding.disk_share)})"
     yield f"Promotions {decoding.promotions:,}, or {number(decoding.promotions / decoding.tokens)} a token"
     if drafts := decoding.speculation:
         yield (
@@ -60,8 +62,9 @@ def _decoding(report: Report, decoding: Decoding) -> Iterator[str]:
     yield ""
     yield f"A token takes {milliseconds(time.total)} (measured):"
     device = "GPU" if report.setup.gpu else "device"
-    for name, seconds in {device: time.gpu, "pools": time.pools, "PCIe": time.pcie, "waiting": time.waiting}.items():
-        origin = "measured" if name == "waiting" else "derived"
+    parts = {device: time.gpu, "pools": time.pools, "PCIe": time.pcie, "drive": time.disk, "waiting": time.waiting}
+    for name, seconds in parts.items():
+        origin = "measured" if name in ("drive", "waiting") else "derived"
         yield f"  {name:<8}{milliseconds(seconds):>10}{seconds / time.total:>6.0%}  {origin}"
 
 
@@ -76,3 +79,10 @@ def _predictions(report: Report, decoding: Decoding) -> Iterator[str]:
                 f"  {each.gpu_experts:>13}{percent(each.hit_rate):>10}{number(each.tokens_per_second):>10}{memory:>11}"
                 + ("" if each.fits else "  does not fit")
             )
+
+
+def _ram_predictions(decoding: Decoding) -> Iterator[str]:
+    yield "       more RAM     drive  tokens/s"
+    for each in decoding.ram_predictions:
+        memory = size(each.more_bytes, signed=True)
+        yield f"  {memory:>13}{percent(each.disk_share):>10}{number(each.tokens_per_second):>10}"

@@ -65,19 +65,28 @@ class Workload:
         self._add(length, streams)
         started = time.perf_counter()
         first_token_at: dict[str, float] = {}
+        prefilled = None  # the status at the first token
         while self._engine.has_work:
             for request_id in self._step():
                 first_token_at.setdefault(request_id, time.perf_counter())
+                prefilled = prefilled or self._engine.status()
         ended = time.perf_counter()
         after = self._engine.status()
 
         parts = [f"first token {max(first_token_at.values()) - started:.3f} s"]
+        prefilled = prefilled or after
+        expert_bytes = self._engine.runner.experts.host.shape.mean_bytes
+        if read := (prefilled.disk_reads - before.disk_reads) * expert_bytes:
+            parts.append(f"prefill read {read / 1e9 / (min(first_token_at.values()) - started):.2f} GB/s")
         speed = None
         if decoded := streams * (self._new_tokens - 1):
             speed = decoded / (ended - min(first_token_at.values()))
             hit_rate = (after.expert_hits - before.expert_hits) / (after.expert_uses - before.expert_uses)
             promotions = (after.promotions - before.promotions) / decoded
             parts += [f"decode {speed:.1f} tok/s", f"{hit_rate:.1%} hits", f"{promotions:.1f} promotions a token"]
+            if read := (after.disk_reads - prefilled.disk_reads) * expert_bytes:
+                waited = after.disk_seconds - before.disk_seconds
+                parts.append(f"{read / 1e6 / decoded:.1f} MB read in {1000 * waited / decoded:.1f} ms a token")
         if drafted := after.drafted_tokens - before.drafted_tokens:
             parts.append(f"{after.accepted_tokens - before.accepted_tokens} of {drafted} drafts accepted")
         if device.type == "cuda":

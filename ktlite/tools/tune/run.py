@@ -11,14 +11,18 @@ from ktlite.engine.machine import choose_device, read_machine
 from ktlite.plan import make_plan
 from ktlite.plan.kv_cache import choose_numerics
 from ktlite.tools.synthetic.trials import Trials
+from ktlite.tools.tune.drive import drive_bandwidth
 from ktlite.tools.tune.search import Trial, search
+
+_DRIVE_SHARE = 0.1  # of the time
+_MOST_DRIVE_S = 5
 
 
 def tune(config: Config, seconds: float, tell: Callable[[str], None]) -> str:
     """The file's text. `tell` hears of each figure as it is measured."""
     model = describe_without_weights(config)
     machine = read_machine(config, choose_device(config.device))
-    make_plan(model, choose_numerics(model, config), config, machine)  # refuses what `serve` would
+    plan = make_plan(model, choose_numerics(model, config), config, machine)  # refuses what `serve` would
     trials = Trials(model.experts, machine)
     findings = search(config, machine, trials, seconds, lambda trial: tell(_figure(trial)))
 
@@ -37,7 +41,15 @@ def tune(config: Config, seconds: float, tell: Callable[[str], None]) -> str:
             "The server measures that again at each start, and shares the misses by it.",
         ]
         tell(comments[-2])
-    return "\n".join([*(f"# {comment}" for comment in comments), "", *as_toml(findings.best.config), ""])
+    best = findings.best.config
+    if bandwidth := drive_bandwidth(config, min(seconds * _DRIVE_SHARE, _MOST_DRIVE_S)):
+        comments.append(f"The model's drive: {bandwidth / 1e9:.2f} GB/s.")
+        if plan.host.on_disk:
+            best = msgspec.structs.replace(best, disk_rate=min(max(round(bandwidth / 1e9, 3), 0.001), 1000))
+    else:
+        comments.append("The model's drive was not measured, since the weights have not been downloaded.")
+    tell(comments[-1])
+    return "\n".join([*(f"# {comment}" for comment in comments), "", *as_toml(best), ""])
 
 
 def as_toml(config: Config) -> Iterator[str]:

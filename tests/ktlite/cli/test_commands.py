@@ -73,7 +73,7 @@ def test_tune_writes_a_config_that_serves(v4_folder, tmp_path, device):
     run(*words)
     config, text = load_config(output), output.read_text()
     assert config.pools and (config.model, config.max_model_len) == (str(v4_folder), 512)
-    assert "GB/s" in text and "(chosen)" in text and ("PCIe" in text) == (device == "cuda")
+    assert "GB/s" in text and "(chosen)" in text and "drive: " in text and ("PCIe" in text) == (device == "cuda")
     assert json.loads(run("plan", "--config", output, "--json"))["pools"][0]["cores"] == config.pools[0].cores
     with pytest.raises(ConfigError, match="--force"):
         run(*words)

@@ -8,8 +8,8 @@ from ktlite.experts.replay import replay
 EAGER = Promotion(half_life=4, margin=0.5)
 
 
-def one_class(layers, slots, fixed=0):
-    return [Quota(range(layers), slots, fixed)]
+def one_class(layers, slots):
+    return [Quota(range(layers), slots)]
 
 
 def test_layers_start_with_equal_shares_or_with_the_most_used():
@@ -40,25 +40,23 @@ def test_one_use_displaces_nobody_and_two_displace_the_weakest():
     assert placement.swap() == [Swap(size_class=0, slot=1, victim=1, newcomer=5)]
 
 
-@pytest.mark.parametrize(("slots", "fixed"), [(0, 0), (10, 0), (10, 7), (10, 10), (32, 0)])
-def test_the_books_balance_and_fixed_or_busy_slots_are_left_alone(slots, fixed):
+@pytest.mark.parametrize(("slots", "most_swaps"), [(0, None), (10, None), (10, 1), (10, 0), (32, None)])
+def test_the_books_balance_and_busy_slots_are_left_alone(slots, most_swaps):
     rng, arriving, moved = np.random.default_rng(0), [], 0
-    quotas = [Quota([0, 2], slots, fixed), Quota([1], slots // 2, fixed // 2)]
+    quotas = [Quota([0, 2], slots, most_swaps), Quota([1], slots // 2, most_swaps)]
     placement = Placement(quotas, 16, Promotion(half_life=4, margin=0, uploads_per_step=4))
-    first = placement.fixed_experts
     for _ in range(200):
         placement.observe(rng.integers(0, 48, 12))
         swaps = placement.swap(arriving)
-        assert len(swaps) + len(arriving) <= 4
+        assert len(swaps) + len(arriving) <= (4 if most_swaps is None else 2 * most_swaps)
         assert not {swap.victim for swap in swaps}.intersection(arriving)
         for quota, occupants in zip(quotas, placement.occupants, strict=True):
             assert placement.slot_of[occupants].tolist() == list(range(quota.slots))
             assert set(occupants // 16) <= set(quota.layers)
         assert (placement.slot_of >= 0).sum() == slots + slots // 2
-        assert placement.fixed_experts == first
         arriving = [swap.newcomer for swap in swaps]
         moved += len(swaps)
-    assert bool(moved) == (fixed < slots < 32)
+    assert bool(moved) == (0 < slots < 32 and most_swaps != 0)
 
 
 def test_the_uploads_of_a_step_go_to_the_class_that_gains_most():

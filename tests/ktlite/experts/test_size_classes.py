@@ -14,7 +14,6 @@ from ktlite.profile.report.analysis import analyse
 from ktlite.profile.report.summary import as_text
 from tests.checkpoints import V4, random_ids, transformers_model, write_v4
 from tests.ktlite.engine.harness import DEVICES, largest_error, median_error, running
-from tests.ktlite.experts.test_host import ram_that_leaves_out
 
 LAYERS = {"num_hidden_layers": 5, "compress_ratios": [0, 4, 128, 0, 0]}
 # Layers 0 and 3 are all MXFP4, and layer 4 is all Q8_0. Layers 1 and 2 are of one size, but not of one layout.
@@ -66,11 +65,10 @@ def test_with_promotion_and_two_pools(folder, expected, device, caplog):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_when_each_class_has_experts_without_a_host_copy(folder, expected, device):
-    settings = {"device": device, "precision": "reference", **TWO_POOLS}
-    with running(folder, **settings, ram=ram_that_leaves_out(9, folder, settings)) as harness:
-        assert all(quota.fixed for quota in harness.engine.runner.experts.slots.placement.quotas)
+def test_when_the_largest_class_has_experts_on_the_drive_and_the_others_only_in_slots(folder, expected, device):
+    with running(folder, device=device, **TWO_POOLS | {"gpu_experts": 3, "ram_experts": 1}) as harness:
         assert largest_error(harness.logits_of(IDS[:100], 90), expected[:100]) < 1e-4
+        assert harness.engine.status().expert_disk_hits > 0
 
 
 @pytest.mark.parametrize("device", DEVICES)

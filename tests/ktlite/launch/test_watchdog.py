@@ -81,3 +81,10 @@ def test_filling_memory_counts_as_moving_only_while_loading():
 @pytest.mark.parametrize("module", STAGES)
 def test_the_stages_name_real_modules(module):
     assert importlib.util.find_spec(module)
+
+
+def test_a_step_whose_other_thread_waits_for_the_drive_is_not_stuck():
+    assert importlib.util.find_spec("ktlite.experts.disk")
+    waiting = eval("lambda: sys._getframe()", {"__name__": "ktlite.experts.disk", "sys": sys})()
+    heartbeat = heartbeat_of(sys._getframe(), [waiting])
+    assert not first_verdict(Watchdog(), 3000, itertools.repeat(heartbeat))

@@ -55,10 +55,43 @@ def test_flash_fills_a_small_card_and_takes_one_copy_and_six_gigabytes_of_ram(mo
     assert plan.host.cache_ram > 0 and plan.host.total <= 11008 * EXPERT + 6e9
 
 
-def test_where_ram_is_short_just_enough_experts_leave_it(model):
+def test_where_ram_and_the_card_together_hold_the_experts_none_is_left_on_the_drive(model):
     plan = plan_of(model("flash"), machine(96, 128))
-    assert 120 * GB < plan.host.parts["experts"] == (11008 - plan.host.gpu_only) * EXPERT
+    assert 120 * GB < plan.host.parts["experts"] == (11008 - plan.host.gpu_only + 32) * EXPERT
+    assert not plan.host.on_disk and not plan.notices
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_flash_fits_a_small_card_and_64_gigabytes(model, nodes):
+    plan = plan_of(model("flash"), machine(24, 64, nodes))
+    ((kept, _),) = plan.host.places
+    assert plan.host.parts["experts"] > 55 * GB and plan.device.max_model_len >= 131072
+    assert plan.host.on_disk == 11008 - kept - plan.device.hot_slots
     assert "RAM is short" in plan.notices[0]
+
+
+def test_v41_fits_with_the_drive(shared_data, tmp_path):
+    real = describe(write_from_manifest(tmp_path, shared_data / "deepseek-v4.1/flash"))
+    for gpu, ram in ((32, 192), (96, 128)):
+        plan = plan_of(real, machine(gpu, ram))
+        assert plan.host.on_disk and plan.host.parts["experts"] > 0.9 * ram * GB
+        assert plan.device.max_model_len >= 131072
+
+
+@pytest.mark.parametrize(
+    ("hot", "asked", "places", "on_disk"),
+    [(43, 85, (1020, 32), 1552), (128, 128, (1552, 32), 0), (43, 0, (288, 32), 2284), (0, 256, (3072, 0), 0)],
+)
+def test_ram_experts_are_places_for_each_layer(model, hot, asked, places, on_disk):
+    host = plan_of(model("flash", 12), machine(140), gpu_experts=hot, ram_experts=asked).host
+    assert (host.places, host.on_disk) == ((places,), on_disk)
+
+
+def test_without_a_gpu_the_experts_get_most_of_a_short_ram(model):
+    plan = plan_of(model("flash"), machine(None, 64))
+    assert plan.host.on_disk and plan.host.parts["experts"] > 40 * GB
+    small = plan_of(model("flash", 2), machine(None, 256), ram_experts=64)
+    assert (small.device.hot_slots, small.host.parts["experts"]) == (0, 256 * EXPERT)
 
 
 def test_a_full_node_counts_as_short_ram(model):
@@ -74,11 +107,13 @@ def test_a_busy_node_gets_no_more_than_it_has_free(model):
     plan = plan_of(model("flash"), busy)
     assert plan.host.parts["experts"] * plan.cores.widths[0] / 2048 < 40 * GB
     even = [{"node": 0, "share": 1}, {"node": 1, "share": 1}]
-    with pytest.raises(ConfigError, match=r"node 0 has only 40\.0 GB free"):
-        plan_of(model("flash"), replace(busy, gpu=machine(24).gpu), pools=even)
+    assert (
+        "node 0 has only 40.0 GB free"
+        in plan_of(model("flash"), replace(busy, gpu=machine(24).gpu), pools=even).notices[-1]
+    )
 
 
-@pytest.mark.parametrize(("gpu", "ram"), [(24, 64), (None, 64), (24, 2)])
+@pytest.mark.parametrize(("gpu", "ram"), [(24, 5), (None, 12), (24, 2)])
 def test_a_refusal_names_the_cgroups_limit(model, gpu, ram):
     hardware = machine(gpu, 512)
     limited = replace(hardware.topology, available_memory=ram * GB, memory_limit=(ram + 1) * GB)
@@ -100,7 +135,8 @@ def test_size_classes_share_the_card_and_the_shortage_by_their_layers(model):
     assert plan.device.parts["hot experts"] == (33 * each - 16) * EXPERT + (10 * each + 17) * EXPERT * 4 // 3
     narrow_out, wide_out = plan.host.class_gpu_only
     assert narrow_out / 33 == pytest.approx(wide_out / 10, abs=0.2)
-    assert plan.host.parts["experts"] == (33 * 256 - narrow_out) * EXPERT + (2560 - wide_out) * EXPERT * 4 // 3
+    narrow, wide = 33 * 256 - narrow_out + 32, 2560 - wide_out + 32
+    assert plan.host.parts["experts"] == narrow * EXPERT + wide * EXPERT * 4 // 3
 
 
 @pytest.mark.parametrize(("asked", "hot", "staging"), [(0, 0, 16), (43, 500, 16), (128, 1520, 16), (256, 3072, 0)])
@@ -138,9 +174,9 @@ def test_the_most_experts_is_exactly_the_most(model):
         (machine(12), {"max_model_len": "1M"}, "max_model_len"),
         (machine(12), {"max_model_len": "1M", "gpu_experts": 8}, "max_model_len"),
         (machine(12), {"max_model_len": "64K", "prefill_chunk": "32K"}, "prefill_chunk"),
-        (machine(96, 128), {"gpu_experts": 4}, "gpu_experts"),
+        (machine(24, 64), {"ram_experts": 200}, "ram_experts"),
         (machine(96, 192), {"cache_ram": 500}, "cache_ram"),
-        (machine(24, 192), {"cache_ram": 100}, "cache_ram"),
+        (machine(24, 192), {"cache_ram": 182}, "cache_ram"),
     ],
 )
 def test_a_refusal_names_values_that_work(model, hardware, settings, named):
@@ -156,8 +192,8 @@ def test_a_refusal_names_values_that_work(model, hardware, settings, named):
     ("hardware", "settings", "message"),
     [
         (machine(8), {}, r"GB more memory"),
-        (machine(24, 64), {}, "no room in RAM.*more RAM or GPU memory"),
-        (machine(None, 64), {}, "need 138.1 GB of RAM"),
+        (machine(24, 6), {}, "One layer's experts and the processes need"),
+        (machine(96), {"ram_experts": 257}, "the 256 that a layer has"),
         (machine(96), {"gpu_experts": 257}, "the 256 that a layer has"),
         (machine(96), {"max_model_len": "2M"}, "the model's own 1048576"),
     ],

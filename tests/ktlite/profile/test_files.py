@@ -95,3 +95,11 @@ def test_a_profile_from_before_size_classes_opens_whole(tmp_path):
     opened = read_profile(tmp_path / "profile")
     assert (opened.usage, opened.run) == (profile.usage, profile.run)
     assert earlier_usage(tmp_path / "profile", SHAPE) == profile.usage
+
+
+def test_a_profile_from_before_the_drive_opens_whole(tmp_path):
+    profile = recorded()
+    newer = {"on_disk", "ram_experts", "disk_seconds", "disk_hits", "disk_share", "more_ram"}
+    stored = json.loads(encode(profile), object_hook=lambda table: {key: table[key] for key in table.keys() - newer})
+    (tmp_path / "profile").write_text(json.dumps(stored))
+    assert read_profile(tmp_path / "profile") == profile

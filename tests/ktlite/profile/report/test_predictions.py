@@ -9,6 +9,8 @@ from ktlite.experts.slots import Slots
 from ktlite.profile.files import read_profile
 from ktlite.profile.keeper import Keeper
 from ktlite.profile.report.analysis import analyse
+from ktlite.profile.report.page import render
+from ktlite.profile.report.summary import as_text
 from ktlite.tools.synthetic import write_checkpoint
 from tests.ktlite.engine.harness import DEVICES, running
 from tests.ktlite.engine.test_speculating import Settled
@@ -86,3 +88,17 @@ def test_the_next_start_places_experts_from_the_profile(folder, v4_folder, tmp_p
     with running(v4_folder, profile=str(path)) as another_model:
         beside = Path(another_model.engine.first_profile().path)
     assert beside.parent == path.parent and beside != path and path.read_bytes() == kept
+
+
+def test_what_more_ram_would_buy(folder, tmp_path):
+    report, _ = run(folder, tmp_path / "short", gpu_experts=8, ram_experts=32)
+    decoding = report.decoding
+    half, everything = decoding.ram_predictions
+    assert half.more_bytes == pytest.approx(2 * (44 - 32) * report.shape.expert_bytes, rel=0.05)
+    more, _ = run(folder, tmp_path / "more", gpu_experts=8, ram_experts=44)
+    assert half.disk_share == pytest.approx(more.decoding.disk_share, abs=0.015)
+    assert decoding.disk_share > half.disk_share > everything.disk_share == 0
+    time = decoding.token_time
+    assert time.gpu + time.pools + time.disk == pytest.approx(time.total, rel=0.05)
+    assert everything.tokens_per_second == pytest.approx(1 / (1 / decoding.tokens_per_second - time.disk))
+    assert "more RAM" in as_text(report) and "More RAM" in render(report)

@@ -1,0 +1,37 @@
+"""How fast the drive that holds a model reads, in the way that experts are read from it."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from ktlite.checkpoint.locate import locate_headers
+from ktlite.checkpoint.stored import Stored, read_bytes, uncached_reads
+from ktlite.config import Config
+from ktlite.experts.disk import READERS
+from ktlite.models import family_of, open_model
+
+_RUN_BYTES = 8 << 20
+
+
+def drive_bandwidth(config: Config, seconds: float) -> float | None:
+    """Bytes a second, for long runs from anywhere in the files. None if the model has not been downloaded."""
+    with locate_headers(config.model, family_of) as path:
+        files = open_model(path).weight_files
+    if not path.exists():  # it was a stand-in with only the headers
+        return None
+    started = time.monotonic()
+
+    def read_until_the_end(seed: int) -> int:
+        chooser = random.Random(seed)
+        total = 0
+        with uncached_reads():
+            while not total or time.monotonic() < started + seconds:
+                ((file, stamp),) = chooser.choices(list(files.items()), [each.size for each in files.values()])
+                size = min(_RUN_BYTES, stamp.size)
+                run = Stored(file, "U8", (size,), chooser.randint(0, stamp.size - size), size, stamp)
+                total += read_bytes("its weights", run, None).size
+        return total
+
+    with ThreadPoolExecutor(READERS) as threads:
+        total = sum(threads.map(read_until_the_end, range(READERS)))
+    return total / (time.monotonic() - started)
