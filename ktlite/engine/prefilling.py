@@ -13,7 +13,8 @@ from torch import Tensor
 from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.engine.cache import SnapshotKind
 from ktlite.engine.outbox import Outbox
-from ktlite.engine.runner.prefill import Chunk, UnreadRowsError, Waiting
+from ktlite.engine.runner.prefill import Chunk
+from ktlite.engine.runner.prompt_rows import UnreadRowsError, Waiting
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.scheduler.chunking import PlannedChunk, long_chunks, plan_next_needed, short_chunks, snapshot_points
 from ktlite.engine.scheduler.scheduler import Scheduler
@@ -166,7 +167,9 @@ class Prefilling:
             sequence, start, end = chunk
             needed = plan_next_needed(chunk, self._scheduler.cache.snapshot_cost, self._runner.state.replay_tokens)
             following = len(sequence.tokens) - end
-            inputs.append(Chunk(sequence.lane, start, sequence.tokens[start:end], following, list(orders), needed))
+            ids = sequence.tokens[start:end]
+            upcoming = sequence.tokens[end : end + len(ids)]
+            inputs.append(Chunk(sequence.lane, start, ids, following, list(orders), needed, upcoming))
         return PrefillJob(chunks, snapshots, self._runner.prefiller.forward(inputs))
 
     def _reserve_snapshots(self, chunks: list[PlannedChunk]) -> list[Snapshots]:

@@ -32,6 +32,13 @@ class Tile:
     until_needed: int | None = None
 
 
+class Upcoming(NamedTuple):
+    """The tokens that follow a batch in its prompt, and the look-up that their own pass will get."""
+
+    tile: Tile
+    look_up: LookUp
+
+
 class RoutedExperts(Protocol):
     """The experts of every layer, wherever they live. Between the two calls a model does its shared expert."""
 
@@ -52,6 +59,7 @@ class Batch:
     for_drafts: bool = True  # whether a draft head takes these tokens into its window
     first_row: int = 0  # in the record of the routing, where a draft head passes its experts several times
     look_up: LookUp | None = None  # for a model that has look-up tables
+    upcoming: Upcoming | None = None  # whose rows it may order too
 
     def join(self, parts: list[Tensor]) -> Tensor:
         return parts[0] if len(self.tiles) == 1 else torch.cat(parts)

@@ -26,7 +26,7 @@ class LookUp(Protocol):
     """One pass's rows. If some cannot be read, the engine fails their request, so the model need not care."""
 
     def start(self, rows: Tensor) -> None:
-        """`rows` is int64 [T, tables, rows per token]. -1 gives zeros."""
+        """`rows` is int64 [T, tables, rows per token]. -1 gives zeros. Ordering the same rows again costs nothing."""
 
     def take(self, table: int, first: int, count: int, dtype: torch.dtype) -> Tensor:
         """The rows of `count` tokens, end to end: [count, rows per token × width]."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import chain
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,25 +20,42 @@ _PIECE_ROWS = 1 << 14  # at least
 class HostLookUp:
     """Each pass has its own threads, so that a short prompt never queues behind a long one."""
 
-    def __init__(self, reader: TableReader, kernels: Kernels, uploader: Uploader) -> None:
+    def __init__(self, reader: TableReader, kernels: Kernels, uploader: Uploader, after: Self | None = None) -> None:
+        """The look-up `after` gets the disk first."""
         self._reader = reader
         self._kernels = kernels
         self._uploader = uploader
+        self._after = after
+        self._rows: Tensor | None = None
         self._faults = np.zeros((len(reader.tables), 0, 1), np.int32)
         self._pieces: list[list[Future[None]]] = [[] for _ in reader.tables]
 
     def start(self, rows: Tensor) -> None:
         """A piece is some of the columns, for all tokens: equal n-grams give equal rows in the same column."""
+        if self._rows is not None and self._rows.equal(rows):
+            return
+        self.cancel()
+        self._rows = rows
         tokens, tables, per_token = rows.shape
-        self._records = small_pages(tables, tokens, per_token, self._reader.record_bytes)
-        self._faults = np.zeros((tables, tokens, per_token), np.int32)
+        self._records = records = small_pages(tables, tokens, per_token, self._reader.record_bytes)
+        self._faults = faults = np.zeros((tables, tokens, per_token), np.int32)
         download = Download(rows).start()
+        earlier = list(chain(*self._after._pieces)) if self._after else []
+        self._after = None  # or a long prompt would keep all its chunks' records
+
+        def read(table: int, columns: slice) -> None:
+            wait(earlier)
+            wanted = download.wait()[0][:, table, columns]
+            distinct, places = np.unique(wanted, return_inverse=True)
+            places = places.reshape(wanted.shape)
+            own_records, own_faults = self._reader.read(table, distinct)
+            records[table, :, columns] = own_records.take(places, axis=0)
+            faults[table, :, columns] = own_faults[places]
+
         step = max(_PIECE_ROWS // tokens, 1)
-        columns = [slice(first, first + step) for first in range(0, per_token, step)]
+        pieces = [slice(first, first + step) for first in range(0, per_token, step)]
         threads = ThreadPoolExecutor(_THREADS, "rows")
-        self._pieces = [
-            [threads.submit(self._read, download, table, each) for each in columns] for table in range(tables)
-        ]
+        self._pieces = [[threads.submit(read, table, columns) for columns in pieces] for table in range(tables)]
         threads.shutdown(wait=False)
 
     def take(self, table: int, first: int, count: int, dtype: torch.dtype) -> Tensor:
@@ -56,25 +75,16 @@ class HostLookUp:
         """By token, for the rows that have been read so far."""
         return self._reader.failures(self._faults.max(axis=2))
 
-    def close(self) -> None:
-        for pieces in self._pieces:
-            for piece in pieces:
-                piece.cancel()
-
-    def _read(self, download: Download, table: int, columns: slice) -> None:
-        wanted = download.wait()[0][:, table, columns]
-        rows, places = np.unique(wanted, return_inverse=True)
-        records, faults = self._reader.read(table, rows)
-        places = places.reshape(wanted.shape)
-        self._records[table, :, columns] = records.take(places, axis=0)
-        self._faults[table, :, columns] = faults[places]
+    def cancel(self) -> None:
+        for piece in chain(*self._pieces):
+            piece.cancel()
 
 
 class WaitingLookUp(HostLookUp):
     """For decode steps. The host waits for the rows inside each pass, so they are never late."""
 
     def begin_step(self) -> None:
-        pass
+        self._rows = None  # so that rows that have failed are tried again
 
     def end_step(self) -> Callable[[], dict[int, str] | None]:
         failures = self.failures()

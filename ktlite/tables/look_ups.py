@@ -18,5 +18,5 @@ class LookUps:
         else:
             self.decode = WaitingLookUp(reader, kernels, uploader)
 
-    def for_prefill(self) -> HostLookUp:
-        return HostLookUp(*self._parts)
+    def for_prefill(self, after: HostLookUp | None = None) -> HostLookUp:
+        return HostLookUp(*self._parts, after)

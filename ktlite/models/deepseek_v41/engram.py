@@ -131,6 +131,9 @@ class Engram:
                 self._state.save(tile.snapshot, _HISTORY_LAYER)
         assert batch.look_up
         batch.look_up.start(batch.join(rows))
+        if batch.upcoming:
+            tile, look_up = batch.upcoming
+            look_up.start(self._kernels.hash_ngrams(tile.ids, history, tile.tokens, self._hashing))
 
     def update(self, layer: int, streams: Streams, update: Tensor | None, batch: Batch, first: int) -> Tensor:
         """The streams' values after `update` and the Engram, for the batch's tokens from number `first` on."""
