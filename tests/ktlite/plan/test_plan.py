@@ -210,6 +210,8 @@ EXAMPLES = {
     "dual-epyc-96gb": (machine(96, 1024, nodes=2, cores=48, gpu_node=0), [46, 48]),
     "no-gpu": (machine(None, 192, cores=4), [4]),
     "v41-24gb-384gb": (machine(24, 384, cores=32), [30]),
+    "minimax-m2.5-96gb": (machine(96, 128, cores=32), [30]),
+    "minimax-m3-96gb": (machine(96, 256, cores=32), [30]),
     "qwen-35b-12gb-32gb": (machine(24, 192, cores=8), [6]),
     "qwen-397b-96gb-256gb": (machine(96, 256, cores=32), [30]),
 }
