@@ -126,7 +126,7 @@ class TokenTile(NamedTuple):
 _MIX_TILE = PairTile(8, 64, 256, 4, 3)
 # A block goes to the first tile that holds its pairs.
 _GROUPED_TILES = _MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
-_NARROW_BITS = 4.25  # a weight. With more, the largest tile spills registers unless it has twice the warps
+_NARROW_BITS = 4.25  # a weight
 _GATE_UP_TILE = TokenTile(16, 1)
 _DOWN_TILE = TokenTile(8, 2)
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
@@ -279,20 +279,25 @@ def _fit_tile(tile: PairTile, formats: tuple[GpuFormat, ...], lengths: tuple[int
     if tile.rows <= 32:
         return tile
     is_largest = tile.pairs == BLOCK_PAIRS
-    if any(each.operand is None for each in formats):
-        if is_largest and (capability() != HOPPER or any(each.read_bytes > 32 for each in formats)):
-            tile = tile._replace(warps=8)
-        if is_largest and capability() == HOPPER:  # where the weights stay in registers, and there is more room
-            return tile
-        for each in formats:
-            rows, stages = each.fit(tile.rows, tile.pairs, tile.step, tile.stages)
-            tile = tile._replace(rows=rows, stages=stages)
-        return tile
-    # Rows of scales that start between words cannot be fetched ahead, and then unpacking needs shared memory.
-    if any(size % 4 for each in formats for length in lengths for size in each.row_bytes(length)):
+    # Rows of scales that start between words cannot be fetched ahead, and then `operand` needs shared memory.
+    row_bytes = (size for each in formats if each.operand for length in lengths for size in each.row_bytes(length))
+    if any(size % 4 for size in row_bytes):
         if is_largest:
             logger.warning("Expert widths %s are not all multiples of 128, so the GPU uses smaller tiles", lengths)
-        return PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)
-    if is_largest and all(each.bits > _NARROW_BITS for each in formats):
-        return tile._replace(warps=8)
+        tile = PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)
+    elif is_largest:
+        if all(map(_needs_eight_warps, formats)):
+            tile = tile._replace(warps=8)
+        if capability() == HOPPER:  # which has over twice the shared memory
+            return tile
+    for each in formats:
+        rows, stages = each.fit(tile.rows, tile.pairs, tile.step, tile.stages)
+        tile = tile._replace(rows=rows, stages=stages)
     return tile
+
+
+def _needs_eight_warps(weight_format: GpuFormat) -> bool:
+    """In the largest tile. With four it would spill registers, or a multiprocessor would have room for only those."""
+    if weight_format.operand:
+        return weight_format.bits > _NARROW_BITS
+    return capability() != HOPPER or weight_format.read_bytes > 32

@@ -55,7 +55,7 @@ class GpuFormat:
     offset: int = 0  # codes are below 128, unless this is 128
     middle: int = 0  # a code whose weight is near zero, in a format with minimums and no offset
     interleaved: bool = False  # two words hold eight channels as 0, 4, 1, 5 and 2, 6, 3, 7
-    read_bytes: int = 24  # at most, for a group. It is more than a group's share where groups share bytes
+    read_bytes: int = 24  # the most that `unpack` reads for a group, with the bytes that it shares with others
     make_grid: Callable[[str], np.ndarray] | None = None  # from the name, the words that `unpack` looks up
     operand: JITFunction | None = None
     headroom: float = 1.0
@@ -85,9 +85,14 @@ class GpuFormat:
         return [columns // self.block * size for size in self.planes]
 
     def fit(self, rows: int, tokens: int, step: int, stages: int) -> tuple[int, int]:
-        """The rows and stages of a bfloat16 tile, with fewer if `unpack` would overfill shared memory."""
-        stage = step * (2 * tokens + rows * self.read_bytes // 32)
-        if self.operand is not None or (stages - 1) * stage + 2 * rows * step <= _SHARED_BYTES:
+        """The rows and stages of a bfloat16 tile, with fewer if it would overfill shared memory."""
+        if self.operand is None:
+            fetched = self.read_bytes / 32
+            unpacked = 2 * rows * step
+        else:
+            fetched = self.bits / 8
+            unpacked = 0
+        if (stages - 1) * step * (2 * tokens + rows * fetched) + unpacked <= _SHARED_BYTES:
             return rows, stages
         return self.fit(rows, tokens, step, stages - 1) if stages > 2 else self.fit(rows // 2, tokens, step, stages)
 

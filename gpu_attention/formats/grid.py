@@ -60,7 +60,7 @@ def seven_signs(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def level_codes(CODES: tl.constexpr, groups: tl.tensor) -> tl.tuple:
     """CODES has a word for the three levels with each sign, so a byte of each is spare."""
-    return in_register(CODES[0], groups), CODES[1]
+    return in_register(CODES[0], groups), tl.full(groups.shape, CODES[1], tl.uint32)
 
 
 @triton.jit

@@ -283,6 +283,7 @@ def launch_every_format():
     with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
         for name in GPU_FORMATS:
             slots = meta_slots(ExpertFormats(Q8_0, Q8_0, FORMATS[name]), 1024, (1024,))
+            # With the same distance between slots, gate and up are compiled just once.
             slots = replace(slots, memory=meta(2, 1 << 22, dtype=torch.uint8)[:, : slots.memory.shape[1]])
             launch_mix(1, slots)
             launch_grouped(slots)
