@@ -34,17 +34,17 @@ CHOSEN = 512
 EPS = 1e-6
 
 
-def attention_cases(counts: Sequence[int], contexts: Sequence[int]) -> Cases:
+def attention_cases(counts: Sequence[int], contexts: Sequence[int], layer: "type[Layer]") -> Cases:
     cases: Cases = {}
     for count, context in itertools.product(counts, contexts):
         context = max(context, count)
-        for name in Layer(count, context, device="meta").builders():
-            cases[f"{name}, {count} tokens at {context}"] = partial(_work, name, count, context)
+        for name in layer(count, context, device="meta").builders():
+            cases[f"{name}, {count} tokens at {context}"] = partial(_work, layer, name, count, context)
     return cases
 
 
-def _work(name: str, count: int, context: int) -> Work:
-    build = Layer(count, context, device=str(torch.get_default_device())).builders()[name]
+def _work(layer: "type[Layer]", name: str, count: int, context: int) -> Work:
+    build = layer(count, context, device=str(torch.get_default_device())).builders()[name]
     calls, sizes = zip(*(build() for _ in range(20 if count <= FEW_TOKENS else 4)), strict=True)
     return Work(calls, sizes[0])
 

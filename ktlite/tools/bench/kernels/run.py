@@ -10,7 +10,8 @@ from ktlite.config import Config
 from ktlite.engine.machine import choose_device, read_machine
 from ktlite.errors import KtliteError
 from ktlite.tools.bench.kernels import card
-from ktlite.tools.bench.kernels.attention import CONTEXT_LIMIT, attention_cases
+from ktlite.tools.bench.kernels.attention import CONTEXT_LIMIT, Layer, attention_cases
+from ktlite.tools.bench.kernels.attention_v41 import V41Layer
 from ktlite.tools.bench.kernels.cases import FLASH, HEADINGS, Cases
 from ktlite.tools.bench.kernels.grouped_attention import grouped_attention_cases
 from ktlite.tools.bench.kernels.linear_attention import linear_attention_cases
@@ -47,7 +48,8 @@ def time_kernels(
         )
     formats = (ExpertFormats(chosen, chosen, chosen),) * FLASH.layers
     experts = replace(FLASH, formats=formats, hidden=hidden, inter=inter, top_k=top_k)
-    attention = attention_cases(counts, contexts) | grouped_attention_cases(counts, contexts)
+    attention = attention_cases(counts, contexts, Layer) | attention_cases(counts, contexts, V41Layer)
+    attention |= grouped_attention_cases(counts, contexts)
     in_memory = wanted(product_cases(counts, experts) | attention | linear_attention_cases(counts))
     over_link = wanted({"fetch_experts": card.fetch})
     if not (only in "pool" or in_memory or over_link):

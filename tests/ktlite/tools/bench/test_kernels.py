@@ -8,7 +8,8 @@ from click.testing import CliRunner
 from cpu_experts.pool.pools import Pools
 from ktlite.cli.bench import command
 from ktlite.tools.bench.kernels import card, run
-from ktlite.tools.bench.kernels.attention import attention_cases
+from ktlite.tools.bench.kernels.attention import Layer, attention_cases
+from ktlite.tools.bench.kernels.attention_v41 import V41Layer
 from ktlite.tools.bench.kernels.cases import FLASH, row
 from ktlite.tools.bench.kernels.linear_attention import linear_attention_cases
 from ktlite.tools.bench.kernels.products import product_cases
@@ -65,7 +66,8 @@ def test_impossible_cases(flags, message):
 
 
 def test_every_gpu_case_fits_its_kernel():
-    cases = product_cases([1, 17], FLASH) | attention_cases([17], [300]) | {"fetch_experts": card.fetch}
+    cases = product_cases([1, 17], FLASH) | {"fetch_experts": card.fetch}
+    cases |= attention_cases([17], [300], Layer) | attention_cases([17], [300], V41Layer)
     cases |= linear_attention_cases([8, 2048])
     with torch.device("meta"):
         works = {name: case() for name, case in cases.items()}
