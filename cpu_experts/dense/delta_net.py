@@ -59,19 +59,19 @@ def step(crew: Crew, projected: np.ndarray, layer: Layer, places: Places) -> np.
 
 
 @inner
-def _to_bits(value: float, ring: np.ndarray) -> int:
+def _to_bits(value: float, ring: np.ndarray) -> np.int64:
     """Rounded to the ring's type, ties to even."""
     bits = np.int64(np.float32(value).view(np.uint32))
     return bits if ring.itemsize == 4 else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
 @inner
-def _from_bits(bits: int, ring: np.ndarray) -> float:
+def _from_bits(bits: np.int64, ring: np.ndarray) -> np.float32:
     return np.uint32(bits if ring.itemsize == 4 else bits << 16).view(np.float32)
 
 
 @inner
-def _rounded(value: float, ring: np.ndarray) -> float:
+def _rounded(value: float, ring: np.ndarray) -> np.float32:
     return _from_bits(_to_bits(value, ring), ring)
 
 

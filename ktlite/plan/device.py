@@ -74,7 +74,7 @@ class DeviceSizes:
         self._footprint = model.footprint(numerics)
         layout = model.state_layout(numerics)
         self.page_bytes = layout.page_bytes
-        self.snapshots = _snapshot_slots(layout, config)
+        self.snapshots = _snapshot_slots(layout, config, on_gpu)
         self._windows = (config.max_num_seqs + 1) * layout.lane_bytes + self.snapshots * layout.snapshot_bytes
         self._pairs_of_token = self.shape.top_k * (self.shape.hidden + self.shape.inter) * numerics.activations.itemsize
         self._uploads = on_gpu or config.pcie_share not in ("auto", 0)
@@ -152,12 +152,13 @@ def plan_device(sizes: DeviceSizes, config: Config, budget: int) -> MemoryPlan:
     )
 
 
-def _snapshot_slots(layout: StateLayout, config: Config) -> int:
+def _snapshot_slots(layout: StateLayout, config: Config, on_gpu: bool) -> int:
     """Fewer if they are costly, but each reply holds one while it runs, and a prompt needs some beside those."""
     if not layout.snapshot_bytes or not config.prefix_cache:
         return 0
     ample = _SPARE_SNAPSHOTS + 2 * config.max_num_seqs
-    return max(ample // layout.snapshot_cost, config.max_num_seqs + _PROMPT_SNAPSHOTS)
+    per_sequence = 1 if on_gpu else 2  # a GPU moves a conversation's turn to RAM, and a CPU has no tier below
+    return max(ample // layout.snapshot_cost, per_sequence * config.max_num_seqs + _PROMPT_SNAPSHOTS)
 
 
 def _usable_chunk(choice: Choice) -> int:

@@ -54,7 +54,7 @@ class Folder:
     def writable(self) -> bool:
         return not self._closed and (self._failed_at is None or time.monotonic() > self._failed_at + RETRY_SECONDS)
 
-    def __contains__(self, address: Address) -> bool:
+    def __contains__(self, address: object) -> bool:
         return address in self._queue or address in self._stored
 
     def read(self, address: Address, size: int) -> tuple[Label, memoryview] | None:
