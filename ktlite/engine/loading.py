@@ -167,11 +167,12 @@ def load_runner(
     runner = Runner(
         model, state, experts, kernels, uploader, look_ups, tile_tokens=tile_tokens, speculate=speculate, **sizes
     )
-    if on_gpu:
-        log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
-        torch.cuda.empty_cache()
-        runner.warm_up()
-    check_kernels(runner, checker, numerics.activations)
+    with experts.rehearsal():
+        if on_gpu:
+            log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
+            torch.cuda.empty_cache()
+            runner.warm_up()
+        check_kernels(runner, checker, numerics.activations)
     if on_gpu:
         torch.cuda.empty_cache()
         runner.sampler.capture()

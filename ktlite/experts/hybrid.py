@@ -1,6 +1,7 @@
 """The experts as the runner sees them: a way to compute them for each kind of batch, and promotion between steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -43,6 +44,7 @@ class HybridExperts:
         self._uploader = uploader
         self._pcie_share = pcie_share
         self._dynamic = dynamic
+        self._is_rehearsal = False
         self.uses = self.hits = 0
         self.disk_hits = 0
         self.disk_seconds = 0.0
@@ -71,7 +73,18 @@ class HybridExperts:
             ages = np.concatenate([tile.following + np.arange(len(tile.ids))[::-1] for tile in batch.tiles])
             self.slots.placement.warm(self._first_of_layer[layer] + experts, ages)
 
-        return PrefillExperts(self.host, self.slots, self._ring, self._kernels, self._uploader, self._plan_layer, warm)
+        return PrefillExperts(
+            self.host, self.slots, self._ring, self._kernels, self._uploader, self._plan_layer, warm, self._is_rehearsal
+        )
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """For start-up's prompts, whose results nobody uses. Each would otherwise read all that RAM lacks."""
+        self._is_rehearsal = True
+        try:
+            yield
+        finally:
+            self._is_rehearsal = False
 
     def observe(self, experts: np.ndarray, places: np.ndarray) -> None:
         """Learn from the routing, [layers, tokens, k], of a finished decode step."""

@@ -82,6 +82,7 @@ class PrefillExperts:
         uploader: Uploader,
         planner: Planner,
         observer: Observer,
+        is_rehearsal: bool,
     ) -> None:
         self._host = host
         self._slots = slots
@@ -90,6 +91,7 @@ class PrefillExperts:
         self._uploader = uploader
         self._planner = planner
         self._observer = observer
+        self._is_rehearsal = is_rehearsal
         self._reads_ahead = False
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
@@ -100,6 +102,8 @@ class PrefillExperts:
         routing = Routing(choices[0], choices[1], choices[2].view(torch.float32))
         self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
         experts, places, weights = Download(choices).start().wait()[0]
+        if self._is_rehearsal:
+            experts = self._with_stand_ins(layer, experts, places)
 
         # A promotion may end during routing. An expert that any token found in a slot is there for all of them.
         slot_of = np.full(shape.per_layer, -1, np.int32)
@@ -130,20 +134,29 @@ class PrefillExperts:
             for answer in torch.from_numpy(self._host.mailbox.out[:, : len(work.pooled_tokens)]):
                 out.index_add_(0, work.pooled_tokens, answer.to(out.device, non_blocking=True))
 
+    def _with_stand_ins(self, layer: int, experts: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Experts in RAM take the choices of those that are only in the files."""
+        homes = self._host.homes.reshape(self._host.shape.layers, -1)[layer]
+        in_ram = np.flatnonzero(homes >= 0)
+        if not len(in_ram):
+            return experts
+        return np.where((places < 0) & (homes[experts] < 0), in_ram[experts % len(in_ram)], experts)
+
     def _bring_into_ram(self, ram: Ram, layer: int, cold: np.ndarray, choices: int) -> None:
         """A long chunk then has the next layer read, while this one and the next one's attention are computed."""
         shape = self._host.shape
         if self._reads_ahead:
             ram.stop_reading_ahead()
         ram.require(layer * shape.per_layer + cold)
-        self._reads_ahead = choices >= _READ_AHEAD_FROM * shape.per_layer and layer + 1 < shape.main_layers
+        is_long = choices >= _READ_AHEAD_FROM * shape.per_layer
+        self._reads_ahead = is_long and layer + 1 < shape.main_layers and not self._is_rehearsal
         if self._reads_ahead:
             ram.read_ahead(layer + 1)
 
     def _submit(self, x: Tensor, cold: np.ndarray, weights: np.ndarray) -> Tensor:
         """Send the pools those tokens that have a cold expert."""
         mailbox = self._host.mailbox
-        tokens = np.flatnonzero((cold >= 0).any(1))
+        tokens = np.flatnonzero((cold != -1).any(1))
         on_device = self._uploader.integers(tokens)
         top_k = cold.shape[1]
         mailbox.experts[: len(tokens), :top_k] = cold[tokens]

@@ -28,10 +28,11 @@ class Report(NamedTuple):
     faults: list
 
 
-def soak(minutes, device):
+def soak(minutes, device, ram_experts="auto"):
     with tempfile.TemporaryDirectory() as scratch:
         model, cache = write_chat_model(Path(scratch) / "model"), Path(scratch) / "cache"
         flags = (*EXACT, *_SMALL_CACHE, "--cache-dir", cache, "--device", device, "--cpu-threads", 1)
+        flags += ("--ram-experts", ram_experts)
         with serving(model, *flags) as server:
             run = _Run(server, minutes)
             try:
@@ -70,6 +71,7 @@ class _Run:
         for name in ("generated_tokens", "prompt_tokens", "cached_prompt_tokens", "expert_promotions"):
             self.figures[name.replace("_", " ")] = count = int(metrics[f"ktlite_{name}_total"])
             self._require(count > 0, f"there were no {name}")
+        self.figures["experts read from the files"] = int(metrics["ktlite_expert_disk_reads_total"])
         for name, samples in self._memory.items():
             # The first half is for buffers and caches to fill.
             middle, end = (statistics.median(samples[round(len(samples) * at) :][:6]) for at in (0.5, 0.95))

@@ -17,8 +17,10 @@ from safetensors.torch import load_file
 from ktlite.checkpoint import open_checkpoint
 from ktlite.experts import disk
 from ktlite.experts.unpinned import UnpinnedCopier
-from tests.checkpoints import random_ids
+from tests.checkpoints import random_ids, transformers_logits
+from tests.ktlite.checkpoint.editing import write_zeros
 from tests.ktlite.engine.harness import DEVICES, largest_error, running
+from tests.ktlite.engine.test_speculating import Settled
 
 EAGER = {"half_life": 2, "margin": 0}
 CORES = sorted(os.sched_getaffinity(0))
@@ -193,3 +195,43 @@ def test_a_pool_that_is_killed_in_mid_read_and_then_a_file_that_changes(copy, go
             file.write(np.arange(64, dtype=np.uint8).tobytes())
         harness.run()
         assert f"{copy / 'model.safetensors'} changed" in harness.outputs[name][-1].error
+
+
+def test_a_hole_that_the_start_did_not_read_fails_the_request_that_meets_it(copy, golden, monkeypatch):
+    stored = open_checkpoint(copy).tensors["layers.1.ffn.experts.7.w2.weight"]
+    write_zeros(stored.file, stored.offset + 100, 1500)
+    monkeypatch.setattr("ktlite.engine.loading.check_kernels", lambda *arguments: None)  # they might choose it
+    with running(copy, **SHORT) as harness:
+        name = harness.add(golden[0])
+        harness.run()
+    assert f"{stored.file} is damaged or not fully downloaded: it has a hole" in harness.outputs[name][-1].error
+
+
+def test_gguf_blocks_in_two_slices(shared_data, device):
+    expected = load_file(shared_data / "gguf/expected-MXFP4_MOE.safetensors")
+    with running(shared_data / "gguf/tiny-v4-MXFP4_MOE.gguf", device=device, **SHORT, **TWO_POOLS) as harness:
+        assert_golden(harness, (expected["input_ids"].tolist(), expected["logits.f32"]), 50)
+        assert harness.engine.status().expert_disk_hits > 0
+
+
+def test_stacks_of_floats(granite_folder, device):
+    ids = random_ids(50)
+    with running(granite_folder, device=device, **SHORT | {"gpu_experts": 1, "ram_experts": 1}) as harness:
+        assert_golden(harness, (ids, transformers_logits(granite_folder, ids)), 50)
+        assert harness.engine.status().expert_disk_hits > 0
+
+
+def test_v41_with_a_draft_head_that_has_fewer_experts(shared_data, device):
+    folder = shared_data / "deepseek-v4.1/tiny-dspark"
+    expected = load_file(folder / "expected.safetensors")
+    ids = expected["input_ids"].tolist()[:44]
+    settings = SHORT | {"gpu_experts": 1, "ram_experts": 1, "speculate": "dspark", "dispatch": "doorbell"}
+    with running(folder, device=device, **settings) as harness:
+        harness.engine.speculation.policy = Settled(2)
+        greedy = harness.generate(ids[:30], 8)
+        status = harness.engine.status()
+        assert status.drafted_tokens > 0 and status.expert_disk_hits > 0
+        harness.engine.speculation.drafter = None
+        assert harness.generate(ids[:30], 8, use_cache=False) == greedy
+        logits = harness.logits_of(ids, 30, use_cache=False)
+        assert largest_error(logits, expected["logits.f32"][len(ids) - len(logits) : len(ids)]) < 1e-4
