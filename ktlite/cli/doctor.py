@@ -23,7 +23,7 @@ def command(device: str) -> None:
 
     failed = False
     for subject, verdict, text in examine(device):
-        click.echo(f"{verdict:<8} {subject + ':':<13} {text}")
+        click.echo(f"{verdict:<8} {subject + ':':<14} {text}")
         failed |= verdict == "FAILED"
     if failed:
         sys.exit(1)

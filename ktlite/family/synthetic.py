@@ -83,6 +83,8 @@ class GgufContents(NamedTuple):
 
 
 class SyntheticFamily(ABC):
+    name: str
+    tiny_width: str  # the one with which `ktlite doctor` checks the family's kernels
     widths: Mapping[str, dict[str, Any]]  # the config at full depth, by a name that no other family uses
     controls: Mapping[int, str]  # the spelling of each token that is no word. 1 ends a reply
     drafts: tuple[str, ...] = ()

@@ -33,13 +33,12 @@ from ktlite.messages import Generate, Sampling
 from ktlite.plan.cores import format_cpu_list
 from ktlite.plan.machine import GB
 from ktlite.tools.synthetic import write_checkpoint
+from ktlite.tools.synthetic.description import families
 from ktlite.tools.synthetic.experts import as_slot, random_expert
 
 _PACKAGES = ("torch", "triton", "numba", "numpy", "pyzmq")
 _OLDEST_CARD = (8, 0)  # for bfloat16
 _TIER_TOLERANCE = 0.03  # rounding activations to 8 bits costs about 0.012
-# Those with kernels of their own, and the widths of their small synthetic models. M3 has all of M2's.
-_OTHER_FAMILIES = {"MiniMax-M3": "m3-tiny", "Qwen3.5": "qwen-tiny"}
 
 Verdict = Literal["ok", "warning", "FAILED"]
 Result = tuple[Verdict, str]
@@ -62,8 +61,7 @@ def examine(device: str) -> Iterator[Finding]:
         "limits": _limits,
         "huge pages": _huge_pages,
         "CPU kernels": _cpu_kernels,
-        "engine": partial(_engine, device, "tiny", "DeepSeek-V4"),
-        **{family: partial(_engine, device, width, family) for family, width in _OTHER_FAMILIES.items()},
+        **{family.name: partial(_engine, device, family.tiny_width) for family in families().values()},
     }
     for subject, check in checks.items():
         try:
@@ -178,7 +176,7 @@ def _small_layout(formats: ExpertFormats) -> ExpertLayout:
     return ExpertLayout(256, (256,), Activation(10.0), formats)
 
 
-def _engine(device: str, width: str, family: str) -> Result:
+def _engine(device: str, width: str) -> Result:
     """On a GPU, start-up compares each kernel with its twin, and names any that differs."""
     config = Config(device=device, gpu_experts=8, max_model_len=1024, max_num_seqs=2, cpu_threads=1)
     if device == "auto" and not torch.cuda.is_available():
@@ -192,7 +190,7 @@ def _engine(device: str, width: str, family: str) -> Result:
         return "ok", "a small model counts correctly on the CPU device"
     if not pinned:
         return "warning", "a small model counts correctly, but pinning memory is denied, which costs much speed"
-    return "ok", f"each of {family}'s GPU kernels agrees with its twin, and a small model counts correctly"
+    return "ok", "each of its GPU kernels agrees with its twin, and a small model counts correctly"
 
 
 def _count(engine: Engine, prompt: list[int], new: int) -> None:

@@ -100,6 +100,8 @@ _IN_Q8_0 = ("attn_q_", "attn_kv", "attn_output_", "ffn_gate_shexp", "ffn_up_shex
 
 
 class Synthetic(SyntheticFamily):
+    name = "DeepSeek-V4"
+    tiny_width = "tiny"
     widths = {  # noqa: RUF012
         name: _COMMON | own | {"num_hidden_layers": len(own["compress_ratios"])} for name, own in _WIDTHS.items()
     }

@@ -99,11 +99,13 @@ _AROUND_TEXT = {
 
 
 class Synthetic(SyntheticFamily):
+    name = "DeepSeek-V4.1"
+    tiny_width = "v4.1-tiny"
     widths = {  # noqa: RUF012
         "v4.1": _AROUND_TEXT | {"text_config": _FLASH},
         "v4.1-tiny": _AROUND_TEXT | {"text_config": _TINY},
     }
-    controls = CONTROLS | {6: "<｜System｜>"}
+    controls = CONTROLS | {5: "<｜System｜>", 7: "<think>", 9: "</think>"}
     drafts = ("dspark",)
     fewest_layers = 5
 

@@ -49,6 +49,8 @@ _TINY = _FULL | {
 
 
 class Synthetic(SyntheticFamily):
+    name = "MiniMax-M2"
+    tiny_width = "m2.5-tiny"
     widths = {"m2.5": _FULL, "m2.5-tiny": _TINY}  # noqa: RUF012
     controls = {0: "]~!b[", 1: "[e~["}  # noqa: RUF012
 

@@ -91,6 +91,8 @@ _AROUND_TEXT = {
 
 
 class Synthetic(SyntheticFamily):
+    name = "MiniMax-M3"
+    tiny_width = "m3-tiny"
     widths = {"m3": _AROUND_TEXT | {"text_config": _FULL}, "m3-tiny": _AROUND_TEXT | {"text_config": _TINY}}  # noqa: RUF012
     controls = {0: "]~!b[", 1: "[e~["}  # noqa: RUF012
 

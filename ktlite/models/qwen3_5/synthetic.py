@@ -85,6 +85,8 @@ def _whole(text: dict[str, Any], quantization: dict[str, Any]) -> dict[str, Any]
 
 
 class Synthetic(SyntheticFamily):
+    name = "Qwen3.5"
+    tiny_width = "qwen-tiny"
     widths = {  # noqa: RUF012
         "qwen-397b": _whole(_397B, _NVFP4),
         "qwen-35b": _whole(_35B, _FP8),
