@@ -78,6 +78,7 @@ class Translation(GgufTranslation):
         config = {name: keys.get(key, kind) for key, (name, kind) in _KEYS.items()}
         self.draft_blocks = keys.get("nextn_predict_layers", Annotated[int, Meta(ge=0, le=1)], 0)
         self._layers = layers = keys.get("block_count", Size) - self.draft_blocks
+        self._has_mtp = f"blk.{layers}.nextn.eh_proj.weight" in splits.tensors  # the key may outlive the block
         self.config = config | {
             "model_type": "qwen3_5_moe_text",
             "vocab_size": vocab_size,
@@ -139,7 +140,7 @@ class Translation(GgufTranslation):
         return data
 
     def add_draft(self, draft: Splits) -> dict[str, Mapping[str, Stored]]:
-        if self.draft_blocks:
+        if self._has_mtp:
             raise CheckpointError(f"This model has its own MTP head, and needs no {draft.first}. Leave --draft out.")
         if f"blk.{self._layers}.nextn.eh_proj.weight" not in draft.tensors:
             raise CheckpointError(f"{draft.first} holds no MTP head for a Qwen3.5 of {self._layers} layers.")
