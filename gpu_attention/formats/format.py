@@ -101,9 +101,3 @@ class GpuFormat:
         if self.make_grid is not None and device not in self._grids:
             self._grids[device] = torch.tensor(self.make_grid(self.name).view(np.int32), device=device)
         return self._grids.get(device)
-
-
-def has_kernels(name: str) -> bool:
-    from gpu_attention.formats import GPU_FORMATS
-
-    return name in GPU_FORMATS

@@ -13,7 +13,6 @@ from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.cache.adoption import adopt_entries
 from ktlite.engine.cache.entry_file import digest_identity
 from ktlite.engine.engine import Engine
-from ktlite.engine.gpu_formats import refuse_on_gpu
 from ktlite.engine.identity import Identity, identify
 from ktlite.engine.loading import load_runner, open_experts
 from ktlite.engine.machine import choose_device, confined_to, read_machine
@@ -42,7 +41,6 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
     checkpoint = open_model(path, draft=config.draft)
     architecture = describe_model(checkpoint, config)
     numerics = numerics or choose_numerics(architecture, config)
-    refuse_on_gpu(checkpoint, config)
     device = choose_device(config.device)
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +36,7 @@ from ktlite.experts.placement import Placement, Quota
 from ktlite.experts.ram import Ram
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
-from ktlite.experts.without_gpu import CpuSlots, with_cpu_kernels
+from ktlite.experts.without_gpu import with_cpu_kernels
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import State
 from ktlite.family.tables import tables_of
@@ -100,8 +99,6 @@ def open_experts(
             ram = Ram(host, placement, resources.enter_context(closing(Disk(host, read_expert, path))))
             reads = resources.enter_context(closing(DecodeReads(host, ram)))
         slots = resources.enter_context(closing(Slots(host, placement, plan.device.staging_slots, device, ram)))
-        if device.type == "cpu":
-            slots.classes = [replace(own, weights=CpuSlots(**vars(own.weights))) for own in slots.classes]
         for occupants, own in zip(placement.occupants, slots.classes, strict=True):
             host.load_into_slots(occupants, read_expert, threads, own.weights.memory)
         if device.type == "cpu" and host.store.huge_pages:

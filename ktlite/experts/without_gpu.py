@@ -6,7 +6,7 @@ decode step can be recorded and replayed.
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from cpu_experts.dense.linear import multiply
 from cpu_experts.dense.quantized import QuantizedProducts
 from cpu_experts.dense.tiles import STEP
 from cpu_experts.formats import FORMATS
-from cpu_experts.layout import matrix_shapes
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier
 from gpu_attention.attention.kv_cache import FP8_PAGES, HeadTransform, store_heads_twin
@@ -45,20 +44,6 @@ _BITS = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}  # of t
 
 
 LocalByFormats = Mapping[tuple[Any, ...], LocalExperts]  # what computes from the slots of each size class
-
-
-class CpuSlots(ExpertSlots):
-    """Gives the twins its experts by the formats' own decoders, since most formats have no half for the GPU."""
-
-    def expand(self, slot: int) -> Iterator[list[Tensor]]:
-        memory = self.memory[slot]
-        for width in self.widths:
-            matrices = []
-            for stored, shape in zip(self.formats, matrix_shapes(self.hidden, width), strict=True):
-                weight_format = FORMATS[stored.name]
-                matrices.append(QuantizedMatrix(weight_format, shape, memory).expand())
-                memory = memory[weight_format.matrix_bytes(*shape) :]
-            yield matrices
 
 
 def with_cpu_kernels(kernels: Kernels, crew: Crew, tier: Tier, local: LocalByFormats) -> Kernels:

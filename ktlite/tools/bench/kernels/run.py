@@ -5,7 +5,6 @@ import torch
 
 from cpu_experts.formats import FORMATS
 from cpu_experts.layout import ExpertFormats
-from gpu_attention.formats.format import has_kernels
 from ktlite.config import Config
 from ktlite.engine.machine import choose_device, read_machine
 from ktlite.errors import KtliteError
@@ -61,9 +60,6 @@ def time_kernels(
         yield from time_pools(config, machine, experts, counts)
     if machine.gpu is None:
         yield "No GPU is in use, so its kernels are not timed."
-        return
-    if not has_kernels(chosen.name):
-        yield f"The GPU has no kernels for {chosen}, so it is not timed."
         return
     yield from card.time_cases(device, "PCIe. The limit is an upload from pinned memory", card.upload, over_link)
     yield from card.time_cases(device, f"{machine.gpu.name}. The limit is a copy", card.copy, in_memory)
