@@ -30,11 +30,7 @@ class ChatTemplate:
             raise CheckpointError("it has no chat template")
         self.source = stored.source
         self.controls = controls
-        spellings = sorted(controls, key=len, reverse=True)
-        self.spellings = "|".join(map(re.escape, spellings)) or "(?!)"
-        # Only the first character is taken, since another spelling may begin inside this one.
-        starts = (f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings)
-        self.start_of_spelling = re.compile("|".join(starts) or "(?!)")
+        self.spelling = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **stored.tokens}
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
@@ -63,8 +59,7 @@ class Slots:
 
     def __init__(self, template: ChatTemplate, plain_tags: PlainTags | None = None) -> None:
         self._controls = template.controls
-        self._spellings = template.spellings
-        self._start_of_spelling = template.start_of_spelling
+        self._spelling = template.spelling
         self._plain_tags = plain_tags
         self._key = f"@{secrets.randbits(64)}"
         self._gap = f"{self._key}@"
@@ -83,15 +78,12 @@ class Slots:
         return _map_strings(self._isolate_text, value)
 
     def shield_segments(self, segments: Iterable[Segment]) -> str:
-        return "".join(
-            self._start_of_spelling.sub(self._with_gap, each) if isinstance(each, str) else self.hold(each)
-            for each in segments
-        )
+        return "".join(self._with_gaps(each) if isinstance(each, str) else self.hold(each) for each in segments)
 
     def segments(self, rendered: str) -> list[Segment]:
         segments: list[Segment] = []
         position = 0
-        for match in re.finditer(f"{self._spellings}|{self._key}:([0-9]+)@", rendered):
+        for match in re.finditer(f"{self._spelling.pattern}|{self._key}:([0-9]+)@", rendered):
             segments.append(rendered[position : match.start()].replace(self._gap, ""))
             segments.append(self._contents[int(match[1])] if match[1] else self._controls[match[0]])
             position = match.end()
@@ -109,9 +101,15 @@ class Slots:
         start = len(text) - len(text.lstrip())
         return f"{text[:start]}{self._gap}{self._shield_text(words)}{self._gap}{text[start + len(words) :]}"
 
-    def _with_gap(self, match: re.Match[str]) -> str:
-        first = match[0]
-        return self.hold(first) if first in self._controls else first + self._gap
+    def _with_gaps(self, text: str) -> str:
+        """One spelling at a time, in all its places. Another may begin inside it, so the search does not skip it."""
+        position = 0
+        while found := self._spelling.search(text, position):
+            spelling = found[0]
+            stand_in = self.hold(spelling) if len(spelling) == 1 else spelling[0] + self._gap + spelling[1:]
+            text = text.replace(spelling, stand_in)
+            position = found.start()
+        return text
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:

@@ -94,6 +94,8 @@ class NestedCallGrammar:
         return one_of(rule or '""' for rule in rules)
 
     def _list(self, schema: Node, root: Node) -> str:
+        if schema.get("maxItems") == 0:
+            return ""
         item = self._element(ITEM, self._content(as_node(schema.get("items", True), "`items`"), root))
         return f"{item}{{{schema.get('minItems', 0)},{schema.get('maxItems', '')}}}"
 

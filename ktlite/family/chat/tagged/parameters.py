@@ -8,6 +8,7 @@ from ktlite.family.chat.json_text import to_json
 from ktlite.family.chat.schema import Node, properties, required_names
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
+_ANNOTATIONS |= {"discriminator"}  # Pydantic's hint beside a `oneOf`
 _DOCUMENT_KEYWORDS = {"$defs", "definitions", "$schema", "$id"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 

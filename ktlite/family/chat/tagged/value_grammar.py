@@ -44,6 +44,10 @@ _FORMATS = {
     "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~:/?#@!$&'()*+,;=-]|%{_HEX}{{2}})*",
 }
 
+# llguidance sees at once that nothing lies outside this. With any text in its place, it would first try every length
+# that `maxLength` allows, and run out of fuel in the middle of a reply.
+_ANY_BYTES = '(~("a" & "b"))'
+
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(\\.|[^\]\\])*\]", re.DOTALL)
 
 
@@ -72,13 +76,18 @@ class ValueGrammar:
         # A string must not begin like a value that has limits of its own, since it might be read as one.
         types = [*(str(node.get("type")) for node in as_json), *other_types]
         if first := "".join(_FIRST_CHARACTERS.get(name, "") for name in types):
-            text = rf"({text} & ~/\s*[{first}](?s:.*)/)"
+            text = rf"({text} & ~(/\s*[{first}]/ {_ANY_BYTES}))"
         # The lexer never steps back, so all that may begin alike is one terminal.
         terminal = one_of([text, *words])
         if self._ending:
-            ending = literal(self._ending)
-            terminal = f"({terminal} {ending}) & ~({ANY_TEXT} {ending} /(?s:.+)/)"
+            terminal = f"({terminal} & ~{self._ending_early()}) {literal(self._ending)}"
         return one_of([self._lark.terminal(terminal), *(self.json(node, root) for node in as_json)])
+
+    def _ending_early(self) -> str:
+        """The texts that would end too soon. The ending ends as it begins, so the part before that is enough."""
+        ending = self._ending
+        cut = next(cut for cut in range(1, len(ending) + 1) if ending.startswith(ending[cut:]))
+        return f"({ANY_TEXT} {literal(ending[:cut])} {_ANY_BYTES})"
 
 
 def _word(node: Node) -> str:

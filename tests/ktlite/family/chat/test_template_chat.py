@@ -2,15 +2,23 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import msgspec
 import pytest
+from gguf import TokenType
 from transformers import PreTrainedTokenizerFast
 
+from ktlite.checkpoint.gguf.checkpoint import GgufCheckpoint
+from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.messages import ReasoningBudget
+from ktlite.models.minimax_m2 import chat as minimax_m2
+from ktlite.models.minimax_m3 import chat as minimax_m3
+from ktlite.models.qwen3_5 import chat as qwen3_5
 from ktlite.server.backend import InvalidRequest, Message, RawPrompt, Tool, ToolCall
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.messages_request import MessagesBody
+from tests.gguf_files import GgufModel, byte_tokenizer
 from tests.ktlite.family.chat.checkpoints import spelt_out, word_level, write_files
 from tests.ktlite.family.chat.formats import FORMATS, M2, M3, QWEN, REAL_TEMPLATES, with_real_template
 from tests.ktlite.frontend.conversations import READ, TOOLS, FrontEnd, chat, user
@@ -97,6 +105,29 @@ def test_prompts_are_those_of_transformers(front):
                 ours = front.job(messages=messages, tools=tools, chat_template_kwargs=switches).generate.prompt
                 assert front.tokenizer.decode(ours) == theirs.decode(expected["input_ids"])
                 assert ours == expected["input_ids"]
+
+
+@pytest.mark.parametrize(("chat_format", "family"), [(M2, minimax_m2), (M3, minimax_m3), (QWEN, qwen3_5)], ids=FORMATS)
+def test_a_gguf_files_template_and_tokens_give_the_same_prompt(tmp_path, chat_format, family):
+    front = Front(chat_format, tmp_path)
+    stored = json.loads((tmp_path / "tokenizer.json").read_text())
+    added = {
+        token["content"]: TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+        for token in stored["added_tokens"]
+    }
+    tokens = list(dict.fromkeys([*stored["model"]["vocab"], *added]))
+    keys = {
+        "tokens": tokens,
+        "token_type": [int(added.get(token, TokenType.NORMAL)) for token in tokens],
+        "merges": [" ".join(pair) for pair in stored["model"]["merges"]],
+    }
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    keys = byte_tokenizer(0) | keys | {"tokenizer.chat_template": chat_format.template}
+    file = GgufModel("any", keys).write(tmp_path / "m.gguf")
+    checkpoint = GgufCheckpoint(file, lambda *_: lambda *_: SimpleNamespace(config={}))  # no family reads its sizes
+    conversation = everywhere("The quick fox <think>")
+    rendered = family.chat_format(checkpoint, Tokenizer(checkpoint.tokenizer())).render(conversation, {})
+    assert rendered == front.prompter.chat.render(conversation, {})
 
 
 def test_every_effort_is_taken(front):
@@ -218,7 +249,7 @@ def test_no_text_of_a_request_becomes_a_control_token(front):
 
     spellings = list(front.tokenizer.controls)
     parts = [part for each in spellings for part in (each[:-1], each[1:], each[1:-1])]
-    for text in ["".join(spellings), "<tool_response>a</tool_response>", *parts]:
+    for text in ["".join(spellings), "[e~[e~[e~[", "<tool_response>a</tool_response>", *parts]:
         assert front.prompt_text(everywhere(text)) == front.prompt_text(everywhere("HARMLESS")).replace(
             "HARMLESS", text
         )
