@@ -56,7 +56,7 @@ class TemplateChat:
         self._start_of_reasoning = tokenizer.control(style.reasoning.start)
         self._end_of_reasoning = tokenizer.control(style.reasoning.end)
         if style.calls.mark:
-            tokenizer.control(style.calls.mark)
+            tokenizer.control(style.calls.mark)  # refuses a tokenizer that lacks it
         self.syntax = reply_syntax(style.calls, tokenizer.controls, style.reasoning)
         self._template = ChatTemplate(checkpoint.chat_template(), tokenizer.controls)
         names = [*style.other_tags]

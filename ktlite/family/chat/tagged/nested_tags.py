@@ -47,7 +47,7 @@ class NestedTagFinder:
                 if (marked := _MARKED.match(text, next_mark)) is None:
                     return
                 tag = self._tag(marked, levels)
-            if previous and tag.opens("block") and self._is_inside_call(previous) and tag.start == previous.end:
+            if previous and tag.opens("block") and self._leaves_call_open(previous) and tag.start == previous.end:
                 tag = replace(tag, level="parameter")  # one that has the block's name
             if not tag.closing:
                 opened.add(tag.element)
@@ -55,8 +55,7 @@ class NestedTagFinder:
             previous = tag
             position = tag.end
 
-    def _is_inside_call(self, tag: Tag) -> bool:
-        """Whether the place after it is."""
+    def _leaves_call_open(self, tag: Tag) -> bool:
         return tag.opens("invoke") or tag.element not in (self._format.block, self._format.invoke, "")
 
     def _tag(self, found: re.Match[str], levels: dict[str, Level]) -> Tag:
@@ -74,7 +73,8 @@ class NestedTagFinder:
         self_closing = body.endswith("/")
         element = name = body.removesuffix("/").rstrip() if self_closing else body
         level = self._levels.get(element, "parameter")
-        if named := _NAMED.fullmatch(element):
+        named = _NAMED.fullmatch(element) if element.startswith((self._format.invoke, self._format.parameter)) else None
+        if named:
             element = named["element"]
             name = named["name"]
         if element.partition(" ")[0] == self._format.invoke and body != self._format.invoke:

@@ -38,8 +38,8 @@ class Front(FrontEnd):
         self.folder = folder
 
     def job(self, body=ChatBody, **fields):
-        (request,) = msgspec.convert({"messages": HI, **fields}, body).job().requests
-        return self.prompter.prepare(request, self.engine)
+        job = msgspec.convert({"messages": HI, **fields}, body).job()
+        return self.prompter.prepare(job.api_defaults.fill(job.requests[0]), self.engine)
 
     def shown(self, **fields):
         return self.tokenizer.decode(self.job(**fields).generate.prompt)

@@ -99,7 +99,7 @@ def schema_of(value):
     return {"type": {str: "string", bool: "boolean", int: "integer", float: "number"}[type(value)]}
 
 
-NAMES = st.sampled_from(["a", "b c", "item", "invoke", "tool_call", "tool_calls", "parameter", "é"])
+NAMES = st.sampled_from(["a", "b c", "d=e", "item", "invoke", "tool_call", "tool_calls", "parameter", "é"])
 TEXTS = st.lists(st.sampled_from(["a", " ", "\n", "<", ">", "</a>", "<item>", "</invoke>", "1", "null"])).map("".join)
 VALUES = st.recursive(
     TEXTS | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False),
