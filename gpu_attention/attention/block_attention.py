@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gpu_attention.attention import block_prefill
 from gpu_attention.attention.block_indexer import Selection, choose_by_scores
-from gpu_attention.attention.kv_cache import random_pages, read_keys_and_values, unlike_scales
-from gpu_attention.attention.kv_softmax import as_operand, attend_tile, attend_where, cache_factors, join_splits
+from gpu_attention.attention.kv_cache import as_floats, random_pages, unlike_scales
+from gpu_attention.attention.kv_softmax import as_operand, attend_tile, cache_factors, join_splits
 from gpu_attention.attention.paged_attention import paged_attention
 from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
 from gpu_attention.card import await_inputs, multiprocessors, starts_early
@@ -28,6 +28,7 @@ class _Tile(NamedTuple):
 
 _TILE = _Tile(8192, 4, 3)
 _FLOAT32_TILE = _Tile(2048, 4, 1)
+_TWIN_TOKENS = 8  # whose blocks it gathers at a time
 _LEAST_SIDE = 16  # of what tensor cores take
 _PROGRAMS = 2  # for each multiprocessor, up to which the chosen blocks are split
 # From here on sorting by block pays.
@@ -40,17 +41,24 @@ def attend_blocks_twin(
     tokens: Tokens,
 ) -> Tensor:  # fmt: skip
     """As `paged_attention`, over the blocks [T, G, top_k] that `select_blocks` chose."""
-    grouped = queries.unflatten(1, (chosen.shape[1], -1))
-    out = torch.empty_like(grouped)
-    for run in tokens.runs:
-        positions = torch.arange(run.end, device=queries.device)
-        is_past = positions <= tokens.positions[run.span, None]
-        for group, (keys, values) in enumerate(read_keys_and_values(pages, scales, tokens, run, queries.shape[2])):
-            is_chosen = is_past.new_zeros((len(is_past), run.end // block_tokens + 2))  # the last column takes -1
-            is_chosen[torch.arange(len(is_past), device=queries.device)[:, None], chosen[run.span, group]] = True
-            allowed = is_past & is_chosen[:, positions // block_tokens]
-            out[run.span, group] = attend_where(grouped[run.span, group], keys, values, allowed, scale)
-    return out.flatten(1, 2)
+    count, groups, _ = chosen.shape
+    device = queries.device
+    key_scale, value_scale = (1.0, 1.0) if scales is None else scales
+    by_head = pages.unflatten(2, (2, groups, -1))
+    heads = torch.arange(groups, device=device)[:, None]
+    out = torch.empty_like(queries)
+    for first in range(0, count, _TWIN_TOKENS):
+        span = slice(first, first + _TWIN_TOKENS)
+        own = tokens.positions[span, None, None]
+        positions = (chosen[span, :, :, None] * block_tokens + torch.arange(block_tokens, device=device)).flatten(2)
+        allowed = (positions >= 0) & (positions <= own)
+        positions = torch.where(allowed, positions, own)  # the others were never written
+        page = tokens.page_table[tokens.lanes[span, None, None], positions // PAGE_TOKENS]
+        keys, values = as_floats(by_head[page, positions % PAGE_TOKENS, :, heads]).unbind(3)  # [tokens, G, keys, d]
+        scores = queries[span].float().unflatten(1, (groups, -1)) @ keys.mT * (scale * key_scale)
+        weights = scores.masked_fill(~allowed[:, :, None], -torch.inf).softmax(3)
+        out[span] = (weights @ values * value_scale).flatten(1, 2)
+    return out
 
 
 def random_choice(random: RandomInputs, tokens: Tokens, groups: int, top_k: int, block_tokens: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The keys of MiniMax-M3's config that shape its text model, as MiniMax writes them and as transformers does."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -92,13 +93,13 @@ class TextConfig(MoeConfig, frozen=True, kw_only=True):
 
     @property
     def moe_layers(self) -> list[int]:
-        kinds = self.mlp_layer_types and [kind == "sparse" for kind in self.mlp_layer_types]
+        kinds = _as_flags(self.mlp_layer_types, "sparse")
         return self._flagged({"moe_layer_freq": self.moe_layer_freq, "mlp_layer_types": kinds}, default=True)
 
     @property
     def sparse_layers(self) -> list[int]:
         flags = self.sparse_attention_config.sparse_attention_freq
-        kinds = self.layer_types and [kind == "indexed_attention" for kind in self.layer_types]
+        kinds = _as_flags(self.layer_types, "indexed_attention")
         return self._flagged({"sparse_attention_freq": flags, "layer_types": kinds}, default=False)
 
     @property
@@ -157,3 +158,7 @@ class Config(Struct, frozen=True):
     @property
     def is_tied(self) -> bool:
         return self.tie_word_embeddings or self.text_config.tie_word_embeddings
+
+
+def _as_flags(kinds: Sequence[str] | None, flagged: str) -> list[bool] | None:
+    return None if kinds is None else [kind == flagged for kind in kinds]

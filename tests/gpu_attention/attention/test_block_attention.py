@@ -42,7 +42,8 @@ def test_block_by_block(case):
     assert_near(attend_by_block(*arguments), attend_blocks_twin(*arguments), 8e-3)
 
 
-def test_only_the_chosen_blocks_of_each_head_are_read():
+@pytest.mark.parametrize("attend", [attend_blocks, attend_blocks_twin])
+def test_only_the_chosen_blocks_of_each_head_are_read(attend):
     arguments = _, pages, _, _, chosen, _, tokens = make_case(ODD, [(600, 601)], F32, F32, 32, 3)
     expected = attend_blocks_twin(*arguments)
     by_head = pages.view(len(pages), PAGE_TOKENS, 2, 2, -1)
@@ -51,4 +52,4 @@ def test_only_the_chosen_blocks_of_each_head_are_read():
             if position // 32 not in blocks:
                 page = tokens.page_table[1, position // PAGE_TOKENS]
                 by_head[page, position % PAGE_TOKENS :][:32, :, head] = torch.nan
-    assert_near(attend_blocks(*arguments), expected)
+    assert_near(attend(*arguments), expected)
