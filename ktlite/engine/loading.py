@@ -23,6 +23,7 @@ from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.stored import uncached_reads
 from ktlite.config import Config
 from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
+from ktlite.engine.machine import confined_to
 from ktlite.engine.profiling import EarlierUsage
 from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.engine.runner.runner import Runner
@@ -158,7 +159,8 @@ def load_runner(
     look_ups = None
     if tables := tables_of(architecture):
         reader = TableReader(tables, whole_plan.tables.in_ram, checkpoint.checksums)
-        look_ups = LookUps(reader, kernels, uploader, doorbell)
+        with confined_to(whole_plan.cores.spare):  # which the doorbell's thread inherits, so it takes no pool's core
+            look_ups = LookUps(reader, kernels, uploader, doorbell)
     sizes = {"vocabulary": architecture.vocab_size, "max_sequences": config.max_num_seqs}
     tile_tokens = min(plan.chunk, TILE_TOKENS)
     runner = Runner(

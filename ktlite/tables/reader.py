@@ -160,5 +160,5 @@ def _load(tensors: dict[str, Stored]) -> dict[str, np.ndarray]:
     pieces = [(name, start) for name, stored in tensors.items() for start in range(0, stored.size, _LOADED_AT_ONCE)]
     total = sum(stored.size for stored in tensors.values())
     with progress("Loading look-up tables", total) as advance, ThreadPoolExecutor(_LOADING_THREADS) as loaders:
-        list(loaders.map(lambda piece: load_piece(*piece, advance), pieces))
+        list(loaders.map(lambda piece: load_piece(piece[0], piece[1], advance), pieces))
     return memory

@@ -138,7 +138,8 @@ def _limits() -> Result:
 def _huge_pages() -> Result:
     layout = _small_layout(ExpertFormats(MXFP4, MXFP4, MXFP4))
     with closing(ExpertStore([layout], [1], [None])) as store:
-        store.write(0, *random_expert(layout.formats, layout.hidden, layout.inter, np.random.default_rng(0)))
+        gate, up, down = random_expert(layout.formats, layout.hidden, layout.inter, np.random.default_rng(0))
+        store.write(0, gate, up, down)
         if store.huge_pages:
             return "ok", "shared memory gets them"
     return "warning", "shared memory gets none, so the pools lose a little speed. Linux 6.1 and later can give them."

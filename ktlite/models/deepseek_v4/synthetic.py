@@ -114,7 +114,9 @@ class Synthetic(SyntheticFamily):
     def config(self, choices: Choices) -> dict[str, Any]:
         """The official pattern begins with the hash and ratio-0 layers. The other has only the two later kinds."""
         layers = choices.layers
-        config = self.widths[choices.width] | {"num_hidden_layers": layers, "n_routed_experts": choices.experts}
+        config: dict[str, Any] = dict(self.widths[choices.width])
+        config["num_hidden_layers"] = layers
+        config["n_routed_experts"] = choices.experts
         if choices.pattern == "official":
             config["compress_ratios"] = config["compress_ratios"][:layers]
             config["num_hash_layers"] = min(config["num_hash_layers"], layers)

@@ -23,7 +23,7 @@ def token_classes(tokenizer: Tokenizer) -> np.ndarray:
         ]
     )
     strip = normalizers.Strip()
-    numbers: dict[str, int] = {}
+    numbers: dict[str | None, int] = {}
     classes = []
     for token in range(tokenizer.get_vocab_size()):
         text = tokenizer.decode([token], skip_special_tokens=False)

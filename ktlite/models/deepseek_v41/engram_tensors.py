@@ -17,7 +17,7 @@ def engram_tensors(config: TextConfig) -> dict[str, Expected]:
     width = config.engram_head_dim
     inputs = rows_per_token(config) * width
     outputs = (config.hc_mult + 1) * config.hidden_size
-    tensors = {}
+    tensors: dict[str, Expected] = {}
     for layer, rows in zip(config.engram_layer_ids, config.engram_num_embeddings, strict=False):
         codes, scales = table_names(layer)
         name = f"layers.{layer}.engram"

@@ -82,7 +82,7 @@ _TINY = _FLASH | {
     "engram_head_dim": 64,
     "engram_vocab_size": 20_000,
 }
-_AROUND_TEXT = {
+_AROUND_TEXT: dict[str, Any] = {
     "architectures": ["DeepseekV41ForCausalLM"],
     "model_type": "deepseek_v41",
     "dtype": "bfloat16",

@@ -66,7 +66,7 @@ _TINY = _FULL | {
     "dense_intermediate_size": 256,
 }
 _BLOCKS = {"type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
-_AROUND_TEXT = {
+_AROUND_TEXT: dict[str, Any] = {
     "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
     "model_type": "minimax_m3_vl",
     "torch_dtype": "bfloat16",
