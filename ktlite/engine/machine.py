@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _NVIDIA = "0x10de"  # its PCI vendor id
 _DISPLAY_CONTROLLER = "0x03"  # the PCI class of graphics and compute cards
 _WSL_DRIVER = "usr/lib/wsl/lib/libcuda.so.1"  # WSL2 shows no NVIDIA device
+_FIRST_WITH_FP8 = (8, 9)
 
 
 def choose_device(name: str) -> torch.device:
@@ -62,6 +63,9 @@ def has_nvidia_card(root: Path = Path("/")) -> bool:
 
 def read_machine(config: Config, device: torch.device) -> Machine:
     """What is free now, within `--ram` and `--gpu-memory`."""
+    lacks_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8
+    if config.kv_cache == "fp8" and lacks_fp8:
+        raise ConfigError("--kv-cache fp8 needs a card with FP8, which came with sm_89 (Ada). Leave --kv-cache out.")
     topology = read_topology()
     if (allowed := _capped(topology.available_memory, config.ram)) < topology.available_memory:
         topology = replace(topology, available_memory=allowed, memory_limit=None)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from ktlite.config import Config
 from ktlite.engine import machine
 from ktlite.errors import ConfigError
 
@@ -39,3 +40,9 @@ def test_a_card_that_torch_cannot_use_is_not_passed_over_unasked(monkeypatch, cu
     with pytest.raises(ConfigError, match=f"NVIDIA card.*{cause}.*--device cpu"):
         machine.choose_device("auto")
     assert machine.choose_device("cpu").type == "cpu"
+
+
+def test_an_fp8_cache_is_refused_on_a_card_without_fp8(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    with pytest.raises(ConfigError, match="fp8 needs a card with FP8"):
+        machine.read_machine(Config(kv_cache="fp8"), torch.device("cuda"))
