@@ -170,7 +170,7 @@ class Ram:
         costs[layers == layer] = np.inf
         if is_ahead:
             costs[layers == layer - 1] = np.inf  # in use
-        count = min(count, np.count_nonzero(costs < np.inf))
+        count = min(count, int(np.count_nonzero(costs < np.inf)))
         return places[np.argpartition(costs, count - 1)[:count]].tolist() if count else []
 
     def _reserve(self, place: int) -> None:
