@@ -33,8 +33,8 @@ class Layer(NamedTuple):
     pending: np.ndarray
     log_decays: np.ndarray
     unit_eps: float
-    most_pending: int
-    step_tokens: int  # no run is longer
+    most_pending: int  # no run is longer
+    step_tokens: int  # so many before a run may yet be taken back
 
 
 class _Scratch(NamedTuple):
@@ -180,8 +180,9 @@ def _run_head(
     matrix = layer.matrices[lane, head * width : (head + 1) * width]
     folded = np.int64(layer.folded[lane, 0, head]) if start else 0
     if start + len(projected) - folded > layer.most_pending:
-        _fold(layer, place, matrix, folded, start - layer.step_tokens, scratch, thread)
-        folded = start - layer.step_tokens
+        settled = max(start - layer.step_tokens, start + len(projected) - layer.most_pending)
+        _fold(layer, place, matrix, folded, settled, scratch, thread)
+        folded = settled
     layer.folded[lane, 0, head] = folded
     matrix_decay = _read_pending(layer, place, folded, start, scratch, thread)
 

@@ -1,10 +1,4 @@
-"""A prompt's run on the tensor cores, in chunks of tokens. Only the scan takes the chunks one after another.
-
-With γ the decay since the chunk's start, and D the decays between its tokens, the updates U and the outputs O are
-
-    U = (1 + A)⁻¹ β (V - γ K Sᵀ),  where A is the part of β (K Kᵀ ⊙ D) below the diagonal
-    O = γ Q Sᵀ + (Q Kᵀ ⊙ D) U
-"""
+"""A prompt's run on the tensor cores, in chunks of tokens. Only the scan takes the chunks one after another."""
 
 from typing import NamedTuple
 
@@ -13,18 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.attention.rings import remember
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.dense.norm import normed
-from gpu_attention.linear_attention.memory import (
-    DeltaMemory,
-    DeltaWeights,
-    block_for,
-    convolved,
-    log_decay,
-    unit_length,
-    with_pending,
-)
+from gpu_attention.linear_attention.convolution import convolve
+from gpu_attention.linear_attention.memory import DeltaMemory, DeltaWeights
+from gpu_attention.linear_attention.pieces import block_for, inverted, log_decay, with_pending, within_chunk
 from gpu_attention.tokens import Tokens
 
 CHUNK = 64
@@ -38,7 +25,7 @@ class _Tile(NamedTuple):
 
 _TILE = _Tile(CHUNK, 64, 2)
 _FLOAT32_TILE = _Tile(16, 16, 1)
-_ROWS = 16  # tokens for each program of the convolution and of the norm
+_ROWS = 16  # tokens for each program of the norm
 
 
 def run_chunks(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, tokens: Tokens) -> Tensor:
@@ -50,14 +37,7 @@ def run_chunks(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, to
     chunks = triton.cdiv(count, tile.tokens)
     common = {**weights.sizes(), "launch_pdl": starts_early()}
 
-    mixed = projected.new_empty(count, weights.channels)
-    _convolution_kernel[(2 * weights.key_heads + heads, triton.cdiv(count, _ROWS))](
-        projected, projected.stride(0), mixed, count, weights.convolution, *memory.with_strides("inputs"),
-        tokens.starts, tokens.lanes, TAPS=len(weights.convolution), INPUT_ROWS=memory.inputs.shape[1], ROWS=_ROWS,
-        BLOCK=max(key_block, value_block), **common,
-    )  # fmt: skip
-    remember(memory.inputs, projected[:, : weights.channels], tokens)
-
+    mixed = convolve(projected, weights, memory, tokens)
     squares = projected.new_empty(chunks, heads, 2, tile.tokens, tile.tokens)
     totals = projected.new_empty(chunks, heads, tile.tokens, dtype=torch.float32)
     common_to_chunks = {**common, "GROUP": weights.group, "KEY_BLOCK": key_block, "CHUNK": tile.tokens}
@@ -78,32 +58,6 @@ def run_chunks(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, to
         tokens.ends, tokens.lanes, ROWS=_ROWS, BLOCK=value_block, **common,
     )  # fmt: skip
     return out
-
-
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["starts", "lanes"])
-def _convolution_kernel(
-    projected: tl.tensor, row_stride: int, mixed: tl.tensor, count: int, convolution: tl.tensor, inputs: tl.tensor,
-    inputs_stride: int, starts: tl.tensor, lanes: tl.tensor, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr, INPUT_ROWS: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One head of queries, keys or values. The first two get unit length."""
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
-    await_inputs()
-    head = tl.program_id(0)
-    is_value = head >= 2 * KEY_HEADS
-    first_column = tl.minimum(head, 2 * KEY_HEADS) * KEY_DIM + tl.maximum(head - 2 * KEY_HEADS, 0) * VALUE_DIM
-    channels = tl.arange(0, BLOCK)[None, :]
-    inside = channels < (KEY_DIM if KEY_DIM == VALUE_DIM else tl.where(is_value, VALUE_DIM, KEY_DIM))
-    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    start = tl.load(starts)
-    inputs += tl.load(lanes).to(tl.int64) * inputs_stride
-    x = convolved(
-        start + rows, first_column + channels, rows < count, inside, start, projected, row_stride, inputs, convolution,
-        TAPS, CHANNELS, INPUT_ROWS,
-    )  # fmt: skip
-    x = tl.where(is_value, x, unit_length(x))
-    tl.store(mixed + rows.to(tl.int64) * CHANNELS + first_column + channels, x, (rows < count) & inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -132,21 +86,10 @@ def _solve_kernel(
     inside = present[:, None] & (channels < KEY_DIM)
     queries = tl.load(sources, inside, 0.0)
     keys = tl.load(sources + KEYS, inside, 0.0)
-    later = steps[:, None]
-    earlier = steps[None, :]
-    between = tl.where(later >= earlier, tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0)), 0.0)
-    targets = squares + ((chunk * HEADS + head) * 2 * CHUNK + later) * CHUNK + earlier
-    tl.store(targets + CHUNK * CHUNK, tl.dot(queries, tl.trans(keys), input_precision="ieee") * between)
-    system = tl.dot(keys, tl.trans(keys), input_precision="ieee") * between * strengths[:, None]
-
-    # Each level joins pairs of inverted blocks on the diagonal. No entry exceeds 1, so float16 keeps three more bits.
-    operand: tl.constexpr = tl.float32 if keys.dtype == tl.float32 else tl.float16
-    inverse = tl.where(later == earlier, 1.0, tl.where((later ^ earlier) == 1, -system, 0.0))
-    for level in range(1, LEVELS):
-        joining = tl.where((later ^ earlier) >> level == 1, system, 0.0).to(operand)
-        blocks = inverse.to(operand)
-        inverse -= tl.dot(tl.dot(blocks, joining, input_precision="ieee").to(operand), blocks, input_precision="ieee")
-    tl.store(targets, inverse * strengths[None, :])
+    scores, system = within_chunk(queries, keys, since_start, strengths)
+    targets = squares + ((chunk * HEADS + head) * 2 * CHUNK + steps[:, None]) * CHUNK + steps[None, :]
+    tl.store(targets + CHUNK * CHUNK, scores)
+    tl.store(targets, inverted(system, keys.dtype, LEVELS) * strengths[None, :])
 
 
 @triton.jit(

@@ -14,7 +14,6 @@ from gpu_attention.linear_attention.step import run_step
 from gpu_attention.linear_attention.twin import gated_delta_net_twin
 from gpu_attention.tokens import FEW_TOKENS, STEP_TOKENS, Tokens
 
-WIDEST_HEAD = 128  # a program keeps a head's S in registers
 _CHECKED_START = 1000
 
 

@@ -1,4 +1,8 @@
-"""A few tokens in one kernel, from the convolution to the gated norm. S is read once, and seldom written."""
+"""The delta rule and the gated norm for a few tokens, in one kernel. S is read once, and seldom written.
+
+A run and the tokens that are pending before it make one chunk. The updates of those are known, so they count as tokens
+of strength 0 whose u is given. Drafts thus cost hardly any time.
+"""
 
 import triton
 import triton.language as tl
@@ -6,32 +10,23 @@ from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.dense.norm import normed
-from gpu_attention.linear_attention.memory import (
-    PENDING_TOKENS,
-    DeltaMemory,
-    DeltaWeights,
-    block_for,
-    convolved,
-    log_decay,
-    unit_length,
-    with_pending,
-)
+from gpu_attention.linear_attention.convolution import convolve
+from gpu_attention.linear_attention.memory import PENDING_TOKENS, DeltaMemory, DeltaWeights
+from gpu_attention.linear_attention.pieces import block_for, inverted, load_early, log_decay, with_pending, within_chunk
 from gpu_attention.tokens import STEP_TOKENS, Tokens
 
-_WARP_VALUES = 2048  # of S, which stays in registers
+_OPTIONS = {"num_warps": 8, "num_stages": 1}
 
 
 def run_step(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, tokens: Tokens) -> Tensor:
     out = projected.new_empty(len(projected), weights.heads * weights.value_dim)
-    key_block = block_for(weights.key_dim)
-    value_block = block_for(weights.value_dim)
+    mixed = convolve(projected, weights, memory, tokens)
     _step_kernel[(len(projected), weights.heads)](
-        projected, projected.stride(0), out, weights.convolution, weights.decay_rates, weights.decay_bias, weights.norm,
-        weights.eps, *memory.with_strides("matrices", "folded", "inputs", "pending", "log_decays"), tokens.positions,
-        tokens.starts, tokens.ends, tokens.lanes, **weights.sizes(), GROUP=weights.group, TAPS=len(weights.convolution),
-        KEY_BLOCK=key_block, VALUE_BLOCK=value_block, INPUT_ROWS=memory.inputs.shape[1],
-        PENDING_ROWS=memory.pending.shape[1], MOST_PENDING=PENDING_TOKENS, STEP=STEP_TOKENS,
-        num_warps=max(key_block * value_block // _WARP_VALUES, 1), num_stages=1, launch_pdl=starts_early(),
+        projected, projected.stride(0), mixed, out, weights.decay_rates, weights.decay_bias, weights.norm, weights.eps,
+        *memory.with_strides("matrices", "folded", "pending", "log_decays"), tokens.positions, tokens.starts,
+        tokens.ends, tokens.lanes, **weights.sizes(), GROUP=weights.group, KEY_BLOCK=block_for(weights.key_dim),
+        VALUE_BLOCK=block_for(weights.value_dim), PENDING_ROWS=memory.pending.shape[1], CHUNK=PENDING_TOKENS,
+        LEVELS=PENDING_TOKENS.bit_length() - 1, STEP=STEP_TOKENS, **_OPTIONS, launch_pdl=starts_early(),
     )  # fmt: skip
     return out
 
@@ -41,25 +36,28 @@ def run_step(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, toke
     do_not_specialize_on_alignment=["folded", "log_decays", "positions", "starts", "ends", "lanes"],
 )
 def _step_kernel(
-    projected: tl.tensor, row_stride: int, out: tl.tensor, convolution: tl.tensor, rates: tl.tensor, bias: tl.tensor,
+    projected: tl.tensor, row_stride: int, mixed: tl.tensor, out: tl.tensor, rates: tl.tensor, bias: tl.tensor,
     norm: tl.tensor, eps: float, matrices: tl.tensor, matrices_stride: int, folded: tl.tensor, folded_stride: int,
-    inputs: tl.tensor, inputs_stride: int, pending: tl.tensor, pending_stride: int, log_decays: tl.tensor,
-    decays_stride: int, positions: tl.tensor, starts: tl.tensor, ends: tl.tensor, lanes: tl.tensor,
-    KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, GROUP: tl.constexpr,
-    TAPS: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, INPUT_ROWS: tl.constexpr,
-    PENDING_ROWS: tl.constexpr, MOST_PENDING: tl.constexpr, STEP: tl.constexpr,
+    pending: tl.tensor, pending_stride: int, log_decays: tl.tensor, decays_stride: int, positions: tl.tensor,
+    starts: tl.tensor, ends: tl.tensor, lanes: tl.tensor, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, GROUP: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, PENDING_ROWS: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of one run, by the program of the run's first token. Heads that share a key head store the same keys."""
+    """One head of one run, by the program of the run's first token. Heads that share a key head store the same keys.
+
+    It always follows the convolution, which touches none of this state. So it reads and folds that meanwhile.
+    """
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUES: tl.constexpr = HEADS * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
-    await_inputs()
+    dtype: tl.constexpr = pending.dtype.element_ty
     token = tl.program_id(0)
     head = tl.program_id(1)
-    start = tl.load(starts + token)
-    end = tl.load(ends + token)
-    lane = tl.load(lanes + token).to(tl.int64)
-    if tl.load(positions + token) != start:
+    start = load_early(starts + token, True)
+    end = load_early(ends + token, True)
+    lane = load_early(lanes + token, True).to(tl.int64)
+    if load_early(positions + token, True) != start:
         return
 
     key_channels = tl.arange(0, KEY_BLOCK)
@@ -71,75 +69,75 @@ def _step_kernel(
     stored = matrices + lane * matrices_stride + value_columns[:, None] * KEY_DIM + key_channels[None, :]
     inside = value_inside[:, None] & key_inside[None, :]
     folded += lane * folded_stride + head
-    inputs += lane * inputs_stride
     key_row = pending + lane * pending_stride + key_columns
     update_row = pending + lane * pending_stride + KEYS + value_columns
     decay_row = log_decays + lane * decays_stride + head
+    steps = tl.arange(0, CHUNK)
+    chunk = end - CHUNK + steps
+    is_old = (chunk >= 0) & (chunk < start)
+    slots = chunk % PENDING_ROWS
+    kept_keys = key_row[None, :] + slots[:, None] * (KEYS + VALUES)
+    kept_updates = update_row[None, :] + slots[:, None] * (KEYS + VALUES)
 
-    matrix = tl.load(stored, inside & (start > 0), 0.0)
-    done = tl.load(folded, start > 0, 0)
-    matrix = tl.where(done > 0, matrix, 0.0)
-    is_step = end - start <= STEP
-    if is_step & (end - done > MOST_PENDING):
-        matrix = with_pending(
-            matrix, done, start - STEP, key_row, key_inside, update_row, value_inside, decay_row, KEYS + VALUES, HEADS,
-            PENDING_ROWS,
+    done = load_early(folded, start > 0)
+    old_keys = load_early(kept_keys, is_old[:, None] & key_inside[None, :])
+    old_updates = load_early(kept_updates, is_old[:, None] & value_inside[None, :])
+    old_decays = load_early(decay_row + slots * HEADS, is_old)
+    rate = tl.load(rates + head)
+    own_bias = tl.load(bias + head)
+    norm_weights = tl.load(norm + value_channels, value_inside, 0.0)
+    matrix = load_early(stored, inside & (start > 0)).to(dtype)
+    if end - done > CHUNK:
+        settled = tl.maximum(start - STEP, end - CHUNK)
+        moved_on = with_pending(
+            load_early(stored, inside & (done > 0)), done, settled, key_row, key_inside, update_row, value_inside,
+            decay_row, KEYS + VALUES, HEADS, PENDING_ROWS,
         )  # fmt: skip
-        tl.store(stored, matrix, inside)
-        done = start - STEP
-    matrix = with_pending(
-        matrix, done, start, key_row, key_inside, update_row, value_inside, decay_row, KEYS + VALUES, HEADS,
-        PENDING_ROWS,
-    )  # fmt: skip
+        tl.store(stored, moved_on, inside)
+        done = settled
+        # Taking the product's result instead would force its layout on the steps that do not fold.
+        tl.debug_barrier()
+        matrix = load_early(stored, inside).to(dtype)
 
-    dtype: tl.constexpr = pending.dtype.element_ty
-    fresh_run = projected + token * row_stride
-    for position in range(start, end):
-        row = fresh_run + (position - start) * row_stride
-        is_present = position < end
-        query = convolved(
-            position, key_columns, is_present, key_inside, start, fresh_run, row_stride, inputs, convolution, TAPS,
-            CHANNELS, INPUT_ROWS,
-        )  # fmt: skip
-        key = convolved(
-            position, KEYS + key_columns, is_present, key_inside, start, fresh_run, row_stride, inputs, convolution,
-            TAPS, CHANNELS, INPUT_ROWS,
-        )  # fmt: skip
-        value = convolved(
-            position, 2 * KEYS + value_columns, is_present, value_inside, start, fresh_run, row_stride, inputs,
-            convolution, TAPS, CHANNELS, INPUT_ROWS,
-        )  # fmt: skip
-        gate = tl.load(row + CHANNELS + value_columns, value_inside, 0.0).to(tl.float32)
-        strength = tl.sigmoid(tl.load(row + CHANNELS + VALUES + head).to(tl.float32))
-        decay = log_decay(tl.load(row + CHANNELS + VALUES + HEADS + head), tl.load(rates + head), tl.load(bias + head))
+    await_inputs()
+    is_new = chunk >= start
+    new_key = is_new[:, None] & key_inside[None, :]
+    new_value = is_new[:, None] & value_inside[None, :]
+    rows = token + chunk - start
+    others = projected + rows * row_stride + CHANNELS
+    b = tl.load(others + VALUES + head, is_new, 0.0)
+    a = tl.load(others + VALUES + HEADS + head, is_new, 0.0)
+    sources = mixed + rows[:, None] * CHANNELS
+    queries = tl.load(sources + key_columns[None, :], new_key, 0.0)
+    keys = tl.load(sources + KEYS + key_columns[None, :], new_key, 0.0)
+    values = tl.load(sources + 2 * KEYS + value_columns[None, :], new_value, 0.0)
+    gates = tl.load(others[:, None] + value_columns[None, :], new_value, 0.0)
 
-        # Rounded as in the rings, so that a token counts alike in its own step and in later ones.
-        query = unit_length(query).to(dtype).to(tl.float32)
-        key = unit_length(key).to(dtype).to(tl.float32)
-        matrix *= tl.exp(decay)
-        update = strength * (value.to(dtype).to(tl.float32) - tl.sum(matrix * key[None, :], 1))
-        update = update.to(dtype).to(tl.float32)
-        matrix += update[:, None] * key[None, :]
-        output = normed(tl.sum(matrix * query[None, :], 1) * KEY_DIM**-0.5, eps, VALUE_DIM)
-        output *= tl.load(norm + value_channels, value_inside, 0.0) * gate * tl.sigmoid(gate)
-        tl.store(out + (token + position - start) * VALUES + value_columns, output, value_inside)
+    new_decays = log_decay(a, rate, own_bias)
+    is_pending = is_old & (chunk >= done)
+    keys = tl.where(is_pending[:, None], old_keys, keys)
+    since_start = tl.cumsum(tl.where(is_new, new_decays, tl.where(is_pending, old_decays, 0.0)), 0)
+    strengths = tl.where(is_new, tl.sigmoid(b.to(tl.float32)), 0.0)
+    scores, system = within_chunk(queries, keys, since_start, strengths)
+    if end - start > 1:
+        inverse = inverted(system, dtype, LEVELS)
+    else:  # A has a single row
+        inverse = tl.where(steps[:, None] == steps[None, :], 1.0, -system)
 
-        slot = position % PENDING_ROWS
-        tl.store(key_row + slot * (KEYS + VALUES), key, key_inside & is_step)
-        tl.store(update_row + slot * (KEYS + VALUES), update, value_inside & is_step)
-        tl.store(decay_row + slot * HEADS, decay, is_step)
-        kept = inputs + position % INPUT_ROWS * CHANNELS
-        _copy(row, kept, key_columns, key_inside)
-        _copy(row, kept, KEYS + key_columns, key_inside)
-        _copy(row, kept, 2 * KEYS + value_columns, value_inside)
+    # From here all is transposed, so that S is a product's left operand.
+    decays = tl.exp(since_start)[None, :]
+    predicted = tl.where(done > 0, tl.dot(matrix, tl.trans(keys), input_precision="ieee") * decays, 0.0)
+    outputs = tl.where(done > 0, tl.dot(matrix, tl.trans(queries), input_precision="ieee") * decays, 0.0)
+    given = tl.trans(tl.where(is_pending[:, None], old_updates, values)).to(tl.float32)
+    errors = tl.where(is_new[None, :], strengths[None, :] * (given - predicted), given)
+    updates = tl.dot(errors.to(dtype), tl.trans(inverse.to(dtype)), input_precision="ieee").to(dtype)
+    outputs = tl.dot(updates, tl.trans(scores.to(dtype)), outputs, input_precision="ieee")
 
-    if end - start > STEP:
-        tl.store(stored, matrix, inside)
-        done = end
+    gates = gates.to(tl.float32)
+    outputs = normed(tl.trans(outputs) * KEY_DIM**-0.5, eps, VALUE_DIM) * norm_weights[None, :]
+    tl.store(out + rows[:, None] * VALUES + value_columns[None, :], outputs * gates * tl.sigmoid(gates), new_value)
+    tl.store(kept_keys, keys, new_key)
+    tl.store(kept_updates, tl.trans(updates), new_value)
+    tl.store(decay_row + slots * HEADS, new_decays, is_new)
     tl.debug_barrier()  # every warp has read the count by now
     tl.store(folded, done)
-
-
-@triton.jit
-def _copy(source: tl.tensor, target: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> None:
-    tl.store(target + columns, tl.load(source + columns, inside), inside)

@@ -7,7 +7,7 @@ from torch.nn.functional import pad, silu, softplus
 from gpu_attention.attention.rings import recall, remember_twin
 from gpu_attention.dense.norm import rms
 from gpu_attention.linear_attention.memory import PENDING_TOKENS, UNIT_EPS, DeltaMemory, DeltaWeights
-from gpu_attention.tokens import STEP_TOKENS, Run, Tokens
+from gpu_attention.tokens import FEW_TOKENS, STEP_TOKENS, Run, Tokens
 
 _CHUNK = 64
 _LEAST_LOG = -40  # smaller factors make no difference, and would give the CPU slow subnormal numbers
@@ -34,12 +34,12 @@ def _run(
 ) -> Tensor:
     """S q for each of its tokens, [tokens, H, V]."""
     queries, keys, values = _convolve(run, inputs, weights, memory.inputs)
-    is_step = run.end - run.start <= STEP_TOKENS
+    is_step = run.end - run.start <= FEW_TOKENS
     stored = memory.matrices[run.lane].unflatten(0, (weights.heads, -1))
     folded = int(memory.folded[run.lane, 0, 0]) if run.start else 0
     matrices = stored if folded else torch.zeros_like(stored)
     if is_step and run.end - folded > PENDING_TOKENS:
-        settled = run.start - STEP_TOKENS
+        settled = max(run.start - STEP_TOKENS, run.end - PENDING_TOKENS)  # the step before may yet be taken back
         matrices = stored.copy_(_with_pending(matrices, range(folded, settled), run.lane, weights, memory))
         folded = settled
     matrices = _with_pending(matrices, range(folded, run.start), run.lane, weights, memory)

@@ -32,7 +32,7 @@ from gpu_attention.experts.router import Router, Routing, route_twin
 from gpu_attention.kernels import Kernels
 from gpu_attention.linear_attention.memory import PENDING_TOKENS, UNIT_EPS, DeltaMemory, DeltaWeights
 from gpu_attention.linear_attention.twin import gated_delta_net_twin
-from gpu_attention.tokens import PADDING_LANE, STEP_TOKENS, Tokens
+from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, STEP_TOKENS, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -140,9 +140,8 @@ class _Dense:
 def _gated_delta_net(
     crew: Crew, projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, tokens: Tokens
 ) -> Tensor:
-    """Only a decode step. A prompt is mostly matrix products, which torch does well."""
-    places = _places(tokens)
-    if (places.ends - places.starts).max() > STEP_TOKENS or weights.key_dim % STEP or weights.value_dim % STEP:
+    """Only for few tokens. A prompt is mostly matrix products, which torch does well."""
+    if len(tokens) > FEW_TOKENS or weights.key_dim % STEP or weights.value_dim % STEP:
         return gated_delta_net_twin(projected, weights, memory, tokens)
     bits = f"uint{8 * memory.pending.itemsize}"
     layer = delta_net.Layer(
@@ -152,7 +151,7 @@ def _gated_delta_net(
         *(_array(memory.inputs).view(bits), _array(memory.pending).view(bits), _array(memory.log_decays)),
         *(UNIT_EPS, PENDING_TOKENS, STEP_TOKENS),
     )
-    return _tensor(delta_net.step(crew, _floats(projected), layer, places), projected.dtype)
+    return _tensor(delta_net.step(crew, _floats(projected), layer, _places(tokens)), projected.dtype)
 
 
 def _add_rms_norm(

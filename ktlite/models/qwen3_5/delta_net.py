@@ -54,13 +54,12 @@ class DeltaNetShape:
         layers = self.config.linear_layers
         earlier = self.config.linear_conv_kernel_dim - 1
         dtype = numerics.activations
+        heads = self.config.linear_num_value_heads
+        ahead = FEW_TOKENS - RING_SLACK  # one kernel reads the earlier rows while it writes up to FEW_TOKENS new ones
         return {
-            # One kernel reads the earlier inputs while it writes those of up to FEW_TOKENS new tokens.
-            "inputs": Ring(layers, earlier, dtype, self.channels, reach=earlier + FEW_TOKENS - RING_SLACK),
-            "pending": Ring(layers, PENDING_TOKENS, dtype, self.keys + self.values, reach=PENDING_TOKENS),
-            "log_decays": Ring(
-                layers, PENDING_TOKENS, torch.float32, self.config.linear_num_value_heads, reach=PENDING_TOKENS
-            ),
+            "inputs": Ring(layers, earlier, dtype, self.channels, reach=earlier + ahead),
+            "pending": Ring(layers, PENDING_TOKENS, dtype, self.keys + self.values, reach=PENDING_TOKENS + ahead),
+            "log_decays": Ring(layers, PENDING_TOKENS, torch.float32, heads, reach=PENDING_TOKENS + ahead),
         }
 
     def running(self) -> dict[str, Field]:

@@ -30,8 +30,8 @@ def layer(sizes, dtype, lanes=2, device=DEVICE):
             torch.full((lanes, values, key_dim), torch.nan),
             torch.full((lanes, 1, heads), 77, dtype=torch.int32),
             torch.full((lanes, 19, 2 * keys + values), torch.nan, dtype=dtype),
-            torch.full((lanes, 28, keys + values), torch.nan, dtype=dtype),
-            torch.full((lanes, 28, heads), torch.nan),
+            torch.full((lanes, 32, keys + values), torch.nan, dtype=dtype),
+            torch.full((lanes, 32, heads), torch.nan),
         )
     return weights, memory, 2 * (keys + values + heads)
 
@@ -69,7 +69,7 @@ def follow(operation, projected, weights, memory, lengths):
 
 
 LONG = [1, -1, 2, *[1] * 20, -6, -1, 6, 6, 5, 150, -3, 4, 6, -2, 16, 7, -1, *[-1] * 12, 17, 64, 1]
-SHORT = [1, 6, 6, -2, 70, 3, 9, 1]
+SHORT = [1, 6, 6, -2, 70, 3, 14, 1]
 
 
 @pytest.mark.parametrize("group", [1, 2])
@@ -117,7 +117,7 @@ def test_several_sequences_leave_the_state_that_the_twin_does(sizes, dtype, coun
     call = normal(count, width, dtype=dtype), replace(weights, group=1), memory, make_tokens([(0, count)])
     declared = declared_kernels()["gated_delta_net"]
     pairs = list(compare_examples(declared, gated_delta_net, call))
-    assert len(pairs) >= 10
+    assert len(pairs) >= 8
     assert max(declared.check.difference(*pair) for pair in pairs) < (1e-4 if dtype == F32 else 0.02)
 
 

@@ -8,7 +8,6 @@ import torch
 from gpu_attention.linear_attention.delta_net import gated_delta_net
 from gpu_attention.linear_attention.memory import PENDING_TOKENS, DeltaMemory, DeltaWeights
 from gpu_attention.tokens import FEW_TOKENS, Tokens
-from ktlite.family.state import RING_SLACK
 from ktlite.tools.bench.kernels.cases import COLD_BYTES, Cases, Work
 
 _KEY_HEADS = 16
@@ -45,8 +44,8 @@ def delta_net_work(count: int, length: int = 1) -> Work:
             torch.randn(lanes, _VALUES, _WIDTH),
             torch.full((lanes, 1, _HEADS), _POSITION - _USUAL_PENDING, dtype=torch.int32),
             torch.randn(lanes, FEW_TOKENS + _TAPS - 1, _CHANNELS, dtype=torch.bfloat16),
-            torch.randn(lanes, PENDING_TOKENS + RING_SLACK, _KEYS + _VALUES, dtype=torch.bfloat16),
-            -torch.rand(lanes, PENDING_TOKENS + RING_SLACK, _HEADS),
+            torch.randn(lanes, PENDING_TOKENS + FEW_TOKENS, _KEYS + _VALUES, dtype=torch.bfloat16),
+            -torch.rand(lanes, PENDING_TOKENS + FEW_TOKENS, _HEADS),
         )
         projected = torch.randn(count, _CHANNELS + _VALUES + 2 * _HEADS, dtype=torch.bfloat16)
         return partial(gated_delta_net, projected, weights, memory, tokens)

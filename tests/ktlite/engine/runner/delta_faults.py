@@ -17,7 +17,7 @@ def a_new_sequence_finds_the_lanes_old_state(kernel, projected, weights, memory,
 
 @fault_in("gated_delta_net")
 def a_step_never_stores_what_it_folds(kernel, projected, weights, memory, tokens):
-    is_step = (tokens.ends - tokens.starts).max() <= 6
+    is_step = len(tokens) <= 16
     return kernel(projected, weights, replace(memory, matrices=memory.matrices.clone()) if is_step else memory, tokens)
 
 
