@@ -192,7 +192,9 @@ def _entry_numbers(
 ) -> tl.tensor:
     """Of the candidates at these places in a token's list: the entries of its older `blocks`, then the newest's."""
     is_older = (places >= 0) & (places // SIZE < tl.minimum(newest, OLDER))
-    return tl.where(is_older, tl.load(blocks + places // SIZE, is_older, 0), newest) * SIZE + places % SIZE
+    block = tl.where(is_older, tl.load(blocks + places // SIZE, is_older, 0), newest)
+    # From a sum, Triton 3.6 concludes that all of a block's rows are aligned like its first, and loads them too widely.
+    return (block * SIZE) | (places % SIZE)
 
 
 @triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["positions"])
