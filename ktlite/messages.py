@@ -28,11 +28,29 @@ class ReasoningBudget(Struct, frozen=True):
     end_token: int
 
 
+class Picture(Struct, frozen=True, kw_only=True):
+    """An image at the size at which the model's encoder takes it."""
+
+    width: int
+    height: int
+    pixels: bytes  # uint8 [height, width, RGB]
+
+
+class Span(Struct, frozen=True, kw_only=True):
+    """Positions of a prompt whose embeddings come from a picture. Each holds the family's image token."""
+
+    start: int
+    length: int
+    digest: bytes  # SHA-256 of the picture's size and pixels, which enters the prefix key
+    picture: Picture
+
+
 class Generate(Struct, tag=True, kw_only=True):
     """One completion. The sender has checked that the prompt and `max_tokens` fit the context."""
 
     id: str
     prompt: list[int]
+    spans: list[Span] = []  # in order, and only for a model that can see
     max_tokens: int  # 0 only scores the prompt
     min_tokens: int = 0
     stop_tokens: list[int] = []
@@ -86,6 +104,7 @@ class Outputs(Struct, tag=True):
 class Ready(Struct, tag=True, kw_only=True):
     max_model_len: int
     vocab_size: int
+    can_see: bool = False  # the model's vision encoder is loaded
 
 
 class Status(Struct, tag=True, kw_only=True):
