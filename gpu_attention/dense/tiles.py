@@ -27,6 +27,8 @@ class MatrixTile(NamedTuple):
 def vector_tile(rows: int, width: int, is_fp8: bool, parts: int) -> VectorTile:
     if not is_fp8:
         return VectorTile(rows=parts, warps=4 if width > 1024 else 2, chunk=8)
+    if 1024 < width < 2560 and width % 512:  # more warps would mostly idle in their last step
+        return VectorTile(rows=4 if width < 2048 else 2, warps=1, chunk=16)
     return VectorTile(rows=4 if rows >= 2048 else 2, warps=_warps_for(width), chunk=16)
 
 

@@ -50,12 +50,14 @@ class _Passage:
             self.stand_ins = x.sum(1, keepdim=True)  # by now every entry is made, so this shows any NaN in them
         first = len(self) - count
 
-        def kept(rows: Tensor) -> Tensor:
+        def kept(rows: Tensor | None) -> Tensor | None:
+            if rows is None:
+                return None
             return rows[first:] if count else rows[first:].clone()  # an empty view would keep the memory
 
         self.tile = last_of(self.tile, count)
         self.residual = Residual(Streams._make(map(kept, self.residual.streams)))
-        self.choices = Choices(*(None if rows is None else kept(rows) for rows in vars(self.choices).values()))
+        self.choices = Choices(kept(self.choices.entries), kept(self.choices.blocks))
         return x[first:]
 
 
@@ -124,7 +126,8 @@ class Network:
         streams, update = passage.residual
         if number in self._engram.layers:
             values = self._engram.update(number, streams, update, batch, passage.end - len(passage))
-            streams, update = Streams(values, reads=streams.reads), None
+            streams = Streams(values, reads=streams.reads)
+            update = None
         streams, x = self._kernels.hyper_connect(streams, update, layer.to_attention)
         passage.residual = Residual(streams)
         if is_tapped and (count := tapped_tokens(self._config, passage.tile)):
@@ -133,7 +136,8 @@ class Network:
             layer.attention.store_entries(x, passage.tile.tokens)
         with_rows, finished = needed_tokens(self._config, number, passage.tile)
         if with_rows > finished:
-            first, stop = len(x) - with_rows, len(x) - finished
+            first = len(x) - with_rows
+            stop = len(x) - finished
             layer.attention.absorb(x[first:stop], run_of(passage.tile.tokens, first, stop))
         return passage.keep_last(finished, x)
 
