@@ -105,7 +105,8 @@ def test_drafts_after_a_short_prefill_a_hit_and_decode(harness, plain, expected,
             want_tokens, want_logits, want_confidence = plain.drafts(position, IDS[position + 1])
             assert tokens.tolist() == want_tokens
             assert largest_error(logits, want_logits) < 1e-4
-            assert confidence == pytest.approx(want_confidence.numpy(), abs=1e-4)
+            # No norm comes before it, so it is a sum of terms in the tens.
+            assert confidence == pytest.approx(want_confidence.numpy(), abs=1e-3)
     assert harness.cached("r2") == 256
     del harness.engine.speculation.drafter.may_propose
 
