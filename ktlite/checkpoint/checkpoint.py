@@ -59,6 +59,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def chat_template(self) -> Template | None: ...
 
+    def preprocessor_config(self) -> dict[str, Any]:
+        """How the publisher prepares images, under transformers' keys. May be empty."""
+        return {}
+
     @property
     def tensors_in_files(self) -> Mapping[str, Stored]:
         """With the scales and whatever else `tensors` hides."""

@@ -64,6 +64,11 @@ class SafetensorsCheckpoint(Checkpoint):
     def chat_template(self) -> Template | None:
         return read_template(self.path)
 
+    def preprocessor_config(self) -> dict[str, Any]:
+        """transformers 5 saves it inside the processor's config, and looks there first."""
+        nested = read_optional_json(self.path / "processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else read_optional_json(self.path / "preprocessor_config.json")
+
     def verify(self, expected: Mapping[str, Expected], skipped: tuple[str, ...] = ()) -> None:
         """A matrix that is expected in floats may be in any layout."""
         modelopt_file = self.path / "hf_quant_config.json"
