@@ -19,6 +19,9 @@ from gpu_attention.formats.numbers import expand_scales
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 
 _SLAB_WEIGHTS = 1 << 24  # that the twin expands at a time. A whole head would take gigabytes
+# Beyond so many tokens it pays to unpack a quantised matrix just once, if the plan's reserve has room for it.
+_MOST_TOKENS_UNPACKING = 512
+_MOST_EXPANDED_WEIGHTS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -148,11 +151,12 @@ def _product(x: Tensor, matrix: AnyMatrix, dtype: torch.dtype, groups: int, acti
 
 def _multiply(x: Tensor, matrix: AnyMatrix, y: Tensor, groups: int, activation: Activation | None) -> None:
     if isinstance(matrix, Matrix):
-        _multiply_floats(x, matrix, y, groups, activation)
+        _multiply_floats(x, matrix, y, groups, activation, len(x))
     elif isinstance(matrix, QuantizedMatrix):
         _multiply_quantized(x, matrix, y, groups, activation)
     elif activation is not None:
-        y.copy_(swiglu(*linear(x, matrix, torch.float32).chunk(2, 1), activation))
+        gate, up = linear(x, matrix, torch.float32).chunk(2, 1)
+        y.copy_(swiglu(gate, up, activation))
     elif groups > 1:  # which no model's stack has, so each group may as well meet all the rows
         for group, (inputs, outputs) in enumerate(zip(x.chunk(groups, 1), y.chunk(groups, 1), strict=True)):
             outputs.copy_(linear(inputs, matrix, y.dtype).chunk(groups, 1)[group])
@@ -161,7 +165,10 @@ def _multiply(x: Tensor, matrix: AnyMatrix, y: Tensor, groups: int, activation: 
             _multiply(x, part, outputs, 1, None)
 
 
-def _multiply_floats(x: Tensor, matrix: Matrix, y: Tensor, groups: int, activation: Activation | None) -> None:
+def _multiply_floats(
+    x: Tensor, matrix: Matrix, y: Tensor, groups: int, activation: Activation | None, like_tokens: int
+) -> None:
+    """In the tile for `like_tokens`."""
     if not matrix.values.is_contiguous():
         raise ValueError("a product needs contiguous weights")
     rows, width = matrix.shape
@@ -169,10 +176,10 @@ def _multiply_floats(x: Tensor, matrix: Matrix, y: Tensor, groups: int, activati
     outputs = y.shape[1] // groups
     block = _scale_block(matrix)
     tile: tiles.VectorTile | tiles.MatrixTile
-    if len(x) == 1:
+    if like_tokens == 1:
         tile = tiles.vector_tile(rows, width, block is not None, parts)
     else:
-        tile = tiles.matrix_tile(x, rows, matrix.values.itemsize)
+        tile = tiles.matrix_tile(like_tokens, x.dtype, rows, matrix.values.itemsize)
     programs = -(-rows // groups // tile.rows), groups
     operands = x, matrix.values, matrix.scales, y, activation
     alike = math.gcd(block[0], outputs, tile.rows // parts) if block else 1
@@ -197,9 +204,16 @@ def _multiply_quantized(
         raise ValueError(f"{len(matrix.memory)} bytes are not a {weight_format} matrix of {rows} rows of {width}")
     if matrix.memory.data_ptr() % 16:
         raise ValueError("quantised weights must start at a multiple of 16 bytes")
-    tile = (
-        tiles.quantized_vector_tile(rows, width) if len(x) == 1 else tiles.quantized_matrix_tile(x, rows, weight_format)
-    )
+    if len(x) > _MOST_TOKENS_UNPACKING and x.dtype == torch.bfloat16 and rows * width <= _MOST_EXPANDED_WEIGHTS:
+        expanded = Matrix(matrix.unpack(torch.arange(rows, dtype=torch.int32, device=x.device), x.dtype))
+        # Always in the tile that start-up has compiled and checked.
+        _multiply_floats(x, expanded, y, groups, activation, tiles.LONG_RUN)
+        return
+    tile: tiles.VectorTile | tiles.MatrixTile
+    if len(x) == 1:
+        tile = tiles.quantized_vector_tile(rows, width)
+    else:
+        tile = tiles.quantized_matrix_tile(len(x), x.dtype, rows, weight_format)
     programs = -(-rows // groups // tile.rows), groups
     operands = x, matrix.memory, weight_format.grid_on(x.device), y, activation
     shape = y.shape[1] // groups, width, rows, weight_format, tile.rows

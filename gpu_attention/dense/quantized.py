@@ -41,11 +41,11 @@ class QuantizedMatrix:
             start += height * pitch
         return torch.from_numpy(self.format.decode(*planes)).to(self.memory.device)
 
-    def unpack(self, ids: Tensor) -> Tensor:
+    def unpack(self, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """The same by a kernel, which a CUDA graph can capture."""
         height, width = self.shape
         weight_format = gpu_format(self.format)
-        weights = torch.empty(len(ids), width, dtype=torch.float32, device=ids.device)
+        weights = torch.empty(len(ids), width, dtype=dtype, device=ids.device)
         rows = 16
         step = 256
         expand_rows[-(-len(ids) // rows), -(-width // step)](

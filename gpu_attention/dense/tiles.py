@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from gpu_attention.formats.format import GpuFormat
 from gpu_attention.tokens import FEW_TOKENS
+
+LONG_RUN = 2048  # tokens. Longer runs get the same tiles
 
 
 class VectorTile(NamedTuple):
@@ -33,8 +34,8 @@ def vector_tile(rows: int, width: int, is_fp8: bool, parts: int) -> VectorTile:
 
 
 def quantized_vector_tile(rows: int, width: int) -> VectorTile:
-    """Each program rounds the token again, so it takes more rows."""
-    return VectorTile(rows=8 if rows > 4096 else 4, warps=_warps_for(width), chunk=32)
+    """A thread takes two groups of each row, or more. Small matrices get more programs."""
+    return VectorTile(rows=4 if rows > 4096 else 2, warps=_warps_for(width // 2), chunk=32)
 
 
 def _warps_for(width: int) -> int:
@@ -43,10 +44,9 @@ def _warps_for(width: int) -> int:
     return 2 if width <= 2048 else 4
 
 
-def matrix_tile(x: Tensor, rows: int, size: int) -> MatrixTile:
+def matrix_tile(count: int, dtype: torch.dtype, rows: int, size: int) -> MatrixTile:
     """For weights of `size` bytes. Runs of 8, 16, 17, 128 and 2,048 tokens reach every tile that a matrix can get."""
-    count = len(x)
-    if x.dtype == torch.float32:
+    if dtype == torch.float32:
         return MatrixTile(64, 32, 32, 1, 4, 2)
     if count <= FEW_TOKENS:
         tokens = 8 if count <= 8 else 16
@@ -57,7 +57,7 @@ def matrix_tile(x: Tensor, rows: int, size: int) -> MatrixTile:
         return MatrixTile(16, tokens, 512 // size, 4, 4, 5)
     if count <= 64 and rows <= 8192:
         return MatrixTile(32, 32, 512 // size, 4, 4, 3)
-    fills_card = count > 128 and min(count, 2048) * rows >= 90 * 128 * 256  # most of it, with the largest tiles
+    fills_card = count > 128 and min(count, LONG_RUN) * rows >= 90 * 128 * 256  # most of it, with the largest tiles
     if fills_card and size < 4:
         return MatrixTile(128, 256, 64, 1, 8, 3)
     if count > 64 and rows > 2048:
@@ -65,7 +65,8 @@ def matrix_tile(x: Tensor, rows: int, size: int) -> MatrixTile:
     return MatrixTile(64, 64, 128 // size, 1, 4, 4)
 
 
-def quantized_matrix_tile(x: Tensor, rows: int, weight_format: GpuFormat) -> MatrixTile:
-    tile = matrix_tile(x, rows, 1)
+def quantized_matrix_tile(count: int, dtype: torch.dtype, rows: int, weight_format: GpuFormat) -> MatrixTile:
+    """Never the largest tile, which a run of 2,048 tokens would not reach where it expands the matrix."""
+    tile = matrix_tile(min(count, 128), dtype, rows, 1)
     rows, stages = weight_format.fit(tile.rows, tile.tokens, tile.step, tile.stages)
     return tile._replace(rows=rows, stages=stages)

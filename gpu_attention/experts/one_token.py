@@ -1,4 +1,4 @@
-"""Experts for a single token, in two launches and without tensor cores.
+"""Experts for each token by itself, in two launches and without tensor cores.
 
 A program owns ROWS rows of the weights, and each of its threads takes one of GROUPS groups of 32 channels at a time.
 """
@@ -34,9 +34,11 @@ def token_gate_up(
     GROUPS: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * (ROWS // 2)
-    choice = tl.program_id(1)
-    slot = tl.load(places + choice)
-    weight = tl.load(weights + choice)
+    token = tl.program_id(2)
+    pair = token * tl.num_programs(1) + tl.program_id(1)
+    x += token * D
+    slot = tl.load(places + pair)
+    weight = tl.load(weights + pair)
     if slot < 0:
         return
     start, width, first = find_slice(column, WIDTHS, STARTS, GROUP)
@@ -51,7 +53,7 @@ def token_gate_up(
         gate = multiply_token(find_rows(matrix, width, D, first, rows, GATE), gate_grid, x, D, GROUPS, GATE)
         up = multiply_token(find_rows(matrix + gate_bytes, width, D, first, rows, UP), up_grid, x, D, GROUPS, UP)
     values = activate(gate, up, ACTIVATION) * weight
-    tl.store(activations + choice * WIDTH + column + tl.arange(0, ROWS // 2)[None, :], values)
+    tl.store(activations + pair * WIDTH + column + tl.arange(0, ROWS // 2)[None, :], values)
 
 
 @triton.jit(do_not_specialize_on_alignment=["places"])
@@ -72,6 +74,10 @@ def token_down(
     GROUPS: tl.constexpr,
 ) -> None:
     """All the experts' activations form one long input, so that their sum needs no launch of its own."""
+    token = tl.program_id(1)
+    activations += token * K * WIDTH
+    places += token * K
+    out += token * D
     first = tl.program_id(0) * ROWS
     rows = tl.arange(0, ROWS)
     earlier = tl.load(out + first + rows)

@@ -91,17 +91,17 @@ def _multiply_step(
     planes: tl.tuple,
     grid: tl.tensor,
     inputs: tl.tensor,
+    live: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     STEP: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """One step along rows of weights, from channel `start`, which `inputs` point to.
-
-    A block's spare rows are read too, which is quicker than masking them. What comes of them is never stored.
-    """
+    """One step along rows of weights, from channel `start`, which `inputs` point to."""
     weights = in_operand_order(operand(planes, grid, start, end, STEP, inputs.dtype.element_ty, FORMAT))
-    values = tl.load(inputs + tl.arange(0, STEP)[None, :])
+    inputs += tl.arange(0, STEP)[None, :]
+    # In a large tile, masking the spare rows costs more than reading them. What comes of them is never stored.
+    values = tl.load(inputs, live, 0.0) if inputs.shape[0] <= 8 else tl.load(inputs)
     return tl.dot(weights, values.T, sums, input_precision="ieee")
 
 
@@ -110,6 +110,7 @@ def _multiply(
     planes: tl.tuple,
     grid: tl.tensor,
     inputs: tl.tensor,
+    live: tl.tensor,
     D: tl.constexpr,
     STEP: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -119,7 +120,7 @@ def _multiply(
     factors = FORMAT.headroom * row_factors(planes, FORMAT)
     END: tl.constexpr = None if D % STEP == 0 else D
     for start in range(0, D, STEP):
-        sums = _multiply_step(sums, planes, grid, inputs + start, start, END, STEP, FORMAT)
+        sums = _multiply_step(sums, planes, grid, inputs + start, live, start, END, STEP, FORMAT)
     return (sums * factors).T
 
 
@@ -163,11 +164,11 @@ def pairs_gate_up(
         index = tl.arange(0, ROWS)[:, None]
         rows = tl.minimum(operand_channel(place + index // 2), width - 1)
         planes = find_rows(matrix + index % 2 * gate_bytes, width, D, 0, rows, GATE)
-        gate, up = split_neighbours(_multiply(planes, gate_grid, inputs, D, STEP, GATE))
+        gate, up = split_neighbours(_multiply(planes, gate_grid, inputs, live, D, STEP, GATE))
     else:
         rows = tl.minimum(operand_channel(place + tl.arange(0, ROWS // 2)[:, None]), width - 1)
-        gate = _multiply(find_rows(matrix, width, D, 0, rows, GATE), gate_grid, inputs, D, STEP, GATE)
-        up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), up_grid, inputs, D, STEP, UP)
+        gate = _multiply(find_rows(matrix, width, D, 0, rows, GATE), gate_grid, inputs, live, D, STEP, GATE)
+        up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), up_grid, inputs, live, D, STEP, UP)
     pair_weights = tl.load(weights + tl.load(pairs + first + members, live, 0))
     columns = tl.arange(0, ROWS // 2)[None, :]
     values = tl.where(operand_channel(place + columns) < width, activate(gate, up, ACTIVATION) * pair_weights, 0.0)
@@ -216,7 +217,9 @@ def pairs_down(
     for column in range(0, WIDTH, STEP):
         start, width, place = find_slice(column, WIDTHS, STARTS, PADDING)
         planes = find_rows(expert + start, D, width, 0, rows, DOWN)
-        sums = _multiply_step(sums, planes, grid, activations + column, place, None if WHOLE else width, STEP, DOWN)
+        sums = _multiply_step(
+            sums, planes, grid, activations + column, live, place, None if WHOLE else width, STEP, DOWN
+        )
     out += tl.load(pairs + first + members, live, 0).to(tl.int64) * D
     tl.store(out + outputs[None, :], (sums * factors).T, live & (outputs[None, :] < D))
 

@@ -1,32 +1,28 @@
 """Experts in the GPU's slots."""
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_attention.card import HOPPER, capability
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
 from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.quantized import QuantizedMatrix
-from gpu_attention.experts import one_token, pair_kernels
+from gpu_attention.experts import one_token, pair_kernels, tiles
 from gpu_attention.experts.slot_layout import padded
+from gpu_attention.experts.tiles import BLOCK_PAIRS, PairTile
 from gpu_attention.formats import gpu_format
 from gpu_attention.formats.format import GpuFormat, WeightFormat
 from gpu_attention.formats.unpacking import GROUP
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
-logger = logging.getLogger(__name__)
-
-BLOCK_PAIRS = 128
+_BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
 
 @dataclass(frozen=True)
@@ -110,28 +106,6 @@ def sum_pairs_twin(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
     out += torch.where(written[:, :, None] != 0, rows, 0).sum(1)
 
 
-class PairTile(NamedTuple):
-    pairs: int
-    rows: int
-    step: int
-    warps: int
-    stages: int
-
-
-class TokenTile(NamedTuple):
-    rows: int
-    warps: int
-
-
-_MIX_TILE = PairTile(8, 64, 256, 4, 3)
-# A block goes to the first tile that holds its pairs.
-_GROUPED_TILES = _MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
-_NARROW_BITS = 4.25  # a weight
-_GATE_UP_TILE = TokenTile(16, 1)
-_DOWN_TILE = TokenTile(8, 2)
-_BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
-
-
 def _clamped_mix(
     random: RandomInputs, x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> Iterator[Arguments]:
@@ -151,14 +125,15 @@ def _clamped_groups(
 
 @kernel(mix_experts_twin, Check(writes="out", examples=_clamped_mix), adds_to="out")
 def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
-    """A single bfloat16 token is rounded to int8 for each 32 values before both products, as in the CPU pools."""
+    """A bfloat16 token that goes by itself is rounded to int8 for each 32 values before both products."""
     _check(x, slots, places, weights, out)
     if len(x) > FEW_TOKENS:
         raise ValueError(f"mix_experts takes up to {FEW_TOKENS} tokens, not {len(x)}: use grouped_experts")
-    if len(x) == 1:
-        _mix_one_token(x, places, weights, slots, out)
+    # Making an operand with `unpack` takes as long as two tokens' dot products, and so few tokens share few experts.
+    if len(x) == 1 or (x.dtype == torch.bfloat16 and slots.gpu_formats[0].operand is None):
+        _mix_each_token(x, places, weights, slots, out)
         return
-    tile = _MIX_TILE
+    tile = tiles.MIX_TILE
     count = places.numel()
     blocks = places.new_empty(count, 3)
     pairs = places.new_empty(count)
@@ -181,7 +156,7 @@ def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, s
         pair_kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](
             x, pairs, some, inputs, slots.hidden, weights.shape[1], 4
         )
-        _run_blocks(inputs, pairs, some, weights, slots, out, _GROUPED_TILES)
+        _run_blocks(inputs, pairs, some, weights, slots, out, tiles.GROUPED_TILES)
 
 
 @kernel(sum_pairs_twin, Check(writes="out", tolerance=ROUNDING), adds_to="out")
@@ -227,18 +202,18 @@ def _weight_arguments(slots: ExpertSlots) -> tuple[tuple[object, ...], tuple[obj
     return (*common, gate_starts, gate, up, gate_grid, up_grid), (*common, down_starts, down, down_grid)
 
 
-def _mix_one_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
-    choices = places.shape[1]
+def _mix_each_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
+    count, choices = places.shape
     width = sum(slots.widths)
     gate_up, down = _weight_arguments(slots)
-    activations = x.new_empty(choices, width)
-    tile = _GATE_UP_TILE
-    one_token.token_gate_up[2 * width // tile.rows, choices](
+    activations = x.new_empty(count, choices, width)
+    tile = tiles.gate_up_tile(slots.gpu_formats[0], slots.hidden)
+    one_token.token_gate_up[2 * width // tile.rows, choices, count](
         x, places, weights, activations, slots.activation, *gate_up, width, tile.rows, 32 * tile.warps,
         num_warps=tile.warps,
     )  # fmt: skip
-    tile = _DOWN_TILE
-    one_token.token_down[slots.hidden // tile.rows,](
+    tile = tiles.down_tile(slots.gpu_formats[2])
+    one_token.token_down[slots.hidden // tile.rows, count](
         activations, places, out, *down, width, choices, tile.rows, 32 * tile.warps, num_warps=tile.warps
     )
 
@@ -250,54 +225,24 @@ def _run_blocks(
     weights: Tensor,
     slots: ExpertSlots,
     out: Tensor,
-    tiles: tuple[PairTile, ...],
+    wanted_tiles: tuple[PairTile, ...],
 ) -> None:
     width = sum(map(padded, slots.widths))
     room = inputs.shape[1]
     gate_up, down = _weight_arguments(slots)
     activations = inputs.new_empty(len(blocks), room, width)
     if inputs.dtype == torch.float32:
-        tiles = (PairTile(room, 32, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
+        wanted_tiles = (PairTile(room, 32, 128, 4 if room < BLOCK_PAIRS else 8, 1),)
     fewest = 1
-    for wanted in tiles:
-        tile = _fit_tile(wanted, slots.gpu_formats[:2], (slots.hidden,))
+    for wanted in wanted_tiles:
+        tile = tiles.fit_tile(wanted, slots.gpu_formats[:2], (slots.hidden,))
         pair_kernels.pairs_gate_up[2 * width // tile.rows, len(blocks)](
             inputs, pairs, blocks, weights, activations, slots.activation, *gate_up, width, room, fewest,
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        tile = _fit_tile(wanted, slots.gpu_formats[2:], slots.widths)
+        tile = tiles.fit_tile(wanted, slots.gpu_formats[2:], slots.widths)
         pair_kernels.pairs_down[-(-slots.hidden // tile.rows), len(blocks)](
             activations, pairs, blocks, out, *down, width, room, fewest,
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         fewest = wanted.pairs + 1
-
-
-@cache
-def _fit_tile(tile: PairTile, formats: tuple[GpuFormat, ...], lengths: tuple[int, ...]) -> PairTile:
-    """The tile to use in its place for rows of these formats and lengths."""
-    if tile.rows <= 32:
-        return tile
-    is_largest = tile.pairs == BLOCK_PAIRS
-    # Rows of scales that start between words cannot be fetched ahead, and then `operand` needs shared memory.
-    row_bytes = (size for each in formats if each.operand for length in lengths for size in each.row_bytes(length))
-    if any(size % 4 for size in row_bytes):
-        if is_largest:
-            logger.warning("Expert widths %s are not all multiples of 128, so the GPU uses smaller tiles", lengths)
-        tile = PairTile(tile.pairs, rows=64, step=128, warps=4, stages=3)
-    elif is_largest:
-        if all(map(_needs_eight_warps, formats)):
-            tile = tile._replace(warps=8)
-        if capability() == HOPPER:  # which has over twice the shared memory
-            return tile
-    for each in formats:
-        rows, stages = each.fit(tile.rows, tile.pairs, tile.step, tile.stages)
-        tile = tile._replace(rows=rows, stages=stages)
-    return tile
-
-
-def _needs_eight_warps(weight_format: GpuFormat) -> bool:
-    """In the largest tile. With four it would spill registers, or a multiprocessor would have room for only those."""
-    if weight_format.operand:
-        return weight_format.bits > _NARROW_BITS
-    return capability() != HOPPER or weight_format.read_bytes > 32

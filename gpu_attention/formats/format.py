@@ -29,6 +29,7 @@ from torch import Tensor
 from triton import JITFunction
 
 _SHARED_BYTES = 99 << 10  # that a program may have on any card
+_MOST_GROUP_BYTES = 24  # that `unpack` reads, unless groups share them
 
 
 class WeightFormat(Protocol):
@@ -55,7 +56,7 @@ class GpuFormat:
     offset: int = 0  # codes are below 128, unless this is 128
     middle: int = 0  # a code whose weight is near zero, in a format with minimums and no offset
     interleaved: bool = False  # two words hold eight channels as 0, 4, 1, 5 and 2, 6, 3, 7
-    read_bytes: int = 24  # the most that `unpack` reads for a group, with the bytes that it shares with others
+    groups_share_bytes: bool = False  # a byte of codes has bits of several groups, so several threads read it
     make_grid: Callable[[str], np.ndarray] | None = None  # from the name, the words that `unpack` looks up
     operand: JITFunction | None = None
     headroom: float = 1.0
@@ -86,8 +87,10 @@ class GpuFormat:
 
     def fit(self, rows: int, tokens: int, step: int, stages: int) -> tuple[int, int]:
         """The rows and stages of a bfloat16 tile, with fewer if it would overfill shared memory."""
+        if self.groups_share_bytes:
+            return rows, 1  # fetching ahead passes the L1 cache by, so each thread's copy would come from further away
         if self.operand is None:
-            fetched = self.read_bytes / 32
+            fetched = _MOST_GROUP_BYTES / 32
             unpacked = 2 * rows * step
         else:
             fetched = self.bits / 8

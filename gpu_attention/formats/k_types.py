@@ -1,5 +1,7 @@
 """Q2_K to Q6_K: blocks of eight groups with a float16 scale, which a small integer multiplies for each 16 or 32."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
@@ -69,8 +71,9 @@ def _unpack_q6_k(planes: tl.tuple, groups: tl.tensor, grid: None) -> tl.tuple:
     return merge(low, high), (scale * both.to(tl.int8), scale * (both >> 8).to(tl.int8)), ()
 
 
-Q2_K = GpuFormat("Q2_K", 256, (64, 16, 4), _unpack_q2_k, middle=2, read_bytes=40)
-Q3_K = GpuFormat("Q3_K", 256, (64, 32, 12, 2), _unpack_q3_k, offset=4, read_bytes=72)
-Q4_K = GpuFormat("Q4_K", 256, (128, 16), _unpack_q4_k, middle=8, read_bytes=48)
-Q5_K = GpuFormat("Q5_K", 256, (128, 32, 16), _unpack_q5_k, middle=16, read_bytes=80)
-Q6_K = GpuFormat("Q6_K", 256, (128, 64, 16, 2), _unpack_q6_k, offset=32, read_bytes=68)
+_k_type = partial(GpuFormat, groups_share_bytes=True)
+Q2_K = _k_type("Q2_K", 256, (64, 16, 4), _unpack_q2_k, middle=2)
+Q3_K = _k_type("Q3_K", 256, (64, 32, 12, 2), _unpack_q3_k, offset=4)
+Q4_K = _k_type("Q4_K", 256, (128, 16), _unpack_q4_k, middle=8)
+Q5_K = _k_type("Q5_K", 256, (128, 32, 16), _unpack_q5_k, middle=16)
+Q6_K = _k_type("Q6_K", 256, (128, 64, 16, 2), _unpack_q6_k, offset=32)

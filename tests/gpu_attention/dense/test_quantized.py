@@ -71,6 +71,15 @@ def test_each_row_meets_its_own_scale(dtype):
     check_gated(random_matrix(FORMATS["FP8_ROW"], 16, 96), (1, 5), dtype)
 
 
+def test_many_tokens_meet_an_expanded_matrix(monkeypatch):
+    monkeypatch.setattr("gpu_attention.dense.linear._MOST_TOKENS_UNPACKING", 4)
+    matrix = random_matrix(Q8_0, 40, 96)
+    with mock.patch.object(QuantizedMatrix, "unpack", autospec=True, side_effect=QuantizedMatrix.unpack) as unpack:
+        check_linear(matrix, (5,), BF16, groups=2)
+        check_gated(matrix, (5,), BF16)
+    assert unpack.call_count == 2
+
+
 def test_a_stack_is_one_matrix():
     floats = Matrix(torch.randn(3, 96, dtype=torch.float16, device=DEVICE))
     matrix = StackedMatrix((random_matrix(Q8_0, 5, 96), floats, random_matrix(FORMATS["MXFP4"], 4, 96)))
@@ -93,7 +102,7 @@ def test_a_stack_is_one_matrix():
     ],
 )
 def test_true_shapes(name, rows, width, groups):
-    check_linear(random_matrix(FORMATS[name], rows, width), (1, 16, 129, 2047), BF16, groups)
+    check_linear(random_matrix(FORMATS[name], rows, width), (1, 16, 300, 2047), BF16, groups)
 
 
 @pytest.mark.gpu
@@ -140,7 +149,7 @@ def launch_every_tile():
             gated_linear(meta(count, 4096), meta_matrix(name, 4096, 4096), CLAMPED)
         for count, rows in (16, 8192), (16, 32768), (17, 32768):
             linear(meta(count, 1024), meta_matrix(name, rows, 1024))
-    for name, count in ("FP8_BLOCK", 1), ("FP8_BLOCK", 2048), ("FP8_BLOCK32", 16), ("MXFP8", 17), ("NVFP4_CT", 2048):
+    for name, count in ("FP8_BLOCK", 1), ("FP8_BLOCK", 128), ("FP8_BLOCK32", 16), ("MXFP8", 17), ("NVFP4_CT", 128):
         gated_linear(meta(count, 4096), meta_matrix(name, 4096, 4096), CLAMPED)
     linear(meta(16, 1024, dtype=torch.float32), meta_matrix("Q5_K", 512, 1024))
     meta_matrix("IQ2_XS", 512, 1024).unpack(meta(3, dtype=torch.int32))

@@ -11,7 +11,9 @@ from cpu_experts.activation import Activation
 from cpu_experts.formats import FORMATS, MXFP4, Q8_0
 from cpu_experts.layout import ExpertFormats, matrix_shapes
 from gpu_attention.experts import products as experts
-from gpu_attention.experts.products import BLOCK_PAIRS, ExpertSlots, pair_blocks
+from gpu_attention.experts import tiles
+from gpu_attention.experts.products import ExpertSlots, pair_blocks
+from gpu_attention.experts.tiles import BLOCK_PAIRS
 from gpu_attention.formats import GPU_FORMATS
 from gpu_attention.formats.numbers import unpack_fp4
 from tests.gpu_attention.compilation import assert_fits_blackwell
@@ -36,7 +38,7 @@ ROW_SCALES = ExpertFormats(FORMATS["NVFP4"], FORMATS["FP8_ROW"], FORMATS["NVFP4_
 FEW_FORMATS = pytest.mark.parametrize(
     "formats", [ALL_MXFP4, ALL_Q8_0, MIXED, pytest.param(MIXED_OTHERWISE, marks=pytest.mark.gpu)], ids=str
 )
-INT8_TOLERANCE = 0.03  # for one bfloat16 token
+INT8_TOLERANCE = 0.03  # for bfloat16 tokens that go by themselves
 ROUNDED_WEIGHTS_TOLERANCE = 0.015  # bfloat16 holds every weight of MXFP4, but not of the others
 SMALL_SHAPES = pytest.mark.parametrize(
     ("hidden", "widths"),
@@ -48,8 +50,8 @@ SMALL_SHAPES = pytest.mark.parametrize(
 def few_programs(monkeypatch):
     """The interpreter takes its time for each program, whatever its size."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(experts, "_GATE_UP_TILE", experts.TokenTile(rows=64, warps=1))
-        monkeypatch.setattr(experts, "_DOWN_TILE", experts.TokenTile(rows=32, warps=2))
+        monkeypatch.setattr(tiles, "gate_up_tile", lambda *_: tiles.TokenTile(rows=64, warps=1))
+        monkeypatch.setattr(tiles, "down_tile", lambda *_: tiles.TokenTile(rows=32, warps=2))
 
 
 def random_expert(hidden, widths, formats):
@@ -89,7 +91,8 @@ def check_mix(places, slots, dtype):
     want = got.clone()
     experts.mix_experts(x, places, weights, slots, got)
     experts.mix_experts_twin(x, places, weights, slots, want)
-    assert_rows_close(got, want, INT8_TOLERANCE if (len(x), dtype) == (1, BF16) else tolerance(slots, dtype))
+    is_rounded = dtype == BF16 and (len(x) == 1 or slots.gpu_formats[0].operand is None)
+    assert_rows_close(got, want, INT8_TOLERANCE if is_rounded else tolerance(slots, dtype))
 
 
 def check_grouped(counts, slots, dtype):
@@ -145,6 +148,12 @@ def test_mix_experts_follows_the_routing(places):
     check_mix(places, random_slots(3, 96, (32,), ALL_MXFP4), BF16)
 
 
+def test_tokens_that_go_by_themselves_keep_their_own_experts():
+    check_mix(
+        [[1, -1], [-1, -1], [2, 0]], random_slots(3, 32, (32,), ExpertFormats(FORMATS["Q4_0"], Q8_0, MXFP4)), BF16
+    )
+
+
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @FEW_FORMATS
 def test_a_nan_in_a_single_token_comes_out(dtype, formats):
@@ -163,7 +172,8 @@ def test_grouped_experts_meets_its_twin(dtype, hidden, widths, formats):
 
 @pytest.mark.gpu
 @every_format()
-def test_every_format_in_every_tile(weight_format):
+def test_every_format_for_one_token_few_and_many(monkeypatch, weight_format):
+    monkeypatch.setattr(tiles, "GROUPED_TILES", tiles.GROUPED_TILES[-1:])  # compiling is most of the time
     slots = random_slots(3, 768, (256, 512), ExpertFormats(weight_format, weight_format, weight_format))
     check_mix([[2, -1, 0]], slots, BF16)
     check_mix([[1, -1, 0], [1, 2, 1]], slots, BF16)
@@ -268,7 +278,7 @@ def launch_every_tile():
     launch_mix(1, meta_slots(MIXED, 1024, (512,)), 8)
     launch_grouped(meta_slots(MIXED_OTHERWISE), torch.float32)
     # The tile for the most pairs needs the most memory, also where ragged rows replace it.
-    with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
+    with mock.patch.object(tiles, "GROUPED_TILES", tiles.GROUPED_TILES[-1:]):
         launch_grouped(meta_slots(MIXED_OTHERWISE, widths=(704, 672, 672)))
         launch_grouped(meta_slots(ALL_Q8_0, 2848, (704, 672, 672)))
     experts.sum_pairs(meta(594, 4096), meta(99, 6, dtype=torch.int32), meta(99, 4096, dtype=torch.float32))
@@ -280,7 +290,7 @@ def test_every_tile_fits_blackwell():
 
 def launch_every_format():
     """As down, for one token and in the tile that needs the most memory. The other products unpack it alike."""
-    with mock.patch.object(experts, "_GROUPED_TILES", experts._GROUPED_TILES[-1:]):
+    with mock.patch.object(tiles, "GROUPED_TILES", tiles.GROUPED_TILES[-1:]):
         for name in GPU_FORMATS:
             slots = meta_slots(ExpertFormats(Q8_0, Q8_0, FORMATS[name]), 1024, (1024,))
             # With the same distance between slots, gate and up are compiled just once.

@@ -60,6 +60,7 @@ def test_codes_that_are_off_by_one_are_caught(monkeypatch, name, count, long):
             call(checker.kernels, name, FORMATS["Q4_K"], count)
 
     check()
-    monkeypatch.setitem(GPU_FORMATS, "Q4_K", replace(GPU_FORMATS["Q4_K"], offset=1))
+    # Within a process, Triton knows a compiled kernel by the format's name.
+    monkeypatch.setitem(GPU_FORMATS, "Q4_K", replace(GPU_FORMATS["Q4_K"], name="faulty Q4_K", offset=1))
     with pytest.raises(KtliteError, match=f"kernel {name} fails"):
         check()
