@@ -204,7 +204,9 @@ def _multiply_quantized(
         raise ValueError(f"{len(matrix.memory)} bytes are not a {weight_format} matrix of {rows} rows of {width}")
     if matrix.memory.data_ptr() % 16:
         raise ValueError("quantised weights must start at a multiple of 16 bytes")
-    if len(x) > _MOST_TOKENS_UNPACKING and x.dtype == torch.bfloat16 and rows * width <= _MOST_EXPANDED_WEIGHTS:
+    # Row scales must meet the float32 sums: in bfloat16 they would round weights that are exact without them.
+    may_expand = rows * width <= _MOST_EXPANDED_WEIGHTS and not weight_format.has_row_scales
+    if len(x) > _MOST_TOKENS_UNPACKING and x.dtype == torch.bfloat16 and may_expand:
         expanded = Matrix(matrix.unpack(torch.arange(rows, dtype=torch.int32, device=x.device), x.dtype))
         # Always in the tile that start-up has compiled and checked.
         _multiply_floats(x, expanded, y, groups, activation, tiles.LONG_RUN)

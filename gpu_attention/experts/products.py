@@ -212,7 +212,7 @@ def _mix_each_token(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlo
         x, places, weights, activations, slots.activation, *gate_up, width, tile.rows, 32 * tile.warps,
         num_warps=tile.warps,
     )  # fmt: skip
-    tile = tiles.down_tile(slots.gpu_formats[2])
+    tile = tiles.down_tile(slots.gpu_formats[2], slots.hidden)
     one_token.token_down[slots.hidden // tile.rows, count](
         activations, places, out, *down, width, choices, tile.rows, 32 * tile.warps, num_warps=tile.warps
     )

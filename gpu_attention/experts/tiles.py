@@ -35,10 +35,16 @@ def gate_up_tile(gate: GpuFormat, hidden: int) -> TokenTile:
     warps = 2 if hidden > 1024 else 1
     if gate.make_grid:
         return TokenTile(8, warps)
-    return TokenTile(4, warps) if gate.bits > 5 else TokenTile(16, 1)
+    if gate.bits > 5:
+        return TokenTile(4, warps)
+    if gate.has_row_scales:  # NVFP4, whose smallest experts would otherwise leave most of a card idle
+        return TokenTile(8 if hidden > 2048 else 4, 1)
+    return TokenTile(16, 1)
 
 
-def down_tile(down: GpuFormat) -> TokenTile:
+def down_tile(down: GpuFormat, hidden: int) -> TokenTile:
+    if down.has_row_scales:  # each row takes one more load
+        return TokenTile(4, 2 if hidden > 2048 else 4)
     return TokenTile(16, 4) if down.bits < 3.25 else TokenTile(8, 2)
 
 

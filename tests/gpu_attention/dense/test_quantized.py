@@ -80,6 +80,13 @@ def test_many_tokens_meet_an_expanded_matrix(monkeypatch):
     assert unpack.call_count == 2
 
 
+def test_a_long_prompt_does_not_round_row_scales_into_the_weights(monkeypatch):
+    monkeypatch.setattr("gpu_attention.dense.linear._MOST_TOKENS_UNPACKING", 4)
+    matrix = random_matrix(FORMATS["NVFP4"], 9, 96)
+    x = random_inputs(5, 96, BF16)
+    assert_rows_close(linear(x, matrix, torch.float32), (x.double() @ dequantized(matrix).T).float(), 1e-5)
+
+
 def test_a_stack_is_one_matrix():
     floats = Matrix(torch.randn(3, 96, dtype=torch.float16, device=DEVICE))
     matrix = StackedMatrix((random_matrix(Q8_0, 5, 96), floats, random_matrix(FORMATS["MXFP4"], 4, 96)))
