@@ -22,12 +22,14 @@ def _read_block(blocks: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _copy_inputs(sources: tl.tensor, inputs: tl.tensor, rows: tl.tensor, live: tl.tensor, D: tl.constexpr) -> None:
+def _copy_inputs(
+    sources: tl.tensor, inputs: tl.tensor, rows: tl.tensor, live: tl.tensor, D: tl.constexpr, ROOM: tl.constexpr
+) -> None:
     WIDTH: tl.constexpr = (D + PADDING - 1) // PADDING * PADDING
     STEP: tl.constexpr = min(triton.next_power_of_2(WIDTH), 4096 // rows.numel)
     for start in tl.static_range(0, WIDTH, STEP):
         columns = start + tl.arange(0, STEP)[None, :]
-        values = in_operand_order(tl.load(sources + columns, live & (columns < D), 0.0))
+        values = in_operand_order(tl.load(sources + columns, live & (columns < D), 0.0), ROOM)
         tl.store(inputs + rows.to(tl.int64) * WIDTH + columns, values, live & (columns < WIDTH))
 
 
@@ -39,6 +41,7 @@ def gather_inputs(
     inputs: tl.tensor,
     D: tl.constexpr,
     K: tl.constexpr,
+    ROOM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     part = tl.program_id(0)
@@ -47,7 +50,7 @@ def gather_inputs(
     if part * ROWS < count:
         members = part * ROWS + tl.arange(0, ROWS)[:, None]
         tokens = tl.load(pairs + first + members, members < count, 0).to(tl.int64) // K
-        _copy_inputs(x + tokens * D, inputs, block * tl.num_programs(0) * ROWS + members, members < count, D)
+        _copy_inputs(x + tokens * D, inputs, block * ROOM + members, members < count, D, ROOM)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=_INDICES)
@@ -82,7 +85,7 @@ def plan_mix(
     tl.store(blocks + 3 * position + 2, tl.where((slot >= 0) & (member == 0), size, 0))
     if slot >= 0:
         row = tl.full((1, 1), (position - member) * ROOM + member, tl.int32)
-        _copy_inputs(x + pair // K * D, inputs, row, True, D)
+        _copy_inputs(x + pair // K * D, inputs, row, True, D, ROOM)
 
 
 @triton.jit
@@ -94,11 +97,12 @@ def _multiply_step(
     live: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
+    ROOM: tl.constexpr,
     STEP: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """One step along rows of weights, from channel `start`, which `inputs` point to."""
-    weights = in_operand_order(operand(planes, grid, start, end, STEP, inputs.dtype.element_ty, FORMAT))
+    weights = in_operand_order(operand(planes, grid, start, end, STEP, inputs.dtype.element_ty, FORMAT), ROOM)
     inputs += tl.arange(0, STEP)[None, :]
     # In a large tile, masking the spare rows costs more than reading them. What comes of them is never stored.
     values = tl.load(inputs, live, 0.0) if inputs.shape[0] <= 8 else tl.load(inputs)
@@ -112,6 +116,7 @@ def _multiply(
     inputs: tl.tensor,
     live: tl.tensor,
     D: tl.constexpr,
+    ROOM: tl.constexpr,
     STEP: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
@@ -120,7 +125,7 @@ def _multiply(
     factors = FORMAT.headroom * row_factors(planes, FORMAT)
     END: tl.constexpr = None if D % STEP == 0 else D
     for start in range(0, D, STEP):
-        sums = _multiply_step(sums, planes, grid, inputs + start, live, start, END, STEP, FORMAT)
+        sums = _multiply_step(sums, planes, grid, inputs + start, live, start, END, ROOM, STEP, FORMAT)
     return (sums * factors).T
 
 
@@ -162,16 +167,17 @@ def pairs_gate_up(
     # Choosing the rows in operand order is all it takes to store the activations as the next product wants them.
     if GATE == UP:  # one tile, whose rows alternate
         index = tl.arange(0, ROWS)[:, None]
-        rows = tl.minimum(operand_channel(place + index // 2), width - 1)
+        rows = tl.minimum(operand_channel(place + index // 2, ROOM), width - 1)
         planes = find_rows(matrix + index % 2 * gate_bytes, width, D, 0, rows, GATE)
-        gate, up = split_neighbours(_multiply(planes, gate_grid, inputs, live, D, STEP, GATE))
+        gate, up = split_neighbours(_multiply(planes, gate_grid, inputs, live, D, ROOM, STEP, GATE))
     else:
-        rows = tl.minimum(operand_channel(place + tl.arange(0, ROWS // 2)[:, None]), width - 1)
-        gate = _multiply(find_rows(matrix, width, D, 0, rows, GATE), gate_grid, inputs, live, D, STEP, GATE)
-        up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), up_grid, inputs, live, D, STEP, UP)
+        rows = tl.minimum(operand_channel(place + tl.arange(0, ROWS // 2)[:, None], ROOM), width - 1)
+        gate = _multiply(find_rows(matrix, width, D, 0, rows, GATE), gate_grid, inputs, live, D, ROOM, STEP, GATE)
+        up = _multiply(find_rows(matrix + gate_bytes, width, D, 0, rows, UP), up_grid, inputs, live, D, ROOM, STEP, UP)
     pair_weights = tl.load(weights + tl.load(pairs + first + members, live, 0))
     columns = tl.arange(0, ROWS // 2)[None, :]
-    values = tl.where(operand_channel(place + columns) < width, activate(gate, up, ACTIVATION) * pair_weights, 0.0)
+    exists = operand_channel(place + columns, ROOM) < width
+    values = tl.where(exists, activate(gate, up, ACTIVATION) * pair_weights, 0.0)
     tl.store(activations + (block * ROOM + members) * WIDTH + column + columns, values, live)
 
 
@@ -218,7 +224,7 @@ def pairs_down(
         start, width, place = find_slice(column, WIDTHS, STARTS, PADDING)
         planes = find_rows(expert + start, D, width, 0, rows, DOWN)
         sums = _multiply_step(
-            sums, planes, grid, activations + column, live, place, None if WHOLE else width, STEP, DOWN
+            sums, planes, grid, activations + column, live, place, None if WHOLE else width, ROOM, STEP, DOWN
         )
     out += tl.load(pairs + first + members, live, 0).to(tl.int64) * D
     tl.store(out + outputs[None, :], (sums * factors).T, live & (outputs[None, :] < D))

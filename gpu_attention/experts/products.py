@@ -154,7 +154,7 @@ def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, s
         some = blocks[first : first + _BLOCKS_AT_ONCE]
         inputs = x.new_empty(len(some), BLOCK_PAIRS, padded(slots.hidden))
         pair_kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](
-            x, pairs, some, inputs, slots.hidden, weights.shape[1], 4
+            x, pairs, some, inputs, slots.hidden, weights.shape[1], BLOCK_PAIRS, 4
         )
         _run_blocks(inputs, pairs, some, weights, slots, out, tiles.GROUPED_TILES)
 

@@ -139,26 +139,27 @@ def fp8_operand(pairs: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> 
 
 
 @triton.constexpr_function
-def _lanes_take_pairs() -> bool:
-    return tl.target_info.cuda_capability_geq(9, 0) and not tl.target_info.cuda_capability_geq(10, 0)
+def _lanes_take_pairs(tokens: int) -> bool:
+    """In a product with up to so many tokens. For eight, Hopper uses the instructions that other cards have."""
+    return tokens > 8 and tl.target_info.cuda_capability_geq(9, 0) and not tl.target_info.cuda_capability_geq(10, 0)
 
 
 @triton.jit
-def operand_channel(column: tl.tensor) -> tl.tensor:
+def operand_channel(column: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
     """The channel that stands in a column of an expert's operand."""
     half = column & 1
     word = (column >> 1) & 3
     lane = (column >> 3) & 3
     code = (column >> 5) & 3
-    if _lanes_take_pairs():
+    if _lanes_take_pairs(TOKENS):
         word, lane = lane, word
     return column // OPERAND_RUN * OPERAND_RUN + lane * 32 + word * 8 + half * 4 + code
 
 
 @triton.jit
-def in_operand_order(values: tl.tensor) -> tl.tensor:
+def in_operand_order(values: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
     # From [row, run, lane, word, half, code] to [row, run, code, lane, word, half].
     runs = values.reshape(values.shape[0], values.shape[1] // OPERAND_RUN, 4, 4, 2, 4).permute(0, 1, 5, 2, 3, 4)
-    if _lanes_take_pairs():
+    if _lanes_take_pairs(TOKENS):
         runs = runs.permute(0, 1, 2, 4, 3, 5)
     return runs.reshape(values.shape)

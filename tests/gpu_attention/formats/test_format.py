@@ -135,15 +135,15 @@ def test_dots_are_exact_for_inputs_that_int8_holds(weight_format, dtype):
 @triton.jit
 def _store_orders(out):
     columns = tl.arange(0, 256)[None, :]
-    tl.store(out + columns, in_operand_order(columns))
-    tl.store(out + 256 + columns, operand_channel(columns))
+    tl.store(out + columns, in_operand_order(columns, 128))
+    tl.store(out + 256 + columns, operand_channel(columns, 128))
 
 
 @pytest.mark.parametrize(("takes_pairs", "run"), [(True, 2), (False, 8)])
 def test_each_lane_of_the_tensor_cores_gets_one_group(monkeypatch, takes_pairs, run):
     if DEVICE == "cuda":
         pytest.skip("a card has only its own order")
-    monkeypatch.setattr(unpacking, "_lanes_take_pairs", lambda: takes_pairs)
+    monkeypatch.setattr(unpacking, "_lanes_take_pairs", lambda tokens: takes_pairs)
     shuffled, channels = got = torch.empty(2, 256, dtype=torch.int32)
     _store_orders[1,](got)
     assert shuffled.tolist() == channels.tolist()
