@@ -159,6 +159,12 @@ def engine(config: Path | None, **flags: Any) -> None:
 @click.option("--trace", type=Path, metavar="FILE", help="Replay this routing, an .npz file, and not a generated one.")
 @click.option("--draft", type=click.Choice(["mtp", "dspark"]), help="Add this draft head's one or three blocks.")
 @click.option("--draft-accuracy", default=0.8, show_default=True, metavar="SHARE", help="How often a draft is right.")
+@click.option(
+    "--guess-accuracy",
+    type=float,
+    metavar="SHARE",
+    help="How many of its experts a router names on the input of the layer before. Default: 0.7.",
+)
 @click.option("--sparse", is_flag=True, help="Leave the routed experts' codes as holes, so that flash takes 17 GB.")
 @click.option("--gguf", is_flag=True, help="Write GGUF files, in the types of ds4's two-bit file.")
 @click.option("--expert-types", metavar="TYPE[,TYPE]", help="In GGUF: that of gate and up, and that of down.")

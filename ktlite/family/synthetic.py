@@ -54,7 +54,8 @@ class Part(NamedTuple):
     shape: tuple[int, ...]  # in values
     storage: str | Layout  # a type such as "BF16" or, in GGUF, "Q8_0"
     role: Role
-    layer: int = 0  # of a router: its number among those that score their experts
+    layer: int = 0  # of a router or its norm: the router's number among those that score their experts
+    feeds_router: bool = False  # it is the weight of that norm
 
 
 class Sizes(NamedTuple):

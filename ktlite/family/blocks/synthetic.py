@@ -31,6 +31,11 @@ def parts_of(
     for name, expected in tensors.items():
         role = role_by_ending(name, endings)
         parts[name] = Part(expected.shape, storage_of(name), role, next(routers) if role is Role.ROUTER else 0)
+    for name, router in list(parts.items()):
+        if router.role is Role.ROUTER:
+            layer_name = name.rsplit(".", 3)[0]
+            norm = f"{layer_name}.post_attention_layernorm.weight"
+            parts[norm] = parts[norm]._replace(layer=router.layer, feeds_router=True)
     return parts
 
 

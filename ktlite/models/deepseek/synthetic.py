@@ -71,7 +71,9 @@ def parts_of(tensors: Mapping[str, Expected], sizes: Sizes) -> dict[str, Part]:
             storage = Layout("weight", dtypes[0], "scale", "F8_E8M0", block)
         elif dtypes == FLOATS and ("hc_" in name or name.endswith(_IN_FLOAT32)):
             storage = "F32"
-        parts[name] = Part(shape, storage, role, _scored_layer(name, sizes) if role is Role.ROUTER else 0)
+        feeds_router = name.endswith(".ffn_norm.weight")
+        layer = _scored_layer(name, sizes) if role is Role.ROUTER or feeds_router else 0
+        parts[name] = Part(shape, storage, role, layer, feeds_router)
     return parts
 
 

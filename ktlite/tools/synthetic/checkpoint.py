@@ -20,6 +20,7 @@ def write_checkpoint(
     trace: Path | None = None,
     draft: str | None = None,
     draft_accuracy: float = 0.8,
+    guess_accuracy: float | None = None,
     sparse: bool = False,
     gguf: bool = False,
     expert_types: str | None = None,
@@ -30,6 +31,7 @@ def write_checkpoint(
     The "official" pattern is the real model's first layers, and is the default at full depth.
     The "repeating" one has the kinds of layer that make up most of the real model.
     `draft_accuracy` is the chance that a draft is right, if those before it are.
+    `guess_accuracy` is the share of a layer's experts that its router names on the input of the layer before.
     With `sparse`, the routed experts' codes are zeros that take no disk. Their scales are written as usual.
     `expert_types` are GGUF's: one for all matrices, or that of gate and up and, after a comma, that of down.
     """
@@ -44,7 +46,7 @@ def write_checkpoint(
     sizes = family.sizes(config)
     parts = family.parts(config, draft)
     contents = family.gguf(config, parts, read_expert_types(expert_types or DS4_EXPERT_TYPES)) if gguf else None
-    weights = Weights(sizes, trace, draft_accuracy, seed)
+    weights = Weights(sizes, trace, draft_accuracy, guess_accuracy, seed)
     try:
         if contents:
             write_gguf(folder, contents, parts, family.controls, sizes.vocabulary, weights)

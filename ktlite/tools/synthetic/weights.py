@@ -15,10 +15,12 @@ from cpu_experts.quantize import quantize_q8_0
 from ktlite.family.synthetic import Layout, Part, Role, Sizes, identity_size
 from ktlite.tools.synthetic import routing
 from ktlite.tools.synthetic.codes import Codes
+from ktlite.tools.synthetic.guesses import Guesses
 from ktlite.tools.synthetic.noise import FP4_RMS, FP8_RMS, Noise, as_floats
 
 _ROWS = 1024  # of a table over the vocabulary, at a time
 _CHOSEN = 8.0  # in the embedding's channel of an expert that the token picks
+_NEARLY_ZERO = 2.0**-24  # float16's least. A run of zeros among other values would be taken for a hole in the file
 _GAINS = {Role.RANDOM: 1.0, Role.QUIET: 1 / 32}
 _CONSTANTS = {Role.ONES: 1.0, Role.TENTHS: 0.1, Role.ZEROS: 0.0}
 _E8M0_ONE = 127
@@ -32,7 +34,9 @@ class Weights:
     Where the model has more layers than that, they share channels, and number their experts differently.
     """
 
-    def __init__(self, sizes: Sizes, trace: Path | None, draft_accuracy: float, seed: int) -> None:
+    def __init__(
+        self, sizes: Sizes, trace: Path | None, draft_accuracy: float, guess_accuracy: float | None, seed: int
+    ) -> None:
         self._sizes = sizes
         self._seed = seed
         rng = np.random.default_rng(seed)
@@ -40,6 +44,7 @@ class Weights:
         layers = min((sizes.hidden - identity_size(sizes.hidden)) // sizes.experts, max(sizes.scored_layers, 1))
         shape = (layers, sizes.experts, sizes.top_k)
         self._trace = routing.read(trace, *shape) if trace else routing.generate(routing.LEARNED, *shape, rng)
+        self._guesses = Guesses(sizes, guess_accuracy, rng)
         self._noise = Noise(sizes.hidden * sizes.inter, seed)
 
     def values(self, name: str, part: Part) -> Iterable[np.ndarray]:
@@ -101,6 +106,8 @@ class Weights:
                 return (codes.markov_out(tokens, part.shape[1]) for tokens in blocks)
             case Role.CONFIDENCE:
                 return [codes.confidence(part.shape[1])]
+        if part.feeds_router and not self._guesses.are_exact:
+            return [self._router_norm(part)]
         return [np.full(part.shape, _CONSTANTS[part.role], np.float32)]
 
     def _embedding(self, tokens: np.ndarray) -> np.ndarray:
@@ -110,13 +117,22 @@ class Weights:
         np.put_along_axis(rows, channels.reshape(len(tokens), -1), _CHOSEN, axis=1)
         return rows
 
+    def _router_norm(self, part: Part) -> np.ndarray:
+        adds_one = part.role is Role.ZEROS
+        passing, silent = (_NEARLY_ZERO, -1) if adds_one else (1, _NEARLY_ZERO)
+        weights = np.full(part.shape, passing, np.float32)
+        weights[self._guesses.channels(part.layer)] = silent
+        return weights
+
     def _router(self, layer: int, rows: int, rng: np.random.Generator) -> np.ndarray:
         """A draft block may have fewer experts than the trace, and then each stands for several."""
         experts = self._sizes.experts
         repeat, trace_layer = divmod(layer, self._trace.shape[1])
         numbering = rng.permutation(rows) if repeat else np.arange(rows)
-        router = np.zeros((rows, self._sizes.hidden), np.float32)
+        router = np.full((rows, self._sizes.hidden), _NEARLY_ZERO, np.float32)
         router[numbering[np.arange(experts) * rows // experts], trace_layer * experts + np.arange(experts)] = 1
+        if not self._guesses.are_exact:
+            router[:, self._guesses.channels(layer)] = self._guesses.noise(rows, _CHOSEN, rng)
         return router
 
 

@@ -6,8 +6,10 @@ import msgspec
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ktlite.experts.prefill import PrefillExperts
+from ktlite.family.synthetic import Role
 from ktlite.models.deepseek_v41.config import TextConfig
 from ktlite.tools.synthetic import write_checkpoint
 from ktlite.tools.synthetic.description import families, model_config
@@ -44,6 +46,39 @@ def test_it_counts_and_replays_the_trace(tmp_path, monkeypatch, device, width, d
     chosen = torch.stack(scores[: sizes.scored_layers], 1).topk(sizes.top_k).indices.sort().values
     np.testing.assert_array_equal(chosen, np.sort(trace[np.array(IDS) % 50]))
     assert status.accepted_tokens == status.drafted_tokens and bool(status.drafted_tokens) == bool(draft)
+
+
+@pytest.mark.parametrize(
+    ("width", "asked", "expected"),
+    [
+        ("tiny", None, 0.7),
+        ("v4.1-tiny", 0.5, 0.5),
+        ("m2.5-tiny", 0.3, 0.3),
+        ("m3-tiny", 0.9, 0.9),
+        ("qwen-tiny", None, 0.7),
+    ],
+)
+def test_a_router_on_the_input_of_the_layer_before_is_right_as_often_as_asked(
+    tmp_path, monkeypatch, width, asked, expected
+):
+    config = model_config(width, None, None, None)
+    family = families()[config["model_type"]]
+    top_k = family.sizes(config).top_k
+    write_checkpoint(tmp_path, width, guess_accuracy=asked)
+    stored = {name: each for file in tmp_path.glob("*.safetensors") for name, each in load_file(file).items()}
+    routers = [stored[name].float() for name, part in family.parts(config, None).items() if part.role is Role.ROUTER]
+    with running(tmp_path, precision="fast", speculate="off", gpu_experts=32) as harness:
+        calls = []
+        start = PrefillExperts.start
+        monkeypatch.setattr(
+            PrefillExperts, "start", lambda *given: calls.append((given[2].clone(), given[3].clone())) or start(*given)
+        )
+        assert harness.generate(list(range(500, 628)), 1, prompt_logprobs=True) == [628]
+    inputs, logits = zip(*calls[: len(routers)], strict=True)
+    guessed = torch.stack([x.float() @ router.T for x, router in zip(inputs, routers[1:], strict=False)]).topk(top_k)
+    chosen = torch.stack(logits[1:]).topk(top_k)
+    right = (guessed.indices[..., None] == chosen.indices[..., None, :]).any(-1)
+    assert right.float().mean().item() == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize(

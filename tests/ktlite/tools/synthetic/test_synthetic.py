@@ -173,6 +173,8 @@ def test_a_full_disk_is_reported_before_writing(tmp_path, monkeypatch):
         ({"gguf": True, "sparse": True}, "no holes"),
         ({"expert_types": "Q8_0"}, "Add --gguf"),
         ({"draft_accuracy": 80}, "from 0 to 1"),
+        ({"guess_accuracy": 70}, "to 1. It cannot be 70"),
+        ({"guess_accuracy": 0.1}, "from 0.1875, which chance alone gives"),
         ({"trace": __file__}, "not a NumPy archive"),
     ],
 )
