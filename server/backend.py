@@ -144,6 +144,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report for each token, up to MAX_TOP_LOGPROBS
     echo: bool = False  # raw prompts only: start with an `Echo`
+    stream_calls: bool = False  # give out calls while they are sampled, so that one may yet be abandoned
     cache_prompt: bool = True
     cache_salt: str = ""
 
@@ -178,7 +179,7 @@ class Delta(Struct, frozen=True, kw_only=True):
 
 
 class CallStart(Struct, frozen=True):
-    """A call that is certain to be completed: a client may run it."""
+    """The call is whole if text, another call or the `Finish` follows it, and no `CallAbandoned`."""
 
     id: str  # unique; letters, digits, "_" and "-"
     name: str
@@ -187,10 +188,16 @@ class CallStart(Struct, frozen=True):
 class CallArguments(Struct, frozen=True):
     """A piece of the latest call's arguments. There is at least one, and together they are a JSON object.
 
-    No text or reasoning comes between a call's start and its last piece.
+    They are no JSON before the last. No text or reasoning comes between a call's start and its last piece.
     """
 
     text: str
+    key: str | None = None  # of a string argument that is streamed from its start, if this piece lengthens it
+    characters: str = ""  # what it adds to that string, unescaped. The string's end may come without them
+
+
+class CallAbandoned(Struct, frozen=True):
+    """The latest call turned out cut or broken, so its pieces stay unclosed. Only with `stream_calls`."""
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -233,7 +240,7 @@ class Finish(Struct, frozen=True, kw_only=True):
         return self.usage.decoded_tokens / self.timing.decode_s if self.timing.decode_s else 0.0
 
 
-Event = Echo | Delta | CallStart | CallArguments | Finish
+Event = Echo | Delta | CallStart | CallArguments | CallAbandoned | Finish
 
 
 class Prepared(Protocol):

@@ -1,18 +1,16 @@
 """Turns the scheduler's outputs for one choice into the server's events."""
 
-import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ktlite.family.chat.json_text import to_json
+from ktlite.family.chat.call_stream import CallEvent, CallStream
+from ktlite.family.chat.calls import Call
 from ktlite.family.chat.reply import ReplyParser
 from ktlite.family.chat.scanner import Scanner
 from ktlite.family.chat.tokenizer import Detokenizer
 from ktlite.frontend.prompter import PreparedRequest, Prompter
 from ktlite.messages import Logprob, Output
 from ktlite.server.backend import (
-    CallArguments,
-    CallStart,
     Candidate,
     Conversation,
     Delta,
@@ -25,7 +23,6 @@ from ktlite.server.backend import (
     RawPrompt,
     Timing,
     TokenKind,
-    ToolCall,
     Usage,
 )
 
@@ -40,6 +37,7 @@ class Assembler:
         self._repairs = repairs
         self._detokenizer = Detokenizer(prompter.tokenizer)
         self._stops = Scanner(job.request.stop)
+        self._calls = CallStream()
         self._parser = None
         if isinstance(prompt := job.request.prompt, Conversation):
             self._parser = ReplyParser(
@@ -48,6 +46,9 @@ class Assembler:
                 job.starts_in_reasoning,
                 continued=prompt.continue_final_message,
                 constrained=job.generate.grammar is not None,
+                stream=self._calls if job.request.stream_calls else None,
+                # A stop string in the text after the calls would take them all back.
+                first_call_only=not prompt.parallel_tool_calls or bool(job.request.stop),
             )
         self._tokens: list[int] = []
         self._reasoning: list[str] = []
@@ -79,11 +80,18 @@ class Assembler:
             reasoning, text = self._read(token, is_stop)
             logprobs = self._logprobs(token, output.logprobs[index]) if output.logprobs else None
             yield Delta(token=token, kind=kind, reasoning=reasoning, text=text, logprobs=logprobs)
+            yield from self._calls.take_events()
             if self._stops.found:
+                yield from self.abandon()
                 yield self._finish("stop", self._stops.found)
                 return
         if output.finish:
             yield from self._end(cut_off=output.finish == "length")
+
+    def abandon(self) -> list[CallEvent]:
+        """What ends a call that is half sent, if the reply cannot go on."""
+        self._calls.abandon()
+        return self._calls.take_events()
 
     def _kind(self, token: int, is_stop: bool) -> TokenKind:
         if is_stop or self._detokenizer.is_silent(token):
@@ -117,43 +125,48 @@ class Assembler:
             held_reasoning, held_text = self._parser.finish(cut_off)
             reasoning += held_reasoning
             text += held_text
+        calls_at = sum(map(len, self._text))  # where streamed calls stand in the text
         reasoning, text = self._release(reasoning, text)
         stop_string = self._stops.found
         if not stop_string:
             self._text.append(self._stops.flush())
             text += self._text[-1]
+        calls = [] if stop_string else self._kept_calls()
+        unsent = self._calls.settle(calls)
+        yield from self._calls.take_events()
         if reasoning or text:
             yield Delta(reasoning=reasoning, text=text)
         if stop_string:
             yield self._finish("stop", stop_string)
             return
-        calls = self._deliver_calls(cut_off)
-        for call in calls:
-            yield from (CallStart(call.id, call.name), CallArguments(call.arguments))
+        for call in unsent:
+            self._calls.deliver(call)
+        self._repairs.update(repair for call in calls for repair in call.repairs)
+        if not cut_off:
+            self._remember(calls_at)  # before any client can send the reply back
+        yield from self._calls.take_events()
         if cut_off:
             yield self._finish("length")
         else:
             yield self._finish("tool_calls" if calls else "stop")
 
-    def _deliver_calls(self, cut_off: bool) -> Sequence[ToolCall]:
-        """Gives the calls their ids, and remembers the reply before any client can send it back."""
+    def _kept_calls(self) -> Sequence[Call]:
         conversation = self._job.request.prompt
         if self._parser is None or not isinstance(conversation, Conversation):
             return ()
-        kept = self._parser.calls if conversation.parallel_tool_calls else self._parser.calls[:1]
-        self._repairs.update(repair for call in kept for repair in call.repairs)
-        calls = tuple(
-            ToolCall(id=f"call_{secrets.token_hex(12)}", name=call.name, arguments=to_json(call.arguments))
-            for call in kept
-        )
-        if not cut_off and not conversation.continue_final_message and len(kept) == len(self._parser.calls):
-            reasoning = "".join(self._reasoning)
-            text = "".join(self._text)
-            reply = Message(role="assistant", content=text, reasoning=reasoning, tool_calls=calls)
-            self._replays.remember(
-                conversation.messages[-1], reply, self._tokens[:-1], self._job.opening, conversation.tools
-            )
-        return calls
+        return self._parser.calls if conversation.parallel_tool_calls else self._parser.calls[:1]
+
+    def _remember(self, calls_at: int) -> None:
+        conversation = self._job.request.prompt
+        if self._parser is None or not isinstance(conversation, Conversation) or conversation.continue_final_message:
+            return
+        calls = tuple(self._calls.delivered)
+        if len(calls) < len(self._parser.calls):
+            return
+        reasoning = "".join(self._reasoning)
+        reply = Message(role="assistant", content="".join(self._text), reasoning=reasoning, tool_calls=calls)
+        previous = conversation.messages[-1]
+        self._replays.remember(previous, reply, self._tokens[:-1], self._job.opening, conversation.tools, calls_at)
 
     def _finish(self, reason: FinishReason, stop_string: str | None = None) -> Finish:
         usage = Usage(

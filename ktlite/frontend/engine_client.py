@@ -17,6 +17,7 @@ from ktlite.frontend.link import Link
 from ktlite.frontend.prompter import PreparedRequest, Prompter
 from ktlite.messages import Addresses, Ready, Shutdown
 from ktlite.server.backend import (
+    BackendError,
     Event,
     Finish,
     GenerationRequest,
@@ -135,13 +136,18 @@ class _Prepared:
             output = await inbox.get()
             if self.job.request.echo:
                 yield await asyncio.to_thread(assembler.echo, output)
-            while True:
-                events = list(assembler.events(output))
-                if events and isinstance(events[-1], Finish):
-                    break
-                for event in events:
+            try:
+                while True:
+                    events = list(assembler.events(output))
+                    if events and isinstance(events[-1], Finish):
+                        break
+                    for event in events:
+                        yield event
+                    output = await inbox.get()
+            except BackendError:
+                for event in assembler.abandon():
                     yield event
-                output = await inbox.get()
+                raise
         # Outside the block, so that a stop string aborts the request without waiting for the client to read.
         for event in events:
             yield event

@@ -25,6 +25,7 @@ class _Reply:
     message: Message  # as the client was given it
     sampled: Sampled
     schemas: dict[str, str]  # of the tools that it calls, as JSON, whose size is known
+    calls_at: int  # in the text, if the calls were streamed
 
 
 class Replays:
@@ -38,12 +39,13 @@ class Replays:
         tokens: Sequence[int],
         opening: Sequence[Segment],
         tools: Sequence[Tool] = (),
+        calls_at: int = 0,
     ) -> None:
         called = {call.name for call in reply.tool_calls}
         schemas = {tool.name: json.dumps(tool.parameters) for tool in tools if tool.name in called}
         texts = [reply.content, reply.reasoning or "", *(call.arguments for call in reply.tool_calls)]
         size = 4 * len(tokens) + 2 * sum(map(len, texts)) + sum(map(len, schemas.values()))
-        entry = _Reply(reply, Sampled(array("i", tokens), opening), schemas)
+        entry = _Reply(reply, Sampled(array("i", tokens), opening), schemas, calls_at)
         self._replies.add(_key(previous, reply), entry, size)
 
     def find(self, messages: Sequence[Message]) -> dict[int, Sampled]:
@@ -67,7 +69,11 @@ def _key(previous: Message, reply: Message) -> str | bytes:
 
 def _says_the_same(returned: Message, reply: _Reply) -> bool:
     sent = reply.message
-    if not _same_prose(returned.content, sent.content) or len(returned.tool_calls) != len(sent.tool_calls):
+    # The text on each side of streamed calls may come back as a part of its own.
+    in_parts = f"{sent.content[: reply.calls_at]}\n\n{sent.content[reply.calls_at :]}"
+    if not _same_prose(returned.content, sent.content) and not _same_prose(returned.content, in_parts):
+        return False
+    if len(returned.tool_calls) != len(sent.tool_calls):
         return False
     if returned.reasoning and not _same_prose(returned.reasoning, sent.reasoning or ""):
         return False

@@ -7,13 +7,15 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
+from msgspec.structs import replace
+
 from ktlite.config import SERVE_ONLY, load_config
 from ktlite.errors import ConfigError
 from ktlite.launch.preflight import obtain_model
 from ktlite.llm.background import Background
 from ktlite.llm.options import ChatOptions, Messages, Options, Prompt, chat_job, completion_job
-from ktlite.llm.replies import Piece, Reply
-from ktlite.server.backend import CallArguments, CallStart, Delta, Event, Finish, Prepared
+from ktlite.llm.replies import CallPiece, Piece, Reply
+from ktlite.server.backend import CallAbandoned, CallArguments, CallStart, Delta, Event, Finish, Prepared
 from ktlite.server.generation import GenerationJob
 
 Stream = Generator[Piece, None, None]
@@ -76,6 +78,7 @@ class LLM:
     def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
         """Closing or dropping the stream stops the reply."""
         job = chat_job(messages, options)
+        job = replace(job, requests=(replace(job.requests[0], stream_calls=True),))
         return self._stream(self._engine.prepare(job), job.seed_of(0))
 
     def _stream(self, prepared: Prepared, seed: int | None) -> Stream:
@@ -95,26 +98,34 @@ def _is_batch(prompt: object) -> bool:
 
 def _pieces(events: Iterable[Event]) -> Iterator[Piece]:
     deltas: list[Delta] = []
-    calls: list[dict[str, Any]] = []
+    calls: list[tuple[CallStart, list[str]]] = []
     for event in events:
         match event:
             case Delta():
                 deltas.append(event)
                 yield Piece(event.text, event.reasoning)
             case CallStart():
-                calls.append({"id": event.id, "type": "function", "function": {"name": event.name, "arguments": ""}})
+                calls.append((event, []))
+                yield Piece(tool_call=CallPiece(event.id, event.name, ""))
             case CallArguments():
-                calls[-1]["function"]["arguments"] += event.text
+                start, arguments = calls[-1]
+                arguments.append(event.text)
+                yield Piece(tool_call=CallPiece(start.id, start.name, event.text))
+            case CallAbandoned():
+                calls.pop()
             case Finish():
                 yield Piece(reply=_reply(deltas, calls, event), finish_reason=event.reason)
 
 
-def _reply(deltas: list[Delta], calls: list[dict[str, Any]], finish: Finish) -> Reply:
+def _reply(deltas: list[Delta], calls: list[tuple[CallStart, list[str]]], finish: Finish) -> Reply:
     scores = [delta.logprobs.chosen.logprob for delta in deltas if delta.logprobs]
     return Reply(
         text="".join(delta.text for delta in deltas),
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=calls,
+        tool_calls=[
+            {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": "".join(arguments)}}
+            for start, arguments in calls
+        ],
         finish_reason=finish.reason,
         prompt_tokens=finish.usage.prompt_tokens,
         cached_tokens=finish.usage.cached_tokens,

@@ -26,6 +26,15 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """More of a tool call's arguments. The call is whole only if the reply's `tool_calls` list its id."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Piece:
     """What one token adds to a streamed reply, which may be nothing. `reasoning` comes before `text`."""
 
@@ -33,3 +42,4 @@ class Piece:
     reasoning: str = ""
     reply: Reply | None = None  # the whole of it, on the last piece
     finish_reason: str | None = None  # likewise
+    tool_call: CallPiece | None = None  # on a piece of its own, after the token's

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ktlite.server.backend import CallStart, Delta, Finish
+from ktlite.server.backend import CallArguments, CallStart, Delta, Finish
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.choices import ChoicesReply
 from ktlite.server.dialects.reply import Json, logprobs_entry
@@ -47,9 +47,12 @@ class ChatReply(ChoicesReply):
         self._choices[choice].calls.append((call, []))
         self._send_call(choice, self._call_fields(call, ""))
 
-    def on_arguments(self, choice: int, text: str) -> None:
-        self._choices[choice].calls[-1][1].append(text)
-        self._send_call(choice, {"function": {"arguments": text}})
+    def on_arguments(self, choice: int, piece: CallArguments) -> None:
+        self._choices[choice].calls[-1][1].append(piece.text)
+        self._send_call(choice, {"function": {"arguments": piece.text}})
+
+    def on_abandoned(self, choice: int) -> None:
+        """This API has no word for it. Its clients parse the arguments, which are no JSON."""
 
     def on_finish(self, choice: int, finish: Finish) -> None:
         self.send_choice(choice, {"delta": self._with_role({}), "finish_reason": finish.reason}, finish)

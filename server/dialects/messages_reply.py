@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
-from ktlite.server.backend import CallStart, Delta, Finish, Prepared, Usage
+from ktlite.server.backend import CallArguments, CallStart, Delta, Finish, Prepared, Usage
 from ktlite.server.dialects.messages_request import MessagesBody
 from ktlite.server.dialects.reply import Json, ReplyWriter, timings
 from ktlite.server.errors import anthropic_error
@@ -24,6 +25,7 @@ class OutputBlock:
     kind: str
     call: CallStart | None = None
     pieces: list[str] = field(default_factory=list)
+    abandoned: bool = False
 
     def fields(self) -> Json:
         text = "".join(self.pieces)
@@ -58,11 +60,16 @@ class MessagesReply(ReplyWriter):
     def on_call(self, choice: int, call: CallStart) -> None:
         self._open(OutputBlock("tool_use", call))
 
-    def on_arguments(self, choice: int, text: str) -> None:
-        self._write("tool_use", text)
+    def on_arguments(self, choice: int, piece: CallArguments) -> None:
+        self._write("tool_use", piece.text)
+
+    def on_abandoned(self, choice: int) -> None:
+        self._blocks[-1].abandoned = True
 
     def on_finish(self, choice: int, finish: Finish) -> None:
         self._close()
+        if finish.reason == "tool_calls" and any(block.abandoned for block in self._blocks):
+            finish = replace(finish, reason="stop")  # on `tool_use` the SDKs run every block, stopped or not
         self._event(
             "message_delta", delta=_stop_fields(finish), usage=_usage_fields(finish.usage), timings=timings(finish)
         )
@@ -92,7 +99,8 @@ class MessagesReply(ReplyWriter):
         self._block_event("content_block_start", content_block=block.fields())
 
     def _close(self) -> None:
-        if not self._blocks:
+        # Agents run a call when its block stops, so an abandoned one never does.
+        if not self._blocks or self._blocks[-1].abandoned:
             return
         if self._blocks[-1].kind == "thinking":
             self._block_event("content_block_delta", delta={"type": "signature_delta", "signature": SIGNATURE})

@@ -62,6 +62,7 @@ class Options(ThinkingOptions, kw_only=True):
                 ignore_eos=bool(self.ignore_eos),
                 logprobs=logprobs,
                 echo=echo,
+                stream_calls=bool(self.stream),
                 cache_prompt=self.cache_prompt is not False,
                 cache_salt=self.cache_salt or "",
             )

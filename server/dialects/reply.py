@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ktlite.server.backend import (
+    CallAbandoned,
     CallArguments,
     CallStart,
     Candidate,
@@ -52,7 +53,9 @@ class ReplyWriter(ABC):
             case CallStart():
                 self.on_call(choice, event)
             case CallArguments():
-                self.on_arguments(choice, event.text)
+                self.on_arguments(choice, event)
+            case CallAbandoned():
+                self.on_abandoned(choice)
             case Echo():
                 self.on_echo(choice, event)
             case Finish():
@@ -95,7 +98,10 @@ class ReplyWriter(ABC):
     def on_call(self, choice: int, call: CallStart) -> None:
         raise TypeError(f"{self.job.api} offered no tools")
 
-    def on_arguments(self, choice: int, text: str) -> None:
+    def on_arguments(self, choice: int, piece: CallArguments) -> None:
+        raise TypeError(f"{self.job.api} offered no tools")
+
+    def on_abandoned(self, choice: int) -> None:
         raise TypeError(f"{self.job.api} offered no tools")
 
     @abstractmethod

@@ -6,7 +6,7 @@ from itertools import count
 
 import msgspec
 
-from ktlite.server.backend import CallStart, Delta, Finish, Prepared
+from ktlite.server.backend import CallArguments, CallStart, Delta, Finish, Prepared
 from ktlite.server.dialects.fields import arguments_text
 from ktlite.server.dialects.reply import Json, ReplyWriter, logprobs_entry, new_id, timings
 from ktlite.server.dialects.responses_request import ResponsesBody
@@ -40,10 +40,13 @@ class CallItem:
     call_id: str
     callee: Callee
     pieces: list[str] = field(default_factory=list)
+    input_sent: int = 0  # characters of a custom tool's input
 
     def fields(self, status: str) -> Json:
         shared = {"id": self.id, "call_id": self.call_id, "status": status}
         arguments = "".join(self.pieces)
+        if status == "incomplete" and self.callee.kind != "function":
+            arguments = ""  # as free text or as an object, half of them could pass for all
         if self.callee.kind == "tool_search":
             found = {"execution": "client", "arguments": msgspec.Raw(arguments or "{}")}
             return {"type": "tool_search_call", **shared, **found}
@@ -86,12 +89,19 @@ class ResponsesReply(ReplyWriter):
     def on_call(self, choice: int, call: CallStart) -> None:
         self._open(CallItem(new_id("fc_"), call.id, self._callees.get(call.name, Callee("function", call.name))))
 
-    def on_arguments(self, choice: int, text: str) -> None:
-        if not isinstance(self._item, CallItem):
-            raise TypeError("arguments came outside a call")
-        self._item.pieces.append(text)
-        if self._item.callee.kind == "function":
-            self._item_event("response.function_call_arguments.delta", delta=text)
+    def on_arguments(self, choice: int, piece: CallArguments) -> None:
+        call = self._call_item()
+        call.pieces.append(piece.text)
+        if call.callee.kind == "function":
+            self._item_event("response.function_call_arguments.delta", delta=piece.text)
+        elif call.callee.kind == "custom" and piece.key == CUSTOM_INPUT:
+            call.input_sent += len(piece.characters)
+            self._item_event("response.custom_tool_call_input.delta", delta=piece.characters)
+
+    def on_abandoned(self, choice: int) -> None:
+        # Codex runs any item that is done, whatever its status. The SDK wants each item in the final response.
+        self._output.append(self._call_item().fields("incomplete"))
+        self._item = None
 
     def on_finish(self, choice: int, finish: Finish) -> None:
         cut_short = finish.reason == "length" and isinstance(self._item, TextItem)
@@ -125,6 +135,11 @@ class ResponsesReply(ReplyWriter):
             },
         }
 
+    def _call_item(self) -> CallItem:
+        if not isinstance(self._item, CallItem):
+            raise TypeError("no call is open")
+        return self._item
+
     def _text_item(self, id_prefix: str, part_type: str) -> TextItem:
         if isinstance(self._item, TextItem) and self._item.part_type == part_type:
             return self._item
@@ -149,7 +164,7 @@ class ResponsesReply(ReplyWriter):
         elif item.callee.kind == "function":
             self._item_event("response.function_call_arguments.done", name=done["name"], arguments=done["arguments"])
         elif item.callee.kind == "custom":
-            self._item_event("response.custom_tool_call_input.delta", delta=done["input"])
+            self._item_event("response.custom_tool_call_input.delta", delta=done["input"][item.input_sent :])
             self._item_event("response.custom_tool_call_input.done", input=done["input"])
         self._event("response.output_item.done", output_index=len(self._output), item=done)
         self._output.append(done)

@@ -14,7 +14,9 @@ COMMAND = "echo pong"
 CODEX_CONFIG = """
 model = "{model}"
 model_provider = "ktlite"
+model_catalog_json = "ktlite.json"
 model_context_window = {context}
+sandbox_mode = "workspace-write"
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
@@ -43,6 +45,10 @@ class Agent:
 
     url: str
     folder: Path
+    may_fail: bool = False
+
+    def run(self, command, environment):
+        return run(command, self.folder, environment, may_fail=self.may_fail)
 
 
 class ClaudeCode(Agent):
@@ -63,30 +69,31 @@ class ClaudeCode(Agent):
             **dict.fromkeys(quiet.split(), "1"),
         }
         options = ["--allowedTools", f"Bash({COMMAND})", "--output-format", "json", *["--continue"] * resume]
-        return run([program, "--print", words, *options], self.folder, environment)
+        return self.run([program, "--print", words, *options], environment)
 
 
 class Codex(Agent):
-    calls = (Call("exec_command", {"cmd": COMMAND}, "Output:\npong"),)
-    model = MODEL
+    calls = (
+        Call("exec_command", {"cmd": COMMAND}, "Output:\npong"),
+        Call("apply_patch", {"input": "*** Begin Patch\n*** Add File: a.txt\n+é\n*** End Patch\n"}, "A a.txt"),
+        Call("tool_search", {"query": "get goal"}, "goals__get_goal"),
+        Call("goals__get_goal", {}, '"goal":null'),
+    )
 
     def say(self, words, resume):
         executable = "@openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl/bin/codex"
         program = from_npm("@openai/codex", "0.177.3", executable)
         settings = self.folder / "codex"
         settings.mkdir(exist_ok=True)
-        (settings / "config.toml").write_text(CODEX_CONFIG.format(model=self.model, context=CONTEXT, url=self.url))
+        environment = {"CODEX_HOME": str(settings), "KTLITE_API_KEY": KEY}
+        if not resume:
+            bundled = json.loads(run([program, "debug", "models", "--bundled"], self.folder, environment))
+            changes = {"slug": MODEL, "upgrade": None, "max_context_window": None}
+            models = [model | changes for model in bundled["models"] if model["slug"] == "gpt-5.5"]
+            (settings / "ktlite.json").write_text(json.dumps({"models": models}))
+            (settings / "config.toml").write_text(CODEX_CONFIG.format(model=MODEL, context=CONTEXT, url=self.url))
         command = [program, "exec", "--skip-git-repo-check", "--json", *["resume", "--last"] * resume, words]
-        return run(command, self.folder, {"CODEX_HOME": str(settings), "KTLITE_API_KEY": KEY})
-
-
-class CodexWithToolSearch(Codex):
-    model = "gpt-5.5"  # a name that Codex knows brings custom tools, tool search and namespaces
-    calls = (
-        *Codex.calls,
-        Call("tool_search", {"query": "get goal"}, "goals__get_goal"),
-        Call("goals__get_goal", {}, '"goal":null'),
-    )
+        return self.run(command, environment)
 
 
 class Opencode(Agent):
@@ -108,7 +115,7 @@ class Opencode(Agent):
             "npm_config_offline": "true",
             **{f"OPENCODE_DISABLE_{feature}": "1" for feature in off},
         }
-        return run([program, "run", "--format", "json", *["--continue"] * resume, words], self.folder, environment)
+        return self.run([program, "run", "--format", "json", *["--continue"] * resume, words], environment)
 
 
-AGENTS = ClaudeCode, Codex, CodexWithToolSearch, Opencode
+AGENTS = ClaudeCode, Codex, Opencode

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ktlite.server import ServerSettings
-from tests.clients.agents import AGENTS, CONTEXT, KEY
+from tests.clients.agents import AGENTS, COMMAND, CONTEXT, KEY
 from tests.ktlite.family.chat.checkpoints import (
     real_v4,
     real_v41,
@@ -21,7 +21,7 @@ from tests.ktlite.family.chat.checkpoints import (
     vocab_size,
 )
 from tests.ktlite.family.chat.formats import REAL_TEMPLATES, with_real_template
-from tests.ktlite.frontend.scripted_engine import scripted_server
+from tests.ktlite.frontend.scripted_engine import Unfinished, scripted_server
 
 PING, FOLLOW_UP = "Ping the shell.", "Anything else?"
 ANSWER, FAREWELL = "The shell answered ✓", "Nothing else."
@@ -43,17 +43,31 @@ class Model:
         self.turns = []  # the conversation's requests, without side requests such as titles
         self._tool = calls[0].tool
         written = [family.write_call(family.shown(call.tool), call.arguments) for call in calls]
-        self._replies = [*(f"Calling. {call}" for call in written), ANSWER, FAREWELL]
+        self.replies = [*(f"Calling. {call}" for call in written), ANSWER, FAREWELL]
 
     def __call__(self, request):
         time.sleep(4 * KEEP_ALIVE_SECONDS)  # a prefill long enough for the agent to meet keep-alives
         prompt, reply = self.tokenizer.decode(request.prompt), "A title"
-        if f'{{"name": "{self._tool}"' in prompt and self._replies:
+        if f'{{"name": "{self._tool}"' in prompt and self.replies:
             self.turns.append(request)
-            reply = self._replies.pop(0)
+            reply = self.replies.pop(0)
         reasoning = next((form for ending, form in REASONING.items() if prompt.endswith(ending)), "")
         # Tokens that no tokenizer would choose: the next prompt can only extend them if they are replayed.
         return spelt_out(self.tokenizer, reasoning.format(f"Step {len(self.turns)}.") + reply)
+
+
+class FailingModel(Model):
+    """Its first call stops after the command, where a lenient client has all that it needs to run it."""
+
+    def __init__(self, family, call, finish):
+        super().__init__(family, [replace(call, arguments=call.arguments | {"workdir": "./a folder"})])
+        self.replies = [self.replies[0].partition(" folder")[0], *[ANSWER] * 3]
+        self._finish = finish
+
+    def __call__(self, request):
+        is_first = not self.turns
+        tokens = super().__call__(request)
+        return Unfinished(tokens, self._finish) if is_first and self.turns and self._finish != "stop" else tokens
 
 
 @dataclass
@@ -106,3 +120,16 @@ def test_each_turn_of_a_tool_loop_extends_the_last(agent_type, family, tmp_path)
         assert decode(after.prompt[: len(history)]) == decode(history)  # for a readable failure
         assert after.prompt[: len(history)] == history
         assert expected in decode(after.prompt[len(history) :])
+
+
+@pytest.mark.parametrize("finish", ["length", "stop", "error"])
+@pytest.mark.parametrize("agent_type", AGENTS)
+def test_half_a_call_is_not_run(agent_type, finish, tmp_path, tmp_path_factory):
+    family = Family(small_v4(tmp_path_factory.mktemp("checkpoint")), partial(in_dsml, D, "tool_calls"))
+    model = FailingModel(family, agent_type.calls[0], finish)
+    settings = ServerSettings(api_key=KEY, keep_alive_seconds=KEEP_ALIVE_SECONDS)
+    with scripted_server(family.folder, model, vocab_size(family.folder), settings, max_model_len=CONTEXT) as (url, _):
+        output = agent_type(url, tmp_path, may_fail=finish == "error").say(PING, resume=False)
+    assert model.turns
+    for text in (output, *(model.tokenizer.decode(turn.prompt) for turn in model.turns)):
+        assert "pong" not in text.replace(COMMAND, "")

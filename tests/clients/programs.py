@@ -27,7 +27,7 @@ def from_pypi(package, version):
     return program
 
 
-def run(command, folder, environment, timeout=240):
+def run(command, folder, environment, timeout=240, may_fail=False):
     """With an empty HOME and a scratch working directory, both inside `folder`. Returns the standard output."""
     home, scratch = folder / "home", folder / "scratch"
     home.mkdir(exist_ok=True)
@@ -41,5 +41,5 @@ def run(command, folder, environment, timeout=240):
         text=True,
         timeout=timeout,
     )
-    assert result.returncode == 0, f"{command[0]} failed:\n{result.stdout}\n{result.stderr}"
+    assert may_fail or result.returncode == 0, f"{command[0]} failed:\n{result.stdout}\n{result.stderr}"
     return result.stdout

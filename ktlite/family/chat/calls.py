@@ -83,11 +83,16 @@ class Fences:
                 self._opening = ""
 
 
+def may_be_wrapper(name: str, schema: Schema) -> bool:
+    """Whether a parameter of this name may hold all of the call's arguments."""
+    return name in _WRAPPER_NAMES and bool(schema.names) and name not in schema.names
+
+
 def _unwrap(call: Call, schema: Schema) -> None:
-    if len(call.arguments) != 1 or not schema.names:
+    if len(call.arguments) != 1:
         return
     ((name, inner),) = call.arguments.items()
-    if name not in _WRAPPER_NAMES or name in schema.names:
+    if not may_be_wrapper(name, schema):
         return
     inner = from_json(inner) if isinstance(inner, str) else inner
     if isinstance(inner, dict) and schema.required <= inner.keys() <= schema.names:

@@ -1,14 +1,16 @@
 """Splits a streamed reply into reasoning, text and calls.
 
 Text flows until something could open a call. The rest is held and read once, when the reply ends, so the result cannot
-depend on how the stream was cut. Calls end a reply, so holding them delays nothing.
+depend on how the stream was cut. Meanwhile a follower may stream the calls, as far as that reading is certain.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
+from ktlite.family.chat.call_stream import CallStream
 from ktlite.family.chat.calls import Call, Markup, Reading
+from ktlite.family.chat.follower import Follower
 from ktlite.family.chat.reasoning import END_TOKEN, START_TOKEN, Reasoning, ReasoningMarks, ReasoningSplitter
 from ktlite.family.chat.scanner import Scanner
 from ktlite.server.backend import Tool
@@ -26,6 +28,7 @@ class ReplySyntax:
     call_spelling: str
     openers: tuple[str, ...]  # everything with which calls may begin
     read_calls: Callable[[Markup], Reading]
+    follow_calls: Callable[[Markup, CallStream, bool], Follower]  # the arguments are as in `Follower`
     reasoning: Reasoning | None = None
     tag_tokens: Mapping[int, str] = field(default_factory=dict)  # read as their spellings, even if flagged special
     shown_name: Callable[[Tool], str] = attrgetter("name")  # by which the model calls a tool
@@ -46,11 +49,19 @@ class ReplyParser:
         *,
         continued: bool = False,
         constrained: bool = False,
+        stream: CallStream | None = None,
+        first_call_only: bool = False,
     ) -> None:
-        """A `continued` reply has begun in the prompt, and a `constrained` one follows a grammar."""
+        """A `continued` reply has begun in the prompt, and a `constrained` one follows a grammar.
+
+        `stream` gets the calls while they are sampled, or only the first.
+        """
         self._syntax = syntax
         self._tools = {syntax.shown_name(tool): tool for tool in tools}
         self._constrained = constrained
+        self._stream = stream
+        self._first_call_only = first_call_only
+        self._follower: Follower | None = None
         self._marks = syntax.reasoning.marks if syntax.reasoning else ReasoningMarks()
         self._splitter = ReasoningSplitter(self._marks, in_reasoning, continued, constrained)
         self._scanner = Scanner(syntax.openers if tools else ())
@@ -128,13 +139,21 @@ class ReplyParser:
 
     def _release(self, text: str) -> str:
         if self._markup:
-            self._markup.append(text)
+            self._hold(text)
             return ""
         free = self._spell(self._scanner.push(text))
-        if self._scanner.found:
-            self._markup.append(self._scanner.flush())
         self._released.append(free)
+        if self._scanner.found:
+            if self._stream and self._answer_began:
+                markup = Markup("", "".join(self._released), self._tools, False, False, self._constrained)
+                self._follower = self._syntax.follow_calls(markup, self._stream, self._first_call_only)
+            self._hold(self._scanner.flush())
         return free
+
+    def _hold(self, text: str) -> None:
+        self._markup.append(text)
+        if self._follower:
+            self._follower.push(text)
 
     def _take_held(self) -> str:
         held = "".join(self._markup) + self._scanner.flush()

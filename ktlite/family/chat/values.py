@@ -12,6 +12,7 @@ from ktlite.family.chat.schema import type_of
 _WORDS = {"true": True, "false": False, "null": None, "none": None}  # in any case, which includes Python's
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?(?=\.?[0-9])[0-9]{0,100}\.[0-9]*")
+_NUMBER_CHARACTERS = re.compile(r"[0-9.eE+-]*")
 
 
 def read_value(text: str, types: Set[str], is_string: bool | None) -> tuple[Any, bool]:
@@ -31,6 +32,18 @@ def read_value(text: str, types: Set[str], is_string: bool | None) -> tuple[Any,
     if is_string is None and "string" not in types and as_json is not NOT_JSON:
         return as_json, False
     return text, is_string is False
+
+
+def stays_text(start: str, types: Set[str], is_string: bool | None) -> bool:
+    """Whether `read_value` leaves every text that begins so as it is."""
+    if is_string is False or (types and "string" not in types):
+        return False
+    if is_string or types == {"string"}:
+        return True
+    words = start.strip()
+    if words.startswith(("[", "{", '"')) and (not types or types & {"array", "object"}):
+        return False
+    return len(words) > max(map(len, _WORDS)) and not _NUMBER_CHARACTERS.fullmatch(words)
 
 
 def _typed(text: str, as_json: Any, types: Set[str]) -> Any:

@@ -20,6 +20,7 @@ from ktlite.family.chat.results import in_call_order
 from ktlite.family.chat.template import ChatTemplate, Slots
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.models.granite import call_reader, calls
+from ktlite.models.granite.call_follower import CallFollower
 from ktlite.server.backend import Conversation, Message
 
 RECOMMENDED = Recommended()
@@ -38,6 +39,7 @@ class GraniteChat:
             call_spelling=calls.SPELLING,
             openers=call_reader.OPENERS,
             read_calls=call_reader.read_calls,
+            follow_calls=CallFollower,
         )
         self._template = ChatTemplate(checkpoint.chat_template(), tokenizer.controls)
         # Granite 3.0's template drops every role that it does not list.

@@ -9,8 +9,6 @@ from ktlite.frontend.assembler import Assembler
 from ktlite.frontend.prompter import Prompter
 from ktlite.messages import Output, Ready
 from ktlite.server.backend import (
-    CallArguments,
-    CallStart,
     Conversation,
     Delta,
     GenerationRequest,
@@ -19,7 +17,8 @@ from ktlite.server.backend import (
     Tool,
     ToolCall,
 )
-from tests.ktlite.family.chat.checkpoints import vocab_size
+from tests.ktlite.family.chat.checkpoints import spelt_out, vocab_size
+from tests.ktlite.family.chat.streams import gather
 
 
 def schema(required, **properties):
@@ -90,9 +89,8 @@ class Reply:
 
     @property
     def message(self):
-        starts = [event for event in self.events if isinstance(event, CallStart)]
-        arguments = [event.text for event in self.events if isinstance(event, CallArguments)]
-        calls = (ToolCall(id=s.id, name=s.name, arguments=text) for s, text in zip(starts, arguments, strict=True))
+        whole = (call for call in gather(self.events) if not call.abandoned)
+        calls = (ToolCall(id=call.id, name=call.name, arguments=call.arguments) for call in whole)
         return Message(role="assistant", content=self.text, reasoning=self.reasoning, tool_calls=tuple(calls))
 
 
@@ -115,3 +113,7 @@ class FrontEnd:
         ending = [] if cut_off else job.generate.stop_tokens[:1]
         output = Output(id="", tokens=tokens + ending, finish="length" if cut_off else "stop")
         return Reply(list(Assembler(self.prompter, job, repairs).events(output)), repairs)
+
+    def stream(self, prompt, text, cut_off=False, **options):
+        """With a token for each character, and the calls streamed."""
+        return self.reply(prompt, spelt_out(self.tokenizer, text), cut_off, stream_calls=True, **options)

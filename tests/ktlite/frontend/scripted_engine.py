@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections import deque
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -18,10 +19,19 @@ from ktlite.messages import Abort, Addresses, Generate, Logprob, Output, Outputs
 from ktlite.server import ServerSettings, create_app
 
 
-class ScriptedEngine(threading.Thread):
-    """`script(generate)` gives a reply's token ids, or None to leave the request open. Each goes out on its own.
+@dataclass
+class Unfinished:
+    """A reply that gets no stop token."""
 
-    The request's first stop token is added to a reply. `cached_tokens` is what a perfect prefix cache would report.
+    tokens: list[int]
+    finish: str | None  # "length" or "error"; None leaves the request open
+
+
+class ScriptedEngine(threading.Thread):
+    """`script(generate)` gives a reply's token ids, an `Unfinished`, or None to leave the request open.
+
+    Each token goes out on its own, and the request's first stop token is added to a reply.
+    `cached_tokens` is what a perfect prefix cache would report.
     """
 
     def __init__(self, addresses, script, vocab_size, max_model_len=1 << 17, ready=True):
@@ -68,7 +78,8 @@ class ScriptedEngine(threading.Thread):
                 self._play(message, reply)
 
     def _play(self, request, reply):
-        tokens = [*reply, *request.stop_tokens[:1]][: request.max_tokens]
+        is_unfinished = isinstance(reply, Unfinished)
+        tokens = reply.tokens if is_unfinished else [*reply, *request.stop_tokens[:1]][: request.max_tokens]
         histories = [[*old.prompt, *self.replies.get(old.id, [])] for old in self.requests[:-1]]
         cached = max((_shared_length(request.prompt[:-1], history) for history in histories), default=0)
         self.replies[request.id] = tokens
@@ -79,6 +90,8 @@ class ScriptedEngine(threading.Thread):
         if request.prompt_logprobs:
             outputs[0].prompt_logprobs = _scores(request.prompt[1:], request.logprobs)
         outputs[-1].finish = "stop" if tokens and tokens[-1] in request.stop_tokens else "length"
+        if is_unfinished:
+            outputs[-1].finish = reply.finish
         self._outbox.extend(Outputs([output]) for output in outputs)
 
 

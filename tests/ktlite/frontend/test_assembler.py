@@ -59,6 +59,13 @@ def test_calls_get_unique_ids_and_only_the_first_is_kept_if_so_asked(front):
     assert len(front.reply(chat(tools=TOOLS, thinking=False, parallel_tool_calls=False), CALL * 3).calls) == 1
 
 
+@pytest.mark.parametrize(("options", "stop"), [({"parallel_tool_calls": False}, ()), ({}, ("Done",))])
+def test_a_stream_holds_no_call_that_the_whole_reply_drops(front, options, stop):
+    text = f"<｜DSML｜tool_calls>{CALL * 3}</｜DSML｜tool_calls>\nDone."
+    conversation = chat(tools=TOOLS, thinking=False, **options)
+    assert front.stream(conversation, text, stop=stop).calls == front.reply(conversation, text, stop=stop).calls
+
+
 def test_tool_choice_none_hides_the_tools_and_reads_no_call(front):
     conversation = chat(tools=TOOLS, tool_choice="none", thinking=False)
     assert "grep" not in front.prompt_text(conversation)

@@ -9,8 +9,9 @@ import pytest
 
 import ktlite
 from ktlite.llm.local import _pieces
+from ktlite.server.backend import CallAbandoned
 from tests.server.live_server import wait_until
-from tests.server.scripted_backend import TWO_CALLS
+from tests.server.scripted_backend import TWO_CALLS, finish
 
 SMALL = {"device": "cpu", "cpu_threads": 1, "max_model_len": 2048, "max_num_seqs": 2}
 
@@ -78,6 +79,13 @@ def test_tool_calls_are_gathered():
         ("call_a", "Paris"),
         ("call_b", "Rome"),
     ]
+
+
+def test_calls_stream_and_the_reply_lists_only_whole_ones():
+    *pieces, last = _pieces([*TWO_CALLS[:-1], CallAbandoned(), *finish("length")])
+    streamed = [piece.tool_call for piece in pieces if piece.tool_call]
+    assert [piece.arguments for piece in streamed if piece.id == "call_a"] == ["", '{"city": ', '"Paris"}']
+    assert [call["id"] for call in last.reply.tool_calls] == ["call_a"]
 
 
 def test_leaving_a_stream_stops_it(llm):

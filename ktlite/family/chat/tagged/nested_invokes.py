@@ -17,7 +17,7 @@ from ktlite.family.chat.tagged.nested_tags import ITEM
 from ktlite.family.chat.tagged.tags import Tag, TagFormat
 from ktlite.family.chat.values import read_value
 
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 
 
 class _Broken(Exception):
@@ -145,7 +145,7 @@ class _Walk:
     def read_exactly(self) -> Invoke:
         """Under a grammar each closer ends the innermost element."""
         while self._open:
-            if self._index == len(self._tags) or len(self._open) > _MAX_DEPTH:
+            if self._index == len(self._tags) or len(self._open) > MAX_DEPTH:
                 raise _Broken
             tag = self._tags[self._index]
             if not tag.closing:
@@ -226,7 +226,7 @@ class _Walk:
 
     def _read_member(self) -> None:
         tag = self._tags[self._index]
-        if "name" not in tag.attributes or len(self._open) > _MAX_DEPTH:
+        if "name" not in tag.attributes or len(self._open) > MAX_DEPTH:
             raise _Broken
         if not self._open or self._block_closer is not None:
             self._call.repairs.add("misplaced_closer")

@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from ktlite.family.chat.calls import SPARE_CLOSER, Call, Fences, Markup, Reading
 from ktlite.family.chat.reasoning import Reasoning, ReasoningMarks
 from ktlite.family.chat.reply import CALL_TOKEN, ReplySyntax
+from ktlite.family.chat.tagged.follower import FlatFollower, NestedFollower
 from ktlite.family.chat.tagged.invokes import Invoke, InvokeReader
 from ktlite.family.chat.tagged.json_calls import read_json_call
 from ktlite.family.chat.tagged.layout import Layout
 from ktlite.family.chat.tagged.nested_invokes import NestedInvokeReader
 from ktlite.family.chat.tagged.nested_tags import NestedTagFinder
-from ktlite.family.chat.tagged.tags import Tag, TagFinder, TagFormat
+from ktlite.family.chat.tagged.tags import Tag, TagFinder, TagFormat, ends_line
 
 
 def reply_syntax(tag_format: TagFormat, controls: Mapping[str, int], marks: ReasoningMarks) -> ReplySyntax:
     """`controls` are the tokenizer's, which has the reasoning's marks and the format's own."""
     lead = tag_format.lead
     block_tags = (f"<{tag_format.block}>", f"</{tag_format.block}>")
+    read_calls = _Reader(tag_format).read
     return ReplySyntax(
         call_token=controls[tag_format.mark] if tag_format.mark else None,
         call_spelling=tag_format.mark,
         openers=tuple(lead[skipped:] + start for start in _starts(tag_format) for skipped in range(len(lead) + 1)),
-        read_calls=_Reader(tag_format).read,
+        read_calls=read_calls,
+        follow_calls=partial(NestedFollower if tag_format.nested else FlatFollower, tag_format, read_calls),
         reasoning=Reasoning(marks, controls[marks.start], controls[marks.end]),
         tag_tokens={controls[tag]: tag for tag in block_tags if tag in controls},
     )
@@ -77,7 +81,7 @@ class _Reader:
             fences.read(prose)
             before = prose if prose_from else markup.preceding + prose
             prose_from = stretch.end
-            in_prose = fences.inside or not self._may_precede_calls(before)
+            in_prose = fences.inside or not self._format.may_precede_calls(before)
             if _is_quoted(stretch, markup, fences.inside, in_prose):
                 continue
             admitted, refused = _admit(stretch, markup, in_prose)
@@ -95,12 +99,6 @@ class _Reader:
             tail = tail.lstrip("\n")  # the line breaks only parted it from the markup
         return Reading("".join(texts) + tail, calls, before_calls=before_calls)
 
-    def _may_precede_calls(self, text: str) -> bool:
-        """In a format without a lead, calls follow the text's last word. A sentence would set them off."""
-        if self._format.lead or _ends_line(text):
-            return _ends_line(text)
-        return text[-1] not in " \t`'\"("
-
     def _stretches(self, markup: Markup) -> Iterator[_Stretch]:
         text = markup.text
         layout = Layout(text, list(self._finder.find(text, markup.cut_off)))
@@ -112,7 +110,7 @@ class _Reader:
             invoke = read_json_call(layout, index)
             if invoke is None and tag.opens("invoke"):
                 invoke = invokes.read(index)
-            starts_line = layout.starts_line(index) if tag.start else _ends_line(markup.preceding)
+            starts_line = layout.starts_line(index) if tag.start else ends_line(markup.preceding)
             belongs_to_prose = tag.closing and not stretch and not starts_line
             index = invoke.stop if invoke else index + 1
             if not belongs_to_prose and not tag.opens("parameter"):
@@ -126,10 +124,6 @@ class _Reader:
                 _note_block_repairs(stretch, markup.cut_off)
                 yield stretch
                 stretch = None
-
-
-def _ends_line(text: str) -> bool:
-    return text[-1:] in ("", "\n")
 
 
 def _without_lead(text: str, lead: str) -> str:
@@ -189,7 +183,8 @@ def _note_block_repairs(stretch: _Stretch, cut_off: bool) -> None:
                 if not opening.exact:
                     latest.repairs.add("misnamed_wrapper")
         elif tag.opens("block"):
-            _note(inside, "unclosed_wrapper")
+            if not cut_off:  # which forbids repairs, and must not take back a call that was streamed whole
+                _note(inside, "unclosed_wrapper")
             opening = tag
             inside = []
         elif tag.closing and opening:

@@ -60,6 +60,12 @@ class TagFormat:
         """As the reader sees it."""
         return f"</{CALL_TOKEN if self.mark else ''}{self.gap}{self.name(level)}>"
 
+    def may_precede_calls(self, text: str) -> bool:
+        """In a format without a lead, calls follow the text's last word. A sentence would set them off."""
+        if self.lead or ends_line(text):
+            return ends_line(text)
+        return text[-1] not in " \t`'\"("
+
 
 @dataclass(frozen=True, slots=True)
 class Tag:
@@ -138,6 +144,10 @@ class TagFinder:
             return None  # some other element's
         exact = level is not None and found.string.startswith(self._format.closer(level), found.start())
         return Tag(found.start(), end, level, closing=True, exact=exact, marked=bool(found["mark"]))
+
+
+def ends_line(text: str) -> bool:
+    return text[-1:] in ("", "\n")
 
 
 def _end(rest: re.Pattern[str], found: re.Match[str]) -> int:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ktlite.models.deepseek.dsml import write_calls
 from ktlite.models.deepseek_v4.chat import TAGS
-from tests.ktlite.family.chat.checkpoints import small_v4, spelt_out, tokenizer_of, vocab_size
+from tests.ktlite.family.chat.checkpoints import small_v4, tokenizer_of, vocab_size
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
 from tests.ktlite.frontend.scripted_engine import scripted_server
 
@@ -99,11 +99,9 @@ def front(tmp_path_factory):
 
 
 def read(front, text, thinking=False, tools=TOOLS, cut_off=False):
-    """Also checks that other tokens for the same text give the same reply."""
-    usual, spelt = (
-        front.reply(chat(tools=tools, thinking=thinking), sampled, cut_off)
-        for sampled in (text, spelt_out(front.tokenizer, text))
-    )
+    """Also checks that a stream of other tokens for the same text gives the same reply."""
+    usual = front.reply(chat(tools=tools, thinking=thinking), text, cut_off)
+    spelt = front.stream(chat(tools=tools, thinking=thinking), text, cut_off)
     for part in ("reasoning", "text", "calls", "repairs"):
         assert getattr(usual, part) == getattr(spelt, part)
     return usual

@@ -5,14 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktlite.family.chat.calls import Markup
-from ktlite.family.chat.reply import CALL_TOKEN
-from ktlite.models.granite.call_reader import read_calls
-from tests.ktlite.family.chat.checkpoints import small_granite, spelt_out
+from ktlite.family.chat.reply import CALL_TOKEN, ReplySyntax
+from ktlite.models.granite.call_follower import CallFollower
+from ktlite.models.granite.call_reader import OPENERS, read_calls
+from tests.ktlite.family.chat.checkpoints import small_granite
+from tests.ktlite.family.chat.streams import read_streamed
 from tests.ktlite.family.chat.work import assert_linear
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
 
 T = "<|tool_call|>"
+SYNTAX = ReplySyntax(call_token=0, call_spelling=T, openers=OPENERS, read_calls=read_calls, follow_calls=CallFollower)
 GOOD = '{"name": "read_file", "arguments": {"path": "}]é"}}'
 CALL = ("read_file", {"path": "}]é"})
 
@@ -81,14 +83,14 @@ FRAGMENTS = [T, "<tool_call>", GOOD, *'[]{},"< ', '"name": "grep"', '"arguments"
 @settings(max_examples=250, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join), st.booleans())
 def test_any_jumble_reads_the_same_from_other_tokens_and_loses_no_text(front, text, cut_off):
-    usual, spelt = (front.reply(chat(tools=TOOLS), s, cut_off) for s in (text, spelt_out(front.tokenizer, text)))
+    usual, spelt = front.reply(chat(tools=TOOLS), text, cut_off), front.stream(chat(tools=TOOLS), text, cut_off)
     assert (usual.text, usual.calls, usual.repairs) == (spelt.text, spelt.calls, spelt.repairs)
     assert usual.calls or usual.text == text or "[]" in text.replace(" ", "")
 
 
 def read(text, cut_off=False):
-    reading = read_calls(Markup(text.replace(T, CALL_TOKEN), "", {tool.name: tool for tool in TOOLS}, cut_off, False))
-    return reading.text.replace(CALL_TOKEN, T), [(call.name, call.arguments) for call in reading.calls]
+    shown, calls = read_streamed(SYNTAX, TOOLS, text.replace(T, CALL_TOKEN), cut_off)
+    return shown, [(call.name, call.arguments) for call in calls]
 
 
 def test_a_call_is_delivered_whichever_closers_slip():

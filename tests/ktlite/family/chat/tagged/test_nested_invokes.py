@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktlite.family.chat.reply import CALL_TOKEN, ReplyParser
+from ktlite.family.chat.reply import CALL_TOKEN
 from ktlite.family.chat.tagged.reader import reply_syntax
 from ktlite.models.minimax_m3.chat import STYLE
 from ktlite.server.backend import Tool
 from tests.ktlite.family.chat.formats import MARK, m3_calls
+from tests.ktlite.family.chat.streams import read_streamed
 from tests.ktlite.family.chat.work import assert_linear
 from tests.ktlite.frontend.conversations import schema
 
@@ -32,11 +33,11 @@ def block(*calls):
 
 def parse(text, cut_off=False, seed=None, tool=SAVE):
     """With a seed, the text comes in random pieces."""
-    parser = ReplyParser(SYNTAX, [tool], in_reasoning=False)
     text = text.replace("§", CALL_TOKEN)
     cuts = [] if seed is None else sorted(random.Random(seed).choices(range(len(text) + 1), k=20))
-    released = [parser.push(text[start:end])[1] for start, end in itertools.pairwise([0, *cuts, len(text)])]
-    return "".join([*released, parser.finish(cut_off)[1]]).replace(MARK, "§"), parser.calls
+    pieces = [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
+    shown, calls = read_streamed(SYNTAX, [tool], pieces, cut_off)
+    return shown.replace(MARK, "§"), calls
 
 
 def read(*arguments, **options):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktlite.family.chat.reasoning import ReasoningMarks
-from ktlite.family.chat.reply import CALL_TOKEN, ReplyParser
+from ktlite.family.chat.reply import CALL_TOKEN
 from ktlite.family.chat.tagged.reader import reply_syntax
 from ktlite.family.chat.tagged.tags import TagFormat
 from ktlite.models.deepseek import dsml
@@ -19,6 +19,7 @@ from ktlite.models.deepseek_v41 import chat as v41
 from ktlite.models.minimax_m2 import chat as minimax_m2
 from ktlite.models.qwen3_5 import chat as qwen3_5
 from ktlite.server.backend import Tool
+from tests.ktlite.family.chat.streams import read_streamed
 from tests.ktlite.family.chat.work import assert_linear
 from tests.ktlite.frontend.conversations import schema
 
@@ -60,11 +61,12 @@ class Family:
 
     def read(self, text, cut_off=False, seed=None):
         """With a seed, the text comes in random pieces."""
-        parser = ReplyParser(reply_syntax(self.tags, CONTROLS, ReasoningMarks()), [SAVE], in_reasoning=False)
+        syntax = reply_syntax(self.tags, CONTROLS, ReasoningMarks())
         text = text.replace(D, CALL_TOKEN) if self.tags.mark else text
         cuts = [] if seed is None else sorted(random.Random(seed).choices(range(len(text) + 1), k=20))
-        released = [parser.push(text[start:end])[1] for start, end in itertools.pairwise([0, *cuts, len(text)])]
-        return "".join([*released, parser.finish(cut_off)[1]]), [call.arguments for call in parser.calls]
+        pieces = [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
+        shown, calls = read_streamed(syntax, [SAVE], pieces, cut_off)
+        return shown, [call.arguments for call in calls]
 
 
 FAMILIES = {
