@@ -4,7 +4,7 @@ import fcntl
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -52,6 +52,16 @@ class CachedModel:
     def has_blob(self, etag: str | None) -> bool:
         """Commits share the files that they have in common."""
         return etag is not None and (self._root / "blobs" / etag).exists()
+
+    def bytes_stored(self, etags: Collection[str]) -> int:
+        """Of these blobs and their parts. A part may have its full length before it is filled."""
+        total = 0
+        for file in (self._root / "blobs").glob("*"):
+            if file.name.partition(".")[0] in etags:
+                with suppress(OSError):  # it has just been renamed
+                    status = file.stat()
+                    total += min(status.st_size, 512 * status.st_blocks)
+        return total
 
     def remove_orphans(self) -> None:
         """The parts that a killed download left. One that goes on holds its blob's lock."""

@@ -4,15 +4,17 @@ import glob
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from huggingface_hub import HfApi, HfFileMetadata, get_hf_file_metadata, hf_hub_url, snapshot_download
-from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff, tqdm
 
 from ktlite.checkpoint.hub_cache import CachedModel
+from ktlite.checkpoint.progress import observed_progress
 from ktlite.errors import CheckpointError
 
 FIRST_READ = 1 << 19  # holds most headers. Some mirrors fetch a whole range before they answer
@@ -46,19 +48,32 @@ def _metadata(model: str, name: str) -> HfFileMetadata:
     return get_hf_file_metadata(hf_hub_url(model, name), timeout=_TIMEOUT_S, retry_on_errors=True)
 
 
-def download(model: str, names: list[str]) -> Path:
-    with explained(model), CachedModel(model).leaving_no_parts():
-        return Path(snapshot_download(model, allow_patterns=[glob.escape(name) for name in names]))
+class _NoBar(tqdm):
+    """The client's own bars show no bytes in a log."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
-def prepare_download(model: str, names: list[str], before_weights: Callable[[], None]) -> None:
-    """Refuses weights that the disk has no room for. `before_weights` is called if the cache lacks any."""
+def download(model: str, names: list[str], missing: Mapping[str, int] | None = None) -> Path:
+    """`missing` is from `prepare_download`. The progress of those blobs is shown."""
+    cache = CachedModel(model)
+    blobs = missing or {}
+    shown = observed_progress(f"Downloading {model}", sum(blobs.values()), lambda: cache.bytes_stored(blobs))
+    with explained(model), cache.leaving_no_parts(), shown if blobs else nullcontext():
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=_NoBar))
+
+
+def prepare_download(model: str, names: list[str], before_weights: Callable[[], None]) -> dict[str, int]:
+    """The size of each blob that the cache lacks. Refuses them if the disk has no room, or calls `before_weights`."""
     with explained(model):
         files = [_metadata(model, name) for name in names]
     cache = CachedModel(model)
-    needed = sum(file.size or 0 for file in files if not cache.has_blob(file.etag))
+    missing = {str(file.etag): file.size or 0 for file in files if not cache.has_blob(file.etag)}
+    needed = sum(missing.values())
     if not needed:
-        return
+        return {}
     with explained(model):
         cache.home.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache.home).free
@@ -68,6 +83,7 @@ def prepare_download(model: str, names: list[str], before_weights: Callable[[], 
             f"{free / 2**30:.1f} GB is free. Make room, or set HF_HOME to a folder on a larger disk."
         )
     before_weights()
+    return missing
 
 
 @contextmanager

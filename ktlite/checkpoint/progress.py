@@ -1,34 +1,45 @@
-"""Progress of a long read: a bar on a terminal, and a line every few seconds in a log."""
+"""Progress of a long read or write, in bytes."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from ktlite.waiting import waiting
 
 log = logging.getLogger(__name__)
 
-_LOG_INTERVAL_S = 5
+_GB = 2**30
 
 
 @contextmanager
 def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function to call with each count of bytes done."""
-    console = Console(stderr=True)
-    columns = (title, BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
-    started = time.monotonic()
-    logged = started
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(title, total=total_bytes)
+    """Gives the function to call, from any thread, with each count of bytes done."""
+    done = 0
+    lock = threading.Lock()
 
-        def advance(size: int) -> None:
-            nonlocal logged
-            bar.advance(task, size)
-            if bar.disable and time.monotonic() - logged > _LOG_INTERVAL_S:
-                logged = time.monotonic()
-                log.info("%s: %.0f%%", title, bar.tasks[task].percentage)
+    def advance(size: int) -> None:
+        nonlocal done
+        with lock:
+            done += size
 
+    with observed_progress(title, total_bytes, lambda: done):
         yield advance
-    log.info("%s: %.2f GB in %.1f s", title, total_bytes / 2**30, time.monotonic() - started)
+
+
+@contextmanager
+def observed_progress(title: str, total_bytes: int, bytes_done: Callable[[], int]) -> Iterator[None]:
+    """For work that does not report its bytes. `bytes_done` is called from another thread."""
+    started = time.monotonic()
+
+    def detail() -> str:
+        done = min(bytes_done(), total_bytes)
+        amount = f"{done / _GB:.2f} of {total_bytes / _GB:.2f} GB"
+        if not done:
+            return amount
+        return f"{amount}, about {(time.monotonic() - started) * (total_bytes - done) / done:.0f} s left"
+
+    with waiting(title, detail):
+        yield
+    log.info("%s: %.2f GB in %.1f s", title, total_bytes / _GB, time.monotonic() - started)

@@ -13,6 +13,7 @@ from ktlite.errors import KtliteError
 from ktlite.llm.remote import Remote
 from ktlite.logs import start_logging
 from ktlite.tools.output import OutputFile
+from ktlite.waiting import echo, waiting
 
 
 class _Bench(click.Group):
@@ -122,8 +123,9 @@ def perplexity(url: str, model: str | None, text: str | None) -> None:
     from ktlite.tools.bench.perplexity import measure_perplexity
 
     remote = Remote(url)
-    for line in measure_perplexity(remote, model or remote.first_model(), text):
-        click.echo(line)
+    with waiting("Scoring"):
+        for line in measure_perplexity(remote, model or remote.first_model(), text):
+            echo(line)
 
 
 @command.command(context_settings={"show_default": True})
@@ -140,10 +142,13 @@ def engine(config: Path | None, **flags: Any) -> None:
     settings = config_from(config, {name: flags.pop(name) for name in Config.__struct_fields__ if name in flags})
     # As in the scheduler's process: spinning OpenMP threads would take the cores from the pools.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from ktlite.tools.bench.engine import EngineSweep, time_engine
+    with waiting("Importing torch"):
+        from ktlite.engine.compiling import compiling
+        from ktlite.tools.bench.engine import EngineSweep, time_engine
 
-    for line in time_engine(settings, EngineSweep(**flags)):
-        click.echo(line)
+    with compiling("Timing the engine"):
+        for line in time_engine(settings, EngineSweep(**flags)):
+            echo(line)
 
 
 @command.command()
@@ -171,9 +176,10 @@ def engine(config: Path | None, **flags: Any) -> None:
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N")
 def checkpoint(folder: Path, **choices: Any) -> None:
     """Write a synthetic checkpoint to FOLDER. It counts: "w500 w501" goes on "w502"."""
-    from ktlite.tools.synthetic import write_checkpoint
+    with waiting("Making up the weights"):
+        from ktlite.tools.synthetic import write_checkpoint
 
-    write_checkpoint(folder, **choices)
+        write_checkpoint(folder, **choices)
 
 
 @command.command(context_settings={"show_default": True})
@@ -199,7 +205,10 @@ def kernels(
 ) -> None:
     """Give each kernel's GB/s beside this machine's limit."""
     config = load_config(file, **given_flags(flags))
-    from ktlite.tools.bench.kernels.run import time_kernels
+    with waiting("Importing torch"):
+        from ktlite.engine.compiling import compiling
+        from ktlite.tools.bench.kernels.run import time_kernels
 
-    for line in time_kernels(config, tokens, context, only, weight_format, sizes):
-        click.echo(line)
+    with compiling("Timing the kernels"):
+        for line in time_kernels(config, tokens, context, only, weight_format, sizes):
+            echo(line)

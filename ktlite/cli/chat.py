@@ -1,3 +1,4 @@
+import logging
 import re
 from collections.abc import Generator
 from functools import partial
@@ -48,7 +49,8 @@ def command(system: str | None, thinking: bool | None, model: str | None, **flag
         options = {name: value for name in settings if (value := getattr(typed, name)) not in (None, "auto")}
         converse(_asker(Remote(model), options), system)
         return
-    start_logging("chat", "warning")  # a line for each request would break into the conversation
+    start_logging("chat")
+    logging.getLogger().setLevel(logging.WARNING)  # a line for each request would break into the conversation
     from ktlite.llm.local import LLM
 
     with LLM(model, **settings) as llm:

@@ -6,6 +6,7 @@ import click
 from ktlite import __version__
 from ktlite.config import load_config
 from ktlite.logs import start_logging
+from ktlite.waiting import waiting
 
 
 @click.command("doctor")
@@ -19,7 +20,8 @@ def command(device: str) -> None:
     start_logging("doctor")
     logging.getLogger().setLevel(logging.WARNING)
     click.echo(f"ktlite {__version__}")
-    from ktlite.tools.doctor import examine
+    with waiting("Importing torch"):
+        from ktlite.tools.doctor import examine
 
     failed = False
     for subject, verdict, text in examine(device):

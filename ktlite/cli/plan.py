@@ -6,6 +6,7 @@ import click
 
 from ktlite.cli.flags import config_flags, config_from
 from ktlite.logs import start_logging
+from ktlite.waiting import waiting
 
 
 @click.command("plan")
@@ -18,8 +19,9 @@ def command(config: Path | None, as_json: bool, **flags: Any) -> None:
     """
     settings = config_from(config, flags)
     start_logging("plan")
-    from ktlite.engine.headers import summarize_plan
-    from ktlite.plan.summary import as_text
+    with waiting("Planning"):
+        from ktlite.engine.headers import summarize_plan
+        from ktlite.plan.summary import as_text
 
-    summary = summarize_plan(settings)
+        summary = summarize_plan(settings)
     click.echo(json.dumps(summary, indent=2) if as_json else as_text(summary))

@@ -10,6 +10,7 @@ from ktlite.config import Config, load_config
 from ktlite.errors import ConfigError
 from ktlite.logs import start_logging
 from ktlite.tools.output import OutputFile
+from ktlite.waiting import echo, waiting
 
 
 @click.command("tune")
@@ -30,9 +31,10 @@ def command(config: Path | None, output: Path, force: bool, seconds: float, **fl
         raise ConfigError(f"{output} exists. Replace it with --force, or name another file with --output.")
     start_logging("tune")
     logging.getLogger().setLevel(logging.WARNING)  # each trial would log its loading
-    from ktlite.tools.tune.run import tune
+    with waiting(f"Measuring for about {seconds:g} s"):
+        from ktlite.tools.tune.run import tune
 
-    text = tune(settings, seconds, click.echo)
+        text = tune(settings, seconds, echo)
     OutputFile(output, "--output", lambda path: force and _is_config(path)).write(text)  # minutes have passed
     click.echo(f"Wrote {output}. Use it with: ktlite serve --config {output}")
 

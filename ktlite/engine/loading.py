@@ -22,6 +22,7 @@ from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.stored import uncached_reads
 from ktlite.config import Config
+from ktlite.engine.compiling import compiling
 from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
 from ktlite.engine.machine import confined_to
 from ktlite.engine.profiling import EarlierUsage
@@ -46,6 +47,7 @@ from ktlite.family.weights import WeightReader
 from ktlite.plan import TILE_TOKENS, Plan
 from ktlite.tables.look_ups import LookUps
 from ktlite.tables.reader import TableReader
+from ktlite.waiting import waiting
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +95,8 @@ def open_experts(
     with closing(host), ExitStack() as resources:
         host.fill(read_expert, threads)
         if device.type == "cuda":
-            host.pin(plan.host.cache_ram)
+            with waiting("Pinning the experts for the GPU"):
+                host.pin(plan.host.cache_ram)
         ram = None
         reads = None
         if not host.holds_all:
@@ -142,7 +145,8 @@ def load_runner(
         model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
 
     checker.count_layers(model)
-    host.pools.wait_ready()
+    with waiting("Compiling the expert pools' kernels"):
+        host.pools.wait_ready()
     uploader = Uploader(device, kernels)
     doorbell = host.mailbox_pinned and config.dispatch != "zmq" if on_gpu else config.dispatch == "doorbell"
     experts = HybridExperts(
@@ -170,13 +174,16 @@ def load_runner(
         if on_gpu:
             log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
             torch.cuda.empty_cache()
-            runner.warm_up()
-        check_kernels(runner, checker, numerics.activations)
+            with compiling("Compiling kernels"):
+                runner.warm_up()
+        with compiling("Checking the kernels"):
+            check_kernels(runner, checker, numerics.activations)
     if on_gpu:
         torch.cuda.empty_cache()
         runner.sampler.capture()
         if doorbell and not config.debug_numerics:
-            runner.decoder.warm_up(capture=True)
+            with waiting("Capturing CUDA graphs"):
+                runner.decoder.warm_up(capture=True)
         else:
             log.warning("Decode will be several times slower: CUDA graphs need the doorbell, and no --debug-numerics")
     elif crew and slots.holds_all and isinstance(model, Replayable) and not config.debug_numerics:

@@ -12,6 +12,7 @@ import zmq
 from cpu_experts.pool.pools import PoolError
 from ktlite.config import Config
 from ktlite.engine.assembly import open_engine
+from ktlite.engine.compiling import compiling
 from ktlite.engine.engine import Engine
 from ktlite.engine.intake import Intake
 from ktlite.errors import KtliteError
@@ -37,8 +38,9 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
         resources.callback(context.destroy, linger=1000)
         # A failure is reported before the engine is closed, which takes long, and for ever on a hung GPU.
         try:
-            engine = resources.enter_context(open_engine(config, folder, sockets))
-            _send(replies, engine.first_profile())
+            with compiling("Starting the engine"):
+                engine = resources.enter_context(open_engine(config, folder, sockets))
+                _send(replies, engine.first_profile())
             gc.collect()
             gc.freeze()  # a full collection of torch's objects would stall decode for 100 ms
             resources.callback(gc.unfreeze)  # or Triton's bindings complain of leaks at exit

@@ -14,22 +14,24 @@ from ktlite.engine import rehearsal
 from ktlite.errors import ConfigError, KtliteError
 from ktlite.launch.sockets import socket_folder
 from ktlite.models import check_config, family_of, open_model
+from ktlite.waiting import waiting
 
 
 def obtain_model(config: Config) -> Path:
     if config.cache_dir and os.path.isfile(cache := Path(config.cache_dir).expanduser()):  # noqa: PTH113 (never raises)
         raise ConfigError(f"The cache folder {cache} is a file. Name a folder, or a path that does not exist yet.")
-    path = locate(config.model, family_of, before_weights=partial(_rehearse, config))
-    # A broken file need not wait for torch to be imported.
-    checkpoint = open_model(path, draft=config.draft)
-    check_config(checkpoint)
-    _ = checkpoint.tensors
+    with waiting("Looking at the model's files"):
+        path = locate(config.model, family_of, before_weights=partial(_rehearse, config))
+        # A broken file need not wait for torch to be imported.
+        checkpoint = open_model(path, draft=config.draft)
+        check_config(checkpoint)
+        _ = checkpoint.tensors
     return path
 
 
 def _rehearse(config: Config) -> None:
     """A download can take hours, so plan first. That needs torch, which this process does without."""
-    with socket_folder() as scratch:
+    with socket_folder() as scratch, waiting("Checking that the model will fit"):
         result = subprocess.run(
             [sys.executable, "-P", "-m", rehearsal.__name__, str(os.getpid())],
             input=msgspec.json.encode(config),

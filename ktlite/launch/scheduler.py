@@ -18,6 +18,7 @@ from cpu_experts.linux import die_with_parent
 from ktlite.config import Config
 from ktlite.launch.watchdog import Heartbeat, Watchdog, start_heartbeat
 from ktlite.logs import start_logging
+from ktlite.waiting import log_wait, waiting
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ class SchedulerProcess:
             self._process.resume()
             time.sleep(_DUMP_S)
             self._process.kill()
+        elif delay := self._watchdog.delay():
+            log_wait(delay)
         return verdict
 
     def close(self) -> None:
@@ -119,7 +122,8 @@ def _is_alive(process: psutil.Process) -> bool:
 def _run(config: Config, path: Path, sockets: Path) -> None:
     # Spinning OpenMP threads would take the cores from the pools, which work while torch waits.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from ktlite.engine.service import run_engine  # the server's process does without torch
+    with waiting("Importing torch"):
+        from ktlite.engine.service import run_engine  # the server's process does without torch
 
     run_engine(config, path, sockets)
 
@@ -128,7 +132,7 @@ def _main(setup: _Setup) -> None:
     die_with_parent(setup.parent)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    start_logging("scheduler")
+    start_logging("scheduler", setup.config.log_level)
     logging.getLogger().setLevel(setup.log_level)
     start_heartbeat(setup.heartbeat)
     _run(setup.config, Path(setup.path), Path(setup.sockets))

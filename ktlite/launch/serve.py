@@ -24,6 +24,7 @@ from ktlite.models import open_model
 from ktlite.profile.report.page import LiveReports
 from ktlite.server import ServerSettings, create_app, dashboard
 from ktlite.server.admission import Admission
+from ktlite.waiting import waiting
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,8 @@ class _Supervisor:
             )
         self._interrupted.clear()
         draining = asyncio.create_task(self._admission.drain())
-        await self._until_interrupted(draining, *tasks, timeout=seconds)
+        with waiting("Stopping", lambda: f"{self._admission.admitted} replies have yet to end"):
+            await self._until_interrupted(draining, *tasks, timeout=seconds)
         draining.cancel()
 
     async def _until_interrupted(self, *tasks: asyncio.Task[None], timeout: float | None = None) -> None:
@@ -134,6 +136,7 @@ class _Supervisor:
         if len(self._signals) == 1:
             log.info("Shutting down. Press Ctrl-C again to stop at once.")
             self._interrupted.clear()
-        await self._until_interrupted(scheduler_ended, timeout=SHUTDOWN_S)
+        with waiting("Waiting for the scheduler to finish"):
+            await self._until_interrupted(scheduler_ended, timeout=SHUTDOWN_S)
         if not scheduler_ended.done():
             log.warning("Ending the scheduler before it has finished. --cache-dir may lack the latest prompts.")

@@ -17,6 +17,8 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
+from ktlite.waiting import LOG_INTERVAL_S
+
 TICK_S = 0.25
 
 _STOPPED_S = 3
@@ -113,4 +115,10 @@ class Watchdog:
             return f"was frozen by a signal or a debugger for {self._stopped_s:.0f} s (stage: {stage})"
         if self._still_s >= timeout_s or self._step_timeouts >= _TIMEOUTS_PER_STEP:
             return f"was stuck for {max(self._still_s, self._step_s):.0f} s (stage: {stage})"
+        return None
+
+    def delay(self) -> str | None:
+        """Every few seconds of a step that has not ended, what it is busy with. Call it after each tick."""
+        if self._step_s and self._step_s % LOG_INTERVAL_S < TICK_S:
+            return f"A step is taking long: {self._heartbeat.stage.name}, {self._step_s:.0f} s so far"
         return None

@@ -26,6 +26,7 @@ from cpu_experts.tiers import Tier, best_tier
 from cpu_experts.topology import read_topology
 from ktlite.config import Config
 from ktlite.engine.assembly import open_engine
+from ktlite.engine.compiling import compiling
 from ktlite.engine.engine import Engine
 from ktlite.engine.machine import choose_device, has_nvidia_card
 from ktlite.errors import KtliteError
@@ -65,7 +66,9 @@ def examine(device: str) -> Iterator[Finding]:
     }
     for subject, check in checks.items():
         try:
-            yield Finding(subject, *check())
+            with compiling(f"Checking {subject}"):
+                result = check()
+            yield Finding(subject, *result)
         except KtliteError as error:
             yield Finding(subject, "FAILED", str(error))
         except Exception as error:  # a broken installation fails in any way, and that is what the report is for

@@ -25,8 +25,8 @@ def choose(model: str, quant: str, names: list[str]) -> str:
 
 
 def fetch(model: str, first: str, before_weights: Callable[[], None]) -> Path:
-    prepare_download(model, split_names(first), before_weights)
-    return download(model, split_names(first)) / first
+    missing = prepare_download(model, split_names(first), before_weights)
+    return download(model, split_names(first), missing) / first
 
 
 @contextmanager

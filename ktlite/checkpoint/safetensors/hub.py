@@ -19,9 +19,9 @@ Check = Callable[[Path], Path]  # gets the folder once it has its config, and ma
 def fetch(model: str, names: list[str], check: Check, before_weights: Callable[[], None]) -> Path:
     """`names` are those of all the repository's files."""
     folder, settings, weights = _fetch_settings(model, names, check, _SETTINGS)
-    prepare_download(model, [name for name in weights if not (folder / name).exists()], before_weights)
+    missing = prepare_download(model, [name for name in weights if not (folder / name).exists()], before_weights)
     # The settings are named again, in case a commit has arrived meanwhile.
-    return check(download(model, settings + weights))
+    return check(download(model, settings + weights, missing))
 
 
 @contextmanager

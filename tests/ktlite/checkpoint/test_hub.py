@@ -162,6 +162,22 @@ def test_named_templates_are_fetched(hub):
     assert (locate(MODEL) / "additional_chat_templates/tool_use.jinja").read_text() == "x"
 
 
+def test_a_download_counts_the_bytes_of_its_weights(hub, monkeypatch, capfd):
+    seen = []
+
+    @contextmanager
+    def observed(title, total, bytes_done):
+        before = bytes_done()
+        yield
+        seen.append((title, total, before, bytes_done()))
+
+    monkeypatch.setattr("ktlite.checkpoint.hub_client.observed_progress", observed)
+    locate(MODEL)
+    size = sum(len(data) for name, data in hub.files.items() if name.endswith(".safetensors"))
+    assert seen == [(f"Downloading {MODEL}", size, 0, size)]
+    assert not capfd.readouterr().err
+
+
 def parts_in(cache):
     return set(cache.rglob("*.incomplete"))
 
@@ -190,6 +206,16 @@ def test_an_interrupted_download_leaves_no_parts(hub, tmp_path, number):
         assert len(parts_in(tmp_path)) == 4
         process.send_signal(number)
         assert (process.wait(), parts_in(tmp_path)) == (-number, set())
+
+
+def test_the_filled_bytes_of_a_part_count_as_downloaded(hub, tmp_path):
+    cache = CachedModel(MODEL)
+    blobs = cache.home / "models--owner--model/blobs"
+    blobs.mkdir(parents=True)
+    for name in ("whole", "begun.0123abcd.incomplete", "unwanted"):
+        (blobs / name).write_bytes(b"x" * 8192)
+    os.truncate(blobs / "begun.0123abcd.incomplete", 1 << 30)
+    assert cache.bytes_stored({"whole", "begun", "absent"}) == 2 * 8192
 
 
 def test_parts_are_kept_while_their_download_lives_and_removed_after_it_is_killed(hub, tmp_path):

@@ -43,6 +43,18 @@ def test_a_stopped_process_is_noticed_soon_but_a_short_stop_is_forgiven():
     assert seconds == 3 and "frozen" in verdict and "prefill" in verdict
 
 
+def test_a_long_step_is_named_every_few_seconds():
+    def delays(stepping):
+        watchdog = Watchdog()
+        for _ in range(int(12 / TICK_S)):
+            watchdog.tick(Heartbeat(COMPILING, 1), stopped=False, stepping=stepping)
+            yield watchdog.delay()
+
+    said = [f"A step is taking long: compiling a kernel, {seconds} s so far" for seconds in (5, 10)]
+    assert list(filter(None, delays(False))) == said
+    assert not any(delays(True)) and not any(delays(None))
+
+
 def test_slow_work_is_no_hang():
     watchdog = Watchdog()
     assert not first_verdict(watchdog, 4 * 3600, moving(LOADING), stepping=None)
