@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
+from ktlite.server import about
 from ktlite.server.admission import Admission
 from ktlite.server.backend import Backend, BackendError
 from ktlite.server.dashboard import Reports
@@ -17,17 +18,24 @@ from ktlite.server.routes import router
 from ktlite.server.settings import ServerSettings
 
 
-def create_app(backend: Backend, settings: ServerSettings, reports: Reports | None = None) -> FastAPI:
+def create_app(
+    backend: Backend,
+    settings: ServerSettings,
+    reports: Reports | None = None,
+    describe_server: about.About | None = None,
+) -> FastAPI:
     """Run it on the backend's event loop. It may listen while the model loads."""
     # FastAPI's documentation pages would load scripts from the internet.
     app = FastAPI(title="ktlite", version="1", docs_url=None, redoc_url=None)
     app.state.backend = backend
     app.state.settings = settings
     app.state.reports = reports
+    app.state.about = describe_server
     app.state.ignored_fields = IgnoredFields()
     app.state.started = int(time.time())
     app.state.admission = Admission(backend, settings)
     app.include_router(router)
+    app.include_router(about.router)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
 
     for kind in (BackendError, HTTPException, Exception):

@@ -2,8 +2,10 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +16,9 @@ from ktlite.llm.remote import Remote
 from ktlite.logs import start_logging
 from ktlite.tools.output import OutputFile
 from ktlite.waiting import echo, waiting
+
+if TYPE_CHECKING:
+    from ktlite.tools.bench.results import Run
 
 
 class _Bench(click.Group):
@@ -65,20 +70,45 @@ def command() -> None:
     start_logging("bench")
 
 
+def _server_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Those of `Target`, but for the length of replies, and the folder for the results."""
+    flags = (
+        click.argument("url"),
+        click.option("--out", type=Path, metavar="FOLDER", help="Where the results go. It names the run in plots."),
+        click.option("--api", type=click.Choice(["completions", "chat"]), default="completions"),
+        click.option("--model", metavar="NAME", help="By default the first that the server lists."),
+        click.option("--text", type=_text, metavar="FILE", help="Take the prompts from this text."),
+        click.option(
+            "--extra", type=_fields, default="{}", metavar="JSON", help="More request fields. null drops one."
+        ),
+        click.option(
+            "--gpu", type=click.IntRange(0), metavar="N", help="The card to sample, numbered as in nvidia-smi."
+        ),
+        click.option(
+            "--timeout", type=click.IntRange(1), default=1800, metavar="S", help="The longest silence allowed."
+        ),
+    )
+    for flag in reversed(flags):
+        function = flag(function)
+    return function
+
+
+def _record(measure: Callable[[Path], "Run"], out: Path | None) -> None:
+    folder = out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
+    run = measure(folder)
+    click.echo(f"\nThe results, the samples and a plot are in {folder}")
+    if failed := sum(case.figures is None for case in run.cases):
+        raise KtliteError(f"{failed} of {len(run.cases)} cases failed.")
+
+
 @command.command(context_settings={"show_default": True})
-@click.argument("url")
 @click.option("--prompt-tokens", type=_counts, default="64,512,4096", metavar="N,N", help="Lengths of prompt.")
 @click.option("--concurrency", type=_counts, default="1,8", metavar="N,N", help="Requests at once.")
 @click.option("--new-tokens", type=click.IntRange(1), default=128, metavar="N", help="Length of each reply.")
-@click.option("--rounds", type=click.IntRange(1), default=3, metavar="N", help="Timed rounds of each case.")
-@click.option("--warmup", type=click.IntRange(0), default=1, metavar="N", help="Untimed rounds before them.")
-@click.option("--out", type=Path, metavar="FOLDER", help="Where the results go. It names the run in plots.")
-@click.option("--api", type=click.Choice(["completions", "chat"]), default="completions")
-@click.option("--model", metavar="NAME", help="By default the first that the server lists.")
-@click.option("--text", type=_text, metavar="FILE", help="Take the prompts from this text.")
-@click.option("--extra", type=_fields, default="{}", metavar="JSON", help="More fields for requests. null drops one.")
-@click.option("--gpu", type=click.IntRange(0), metavar="N", help="The card to sample, by its number in nvidia-smi.")
-@click.option("--timeout", type=click.IntRange(1), default=1800, metavar="S", help="The longest silence to wait out.")
+@click.option("--rounds", type=click.IntRange(1), default=3, metavar="N", help="Timed requests for each stream.")
+@click.option("--warmup", type=click.IntRange(0), default=1, metavar="N", help="Untimed ones before them.")
+@click.option("--sustained", is_flag=True, help="Send a request whenever one ends, and not in bursts.")
+@_server_flags
 def server(out: Path | None, **flags: Any) -> None:
     """Time the OpenAI-compatible server at URL, over prompt lengths and concurrency.
 
@@ -86,11 +116,24 @@ def server(out: Path | None, **flags: Any) -> None:
     """
     from ktlite.tools.bench.sweep import Sweep, run_sweep
 
-    folder = out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
-    run = run_sweep(Sweep(**flags), folder)
-    click.echo(f"\nThe results, the samples and a plot are in {folder}")
-    if failed := sum(case.figures is None for case in run.cases):
-        raise KtliteError(f"{failed} of {len(run.cases)} cases failed.")
+    _record(partial(run_sweep, Sweep(**flags)), out)
+
+
+@command.command(context_settings={"show_default": True})
+@click.option("--agents", type=_counts, default="1,4", metavar="N,N", help="Agents at once.")
+@click.option("--context", type=_counts, default="100000", metavar="N,N", help="Tokens with which each opens.")
+@click.option("--turns", type=click.IntRange(1), default=3, metavar="N", help="Timed turns of each.")
+@click.option("--turn-tokens", type=click.IntRange(1), default=3800, metavar="N", help="What a turn adds.")
+@click.option("--new-tokens", type=click.IntRange(1), default=580, metavar="N", help="Length of each reply.")
+@_server_flags
+def agents(out: Path | None, **flags: Any) -> None:
+    """Time coding agents' turns in long conversations, on the OpenAI-compatible server at URL.
+
+    KTLITE_API_KEY is sent as its key.
+    """
+    from ktlite.tools.bench.agents import Agents, run_agents
+
+    _record(partial(run_agents, Agents(**flags)), out)
 
 
 @command.command()

@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 
 from ktlite.checkpoint.locate import local_path
@@ -13,6 +14,7 @@ from ktlite.config import Config
 from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
 from ktlite.launch import systemd
+from ktlite.launch.about import describe_server
 from ktlite.launch.http import HttpServer, answering_downloading
 from ktlite.launch.listener import listen, url_of
 from ktlite.launch.preflight import obtain_model
@@ -49,7 +51,7 @@ async def _serve(config: Config, path: Path, sockets: Path, listener: socket.soc
         closing(EngineClient(open_model(path, config.release), name, Addresses.inside(sockets))) as client,
         closing(start_scheduler(config, path, sockets)) as scheduler,
     ):
-        app = create_app(client, settings, LiveReports(client.profile))
+        app = create_app(client, settings, LiveReports(client.profile), partial(describe_server, config, client))
         await _Supervisor(client, scheduler, HttpServer(app), app.state.admission, listener).run(config.drain_seconds)
 
 

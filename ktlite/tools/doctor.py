@@ -2,7 +2,6 @@
 
 import mmap
 import platform
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -30,6 +29,7 @@ from ktlite.engine.compiling import compiling
 from ktlite.engine.engine import Engine
 from ktlite.engine.machine import choose_device, has_nvidia_card
 from ktlite.errors import KtliteError
+from ktlite.launch.about import cpu_name, driver_version
 from ktlite.messages import Generate, Sampling
 from ktlite.plan.cores import format_cpu_list
 from ktlite.plan.machine import GB
@@ -81,15 +81,15 @@ def _software() -> Result:
 
 
 def _driver() -> Result:
-    found = re.search(r" (\d{3,}\.[\d.]+) ", _text("/proc/driver/nvidia/version"))
+    found = driver_version()
     if torch.cuda.is_available():
-        return "ok", f"NVIDIA {found[1] if found else 'of unknown version'}, with torch for CUDA {torch.version.cuda}"
+        return "ok", f"NVIDIA {found or 'of unknown version'}, with torch for CUDA {torch.version.cuda}"
     if not found:
         return "warning", "no NVIDIA driver is loaded"
     if not torch.version.cuda:
-        return "warning", f"NVIDIA {found[1]}, but this build of torch has no CUDA. Install one that has."
+        return "warning", f"NVIDIA {found}, but this build of torch has no CUDA. Install one that has."
     return "warning", (
-        f"NVIDIA {found[1]}, but torch finds no card. "
+        f"NVIDIA {found}, but torch finds no card. "
         f"Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for CUDA {torch.version.cuda}."
     )
 
@@ -107,8 +107,7 @@ def _card(name: str) -> Result:
 
 
 def _cpu() -> Result:
-    name = re.search(r"model name\s*: (.*)", _text("/proc/cpuinfo"))
-    text = f"{name[1] if name else platform.machine()}, {best_tier()} kernels"
+    text = f"{cpu_name()}, {best_tier()} kernels"
     return ("warning", f"{text}, which are several times slower") if best_tier() == Tier.PORTABLE else ("ok", text)
 
 
@@ -208,10 +207,3 @@ def _count(engine: Engine, prompt: list[int], new: int) -> None:
             tokens += output.tokens
     if tokens != expected:
         raise KtliteError(f"A model that counts gave {tokens}, not {expected}.")
-
-
-def _text(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""

@@ -1,4 +1,4 @@
-"""A card's power, load and PCIe traffic, from NVML, which comes with NVIDIA's driver."""
+"""A card's power, temperature, load and PCIe traffic, from NVML, which comes with NVIDIA's driver."""
 
 import ctypes
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
@@ -7,6 +7,7 @@ from ktlite.errors import KtliteError
 
 _LIBRARY = "libnvidia-ml.so.1"
 _SENT, _RECEIVED = 0, 1  # by the card
+_CHIP = 0  # of the temperature sensors
 
 
 class Gpu:
@@ -33,7 +34,15 @@ class Gpu:
             "gpu_memory_gb": self._ask("MemoryInfo", 2**-30, kind=c_ulonglong, place=2),
             "pcie_to_gpu_gb_s": self._ask("PcieThroughput", 1e-6, _RECEIVED),
             "pcie_from_gpu_gb_s": self._ask("PcieThroughput", 1e-6, _SENT),
+            "gpu_temperature_c": self.temperature(),
         }
+
+    def temperature(self) -> float | None:
+        return self._ask("Temperature", 1, _CHIP)
+
+    def joules(self) -> float | None:
+        """Since the driver was loaded."""
+        return self._ask("TotalEnergyConsumption", 1e-3, kind=c_ulonglong)
 
     def _ask(
         self, what: str, scale: float, *arguments: int, kind: type[c_uint | c_ulonglong] = c_uint, place: int = 0

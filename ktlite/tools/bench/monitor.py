@@ -3,6 +3,8 @@
 import ipaddress
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -10,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ktlite.errors import KtliteError
 from ktlite.llm.remote import Remote
 from ktlite.tools.bench.gpu import Gpu
-from ktlite.tools.bench.results import Sample
+from ktlite.tools.bench.results import CardUse, Sample
 
 INTERVAL_S = 0.25
 
@@ -45,15 +47,31 @@ class Monitor:
         self._stopping.set()
         self._thread.join()
 
+    @contextmanager
+    def metering(self) -> Iterator[CardUse]:
+        """What it gives is filled in when the block ends."""
+        use = CardUse()
+        first_sample = len(self.samples)
+        before = self.gpu.joules() if self.gpu else None
+        yield use
+        if self.gpu is None:
+            return
+        after = self.gpu.joules()
+        if before is not None and after is not None and after > before:  # the counter moves about ten times a second
+            use.joules = after - before
+        readings = [self.gpu.temperature(), *(sample.gpu_temperature_c for sample in self.samples[first_sample:])]
+        use.hottest_c = max((reading for reading in readings if reading is not None), default=None)
+
     def _open_gpu(self, index: int | None) -> Gpu | None:
         try:
             if index is None and not _is_local(self._server.host):
                 raise KtliteError("the server is not on loopback. If its card is in this machine, name it with --gpu")
             gpu = Gpu(index or 0)
         except KtliteError as error:
-            self.notes.append(f"GPU power, load and PCIe traffic are not recorded: {error}.")
+            self.notes.append(f"GPU power, temperature, load and PCIe traffic are not recorded: {error}.")
             return None
-        if absent := [name for name, value in gpu.read().items() if value is None]:
+        readings = gpu.read() | {"its energy": gpu.joules()}
+        if absent := [name for name, value in readings.items() if value is None]:
             self.notes.append(f"The {gpu.name} does not report {', '.join(absent)}.")
         return gpu
 

@@ -2,24 +2,29 @@
 
 import csv
 import io
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
 from ktlite.errors import KtliteError
+from ktlite.tools.bench.about import About
 from ktlite.tools.bench.svg import is_picture
 from ktlite.tools.bench.timing import Timed
 from ktlite.tools.output import OutputFile, begins_with
 
-VERSION = 1  # of both files
+VERSION = 2  # of both files. Version 1 lacks the fields that have defaults here, and the last column
 RESULTS = "results.json"
 SAMPLES = "samples.csv"
 PLOT = "plot.svg"
+
+Workload = Literal["bursts", "sustained", "agents"]
 
 
 class Spread(Struct, frozen=True):
@@ -36,9 +41,19 @@ class Figures(Struct, frozen=True, kw_only=True):
     first_token_s: Spread
     per_token_ms: Spread | None  # of each reply's mean after its first token
     gap_ms: Spread | None  # between one chunk and the next
-    prefill_tok_s: float | None  # until a round's last request has its first token
-    decode_tok_s: float | None  # from a round's first token to its last, over all its requests
-    output_tok_s: float  # over the whole of each round
+    latency_s: Spread | None = None  # from sending a request to its last token
+    prefill_tok_s: float | None  # over the time in which a request awaits its first token
+    decode_tok_s: float | None  # over the time between a burst's first token and its last
+    output_tok_s: float  # over the time in which a request is open
+    requests_per_minute: float | None = None  # likewise
+    tokens_per_joule: float | None = None  # new tokens, and the card's energy alone
+    hottest_c: float | None = None
+    opening_s: float | None = None  # for an agent's first prompt, which no other figure counts
+
+
+class CardUse(Struct):
+    joules: float | None = None
+    hottest_c: float | None = None
 
 
 class Case(Struct, frozen=True, kw_only=True):
@@ -56,9 +71,13 @@ class Run(Struct, kw_only=True):
     model: str
     api: str
     prompts: str
+    workload: Workload = "bursts"
     new_tokens: int
-    rounds: int
-    gpu: str | None
+    turn_tokens: int | None = None  # what an agent's turn adds
+    rounds: int  # or turns
+    gpu: str | None  # the one that was sampled
+    client: str | None = None
+    server: About | None = None
     notes: list[str]
     cases: list[Case] = []
 
@@ -77,17 +96,21 @@ class Sample(Struct, kw_only=True):
     expert_hit_percent: float | None = None  # since the last sample that had one
     running: float | None = None
     waiting: float | None = None
+    gpu_temperature_c: float | None = None
 
 
 class _Versioned(Struct):
     version: int
 
 
-def summarize(rounds: Sequence[Sequence[Timed]]) -> Figures:
-    replies = [reply for batch in rounds for reply in batch]
-    starts = np.array([min(reply.sent for reply in batch) for batch in rounds])
-    firsts = np.array([[reply.arrivals[0] for reply in batch] for batch in rounds])
-    ends = np.array([max(reply.arrivals[-1] for reply in batch) for batch in rounds])
+def summarize(bursts: Sequence[Sequence[Timed]], card: CardUse) -> Figures:
+    """A burst's requests were sent together. Under sustained load each is a burst of its own, and they overlap."""
+    replies = [reply for burst in bursts for reply in burst]
+    prefill_s = _covered((reply.sent, reply.arrivals[0]) for reply in replies)
+    open_s = _covered((reply.sent, reply.arrivals[-1]) for reply in replies)
+    decode_s = _covered(
+        (min(reply.arrivals[0] for reply in burst), max(reply.arrivals[-1] for reply in burst)) for burst in bursts
+    )
     new = sum(reply.new_tokens for reply in replies)
     prompt = sum(reply.prompt_tokens or 0 for reply in replies)
     streamed = [reply for reply in replies if len(reply.arrivals) > 1 and reply.new_tokens > 1]
@@ -98,10 +121,25 @@ def summarize(rounds: Sequence[Sequence[Timed]]) -> Figures:
         first_token_s=_spread([reply.arrivals[0] - reply.sent for reply in replies]),
         per_token_ms=_spread_ms([(each.arrivals[-1] - each.arrivals[0]) / (each.new_tokens - 1) for each in streamed]),
         gap_ms=_spread_ms([later - earlier for reply in streamed for earlier, later in pairwise(reply.arrivals)]),
-        prefill_tok_s=prompt / float(sum(firsts.max(1) - starts)) or None,
-        decode_tok_s=(new - len(replies)) / float(sum(ends - firsts.min(1))) if streamed else None,
-        output_tok_s=new / float(sum(ends - starts)),
+        latency_s=_spread([reply.arrivals[-1] - reply.sent for reply in replies]),
+        prefill_tok_s=prompt / prefill_s or None,
+        decode_tok_s=(new - len(replies)) / decode_s if streamed else None,
+        output_tok_s=new / open_s,
+        requests_per_minute=60 * len(replies) / open_s,
+        tokens_per_joule=new / card.joules if card.joules else None,
+        hottest_c=card.hottest_c,
     )
+
+
+def _covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The seconds that lie in at least one of them."""
+    seconds = 0.0
+    reached = -math.inf
+    for start, end in sorted(spans):
+        if end > reached:
+            seconds += end - max(start, reached)
+            reached = end
+    return seconds
 
 
 def _spread(values: Sequence[float]) -> Spread:
@@ -143,7 +181,8 @@ def _is_results(path: Path) -> bool:
 
 
 def _is_samples(path: Path) -> bool:
-    return begins_with(path, ",".join(Sample.__struct_fields__) + "\r\n")
+    *in_every_version, last = Sample.__struct_fields__
+    return begins_with(path, f"{','.join(in_every_version)}(,{last})?\r\n")
 
 
 def load(path: Path) -> tuple[Run, list[Sample]]:

@@ -1,13 +1,15 @@
 """Timing one request."""
 
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from ktlite.errors import KtliteError
-from ktlite.llm.remote import Remote, Usage
+from ktlite.llm.remote import Remote
 
 Api = Literal["completions", "chat"]
 
@@ -18,24 +20,32 @@ class Timed(Struct, frozen=True, kw_only=True):
     text: str
     new_tokens: int
     prompt_tokens: int | None  # None if the server reports no usage
-    cached_tokens: int
+    cached_tokens: int | None  # None if it does not say
 
 
 class Timer:
     def __init__(self, server: Remote, api: Api, model: str, extra: Mapping[str, Any]) -> None:
+        self.replies = 0  # that have ended
+        self._lock = threading.Lock()
         self._server = server
         self._api = api
         body = {"model": model, "temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
         self._body = {key: value for key, value in {**body, **extra}.items() if value is not None}
 
     def time(self, prompt: str, new_tokens: int) -> Timed:
+        return self.time_turn([prompt], new_tokens)
+
+    def time_turn(self, history: Sequence[str], new_tokens: int) -> Timed:
+        """`history` has the user's texts and the model's in turn."""
         body: dict[str, Any] = {**self._body, "max_tokens": new_tokens}
         if self._api == "chat":
             path = "/v1/chat/completions"
-            body["messages"] = [{"role": "user", "content": prompt}]
+            body["messages"] = [
+                {"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), history)
+            ]
         else:
             path = "/v1/completions"
-            body["prompt"] = prompt
+            body["prompt"] = "".join(history)
         arrivals: list[float] = []
         texts = []
         usage = None
@@ -53,15 +63,14 @@ class Timer:
                     texts.append(text)
         if not (new := usage.completion_tokens if usage else len(arrivals)):
             raise KtliteError("The server replied with no token.")
+        with self._lock:
+            self.replies += 1
+        details = usage.prompt_tokens_details if usage else None
         return Timed(
             sent=sent,
             arrivals=arrivals or [ended],
             text="".join(texts),
             new_tokens=new,
             prompt_tokens=usage.prompt_tokens if usage else None,
-            cached_tokens=_cached(usage),
+            cached_tokens=details.cached_tokens if details else None,
         )
-
-
-def _cached(usage: Usage | None) -> int:
-    return (usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens) or 0

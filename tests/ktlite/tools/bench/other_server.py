@@ -11,20 +11,25 @@ def token(text, finish=None):
 
 
 @contextmanager
-def other_server(reply):
+def other_server(reply, pages=None, tokenize=None):
     """`reply` takes a request's body, and gives the chunks to send, or the whole answer if none are asked for.
 
-    Yields the URL.
+    `pages` are more answers to GET, by path. `tokenize` answers a body of /tokenize. Yields the URL.
     """
+
+    pages = {"/v1/models": {"data": [{"id": "<other>"}]}, **(pages or {})}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.begin(200 if self.path == "/v1/models" else 404)
-            self.wfile.write(b'{"data": [{"id": "<other>"}]}')
+            self.begin(200 if self.path in pages else 404)
+            self.wfile.write(json.dumps(pages.get(self.path)).encode())
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.begin(200)
+            if self.path == "/tokenize" and tokenize:
+                self.wfile.write(json.dumps({"tokens": tokenize(body)}).encode())
+                return
             if not body.get("stream"):
                 self.wfile.write(json.dumps(reply(body)).encode())
                 return

@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import pytest
@@ -7,6 +8,8 @@ from ktlite.server import ServerSettings
 from ktlite.server.backend import Stats
 from ktlite.tools.bench import gpu
 from ktlite.tools.bench.monitor import Monitor
+from tests.ktlite.tools.bench.other_server import other_server
+from tests.ktlite.tools.bench.test_sweep import bench, three_words
 from tests.server.live_server import serving, wait_until
 from tests.server.scripted_backend import ScriptedBackend
 
@@ -24,6 +27,12 @@ int nvmlDeviceGetPowerUsage(void *it, unsigned *milliwatts) { *milliwatts = 2505
 int nvmlDeviceGetUtilizationRates(void *it, Use *use) { *use = (Use){87, 12}; return 0; }
 int nvmlDeviceGetMemoryInfo(void *it, Memory *out) { *out = (Memory){24ull << 30, 4ull << 30, 20ull << 30}; return 0; }
 int nvmlDeviceGetPcieThroughput(void *it, int received, unsigned *kb) { *kb = 25000000; return received ? 0 : 3; }
+int nvmlDeviceGetTemperature(void *it, int sensor, unsigned *celsius) { *celsius = 71; return sensor; }
+static unsigned long long spent = 1ull << 40;
+int nvmlDeviceGetTotalEnergyConsumption(void *it, unsigned long long *millijoules) {
+    *millijoules = spent += 12000;
+    return 0;
+}
 """
 
 
@@ -50,6 +59,15 @@ def test_samples_join_the_card_and_the_server(driver):
     assert monitor.notes == ["The Card does not report pcie_from_gpu_gb_s."]
 
 
+def test_a_run_has_the_cards_energy_and_temperature(driver, tmp_path):
+    with other_server(three_words) as url:
+        screen = bench(url, tmp_path).stdout
+    figures = json.loads((tmp_path / "results.json").read_text())["cases"][0]["figures"]
+    assert (figures["tokens_per_joule"], figures["hottest_c"]) == (pytest.approx(3 / 12), 71)
+    assert "0.250       71" in screen
+    assert all(title in (tmp_path / "plot.svg").read_text() for title in ("each joule", "GPU temperature"))
+
+
 def test_this_machines_card_says_nothing_about_another_machine(driver):
     class Elsewhere:
         host = url = "elsewhere"
@@ -65,3 +83,4 @@ def test_this_machines_card_says_nothing_about_another_machine(driver):
 def test_a_real_card():
     reading = gpu.Gpu(0).read()
     assert 5 < reading["gpu_power_w"] < 2000 and 0 <= reading["gpu_busy_percent"] <= 100
+    assert 0 < reading["gpu_temperature_c"] < 110 and gpu.Gpu(0).joules() > 0

@@ -1,13 +1,19 @@
 import csv
+import itertools
 import json
+import re
 import socket
 import threading
 from xml.etree import ElementTree
 
+import httpx
 import pytest
 from click.testing import CliRunner
 
+from ktlite import __version__
 from ktlite.cli.bench import command
+from ktlite.config import Config
+from ktlite.launch.about import public_settings
 from ktlite.llm.remote import Remote
 from ktlite.server import ServerSettings
 from ktlite.tools.bench import results
@@ -37,6 +43,75 @@ def test_a_real_server_on_a_synthetic_checkpoint(tmp_path, counting_server):
     assert sizes == [(8, 1, 3), (8, 2, 3), (20, 1, 3), (20, 2, 3)]
     assert not [note for case in measured for note in case.notes]
     assert samples and all(sample.cache_use_percent is not None for sample in samples)
+    about = run.server
+    assert (run.version, about.software, about.version) == (2, "ktlite", __version__)
+    assert (about.settings["cpu_threads"], about.settings["device"], about.chosen["max_model_len"]) == (1, "cpu", 512)
+    assert about.hardware["gpu"] is None and about.hardware["ram_gb"] > 1 and about.hardware["cpu"]
+
+
+def test_a_server_tells_its_settings_only_with_the_key_and_no_path_or_name():
+    private = dict.fromkeys(("model", "api_key_file", "cache_dir", "profile", "draft", "host"), "/private")
+    settings = public_settings(Config(**private, allowed_host=("private",), speculate="off", gpu_experts=7))
+    assert "private" not in json.dumps(settings) and "api_key_file" not in settings
+    assert (settings["cache_dir"], settings["speculate"], settings["gpu_experts"]) == (True, "off", 7)
+    with live_server.serving(ScriptedBackend(), ServerSettings(api_key="secret")) as url:
+        assert httpx.get(f"{url}/about", trust_env=False).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("software", "route", "page", "settings"),
+    [
+        ("vllm", "/version", {"version": "1.2"}, {}),
+        ("llamacpp", "/props", {"build_info": "1.2", "total_slots": 4, "model_path": "/private"}, {"total_slots": 4}),
+        ("sglang", "/get_server_info", {"version": "1.2", "api_key": "private", "dtype": "half"}, {"dtype": "half"}),
+    ],
+)
+def test_other_servers_tell_what_they_can(tmp_path, software, route, page, settings):
+    pages = {"/v1/models": {"data": [{"id": "m", "owned_by": software, "max_model_len": 99}]}, route: page}
+    with other_server(three_words, pages) as url:
+        assert f"({software} 1.2)" in bench(url, tmp_path).stdout
+    assert results.load(tmp_path)[0].server.settings == {"max_model_len": 99, **settings}
+
+
+def uneven_tokens(text):
+    """Short runs of letters or single other characters, of which some take three tokens."""
+    return [0] * (len(re.findall(r" ?[a-z]{1,5}|[^a-z]", text)) + 2 * text.count("語"))
+
+
+@pytest.mark.parametrize(("field", "text"), [("prompt", None), ("content", "語")])
+def test_prompts_have_exactly_the_length_asked_for(tmp_path, field, text):
+    def reply(body):
+        usage = {"prompt_tokens": 7 + len(uneven_tokens(body["messages"][0]["content"])), "completion_tokens": 3}
+        return [*three_words(body), {"choices": [], "usage": usage}]
+
+    flags = ["--api", "chat", "--prompt-tokens", "5,20,21,22,3000", "--concurrency", "2"]
+    if text:
+        (tmp_path / "text").write_text(text)
+        flags += ["--text", str(tmp_path / "text")]
+    with other_server(reply, tokenize=lambda body: uneven_tokens(body.get(field, ""))) as url:
+        assert bench(url, tmp_path, *flags).exit_code == 0
+    too_short, *cases = results.load(tmp_path)[0].cases
+    assert [(case.figures.prompt_tokens, case.notes) for case in cases] == [(20, []), (21, []), (22, []), (3000, [])]
+    assert "Prompts had 16 tokens, not 5" in too_short.notes[0]
+
+
+def test_sustained_load_sends_a_request_whenever_one_ends(tmp_path):
+    """The first reply ends only when all later requests have come, which in bursts they never would."""
+    arrivals = itertools.count(1)
+    all_came = threading.Event()
+
+    def reply(body):
+        if body["max_tokens"] == 3:
+            number = next(arrivals)
+            if number == 6:
+                all_came.set()
+            assert number > 1 or all_came.wait(20)
+        return three_words(body)
+
+    with other_server(reply) as url:
+        assert bench(url, tmp_path, "--sustained", "--concurrency", "2", "--rounds", "3").exit_code == 0
+    run = results.load(tmp_path)[0]
+    assert (run.workload, run.cases[0].figures.requests) == ("sustained", 6)
 
 
 def test_a_round_runs_at_once_with_fresh_prompts_of_the_right_length(tmp_path):
@@ -62,12 +137,13 @@ def test_a_round_runs_at_once_with_fresh_prompts_of_the_right_length(tmp_path):
 def test_absent_sources_are_named(tmp_path):
     with other_server(three_words) as url:
         screen = bench(url, tmp_path, "--gpu", "99").stdout
-    for absence in ("GPU power, load and PCIe traffic are not recorded", "Cache use is not recorded", "no usage"):
+    for absence in ("PCIe traffic are not recorded", "Cache use is not recorded", "no usage", "not tell its version"):
         assert absence in screen and absence in (tmp_path / "results.json").read_text()
     row = next(csv.DictReader((tmp_path / "samples.csv").read_text().splitlines()))
-    assert row["gpu_power_w"] == row["cache_use_percent"] == ""
+    assert row["gpu_power_w"] == row["gpu_temperature_c"] == row["cache_use_percent"] == ""
     figures = results.load(tmp_path)[0].cases[0].figures
     assert (figures.new_tokens, figures.prefill_tok_s) == (3, None)
+    assert (figures.tokens_per_joule, figures.hottest_c) == (None, None) and "joule" not in screen
 
 
 def test_a_miscount_fails_the_case(tmp_path):
@@ -94,7 +170,16 @@ def test_an_empty_opening_chunk_is_no_first_token():
 def test_chat_with_a_key_a_text_and_extra_fields(tmp_path, monkeypatch):
     backend, text = ScriptedBackend(), tmp_path / "text"
     text.write_text("é")
-    flags = ["--api", "chat", "--text", str(text), "--extra", '{"ignore_eos": null, "top_k": 5}']
+    flags = [
+        "--api",
+        "chat",
+        "--prompt-tokens",
+        "200",
+        "--text",
+        str(text),
+        "--extra",
+        '{"ignore_eos": null, "top_k": 5}',
+    ]
     with live_server.serving(backend, ServerSettings(api_key="secret")) as url:
         monkeypatch.delenv("KTLITE_API_KEY", raising=False)
         assert "Set KTLITE_API_KEY" in str(bench(url, tmp_path, *flags).exception)
@@ -102,7 +187,7 @@ def test_chat_with_a_key_a_text_and_extra_fields(tmp_path, monkeypatch):
         assert "60 prompt tokens came from the server's cache" in bench(url, tmp_path, *flags).stdout
     request = backend.requests[-1]
     assert (request.ignore_eos, request.sampling.top_k) == (False, 5)
-    assert request.prompt.messages[0].content.endswith("é")
+    assert request.prompt.messages[0].content[10] == "é"
 
 
 @pytest.mark.parametrize(
@@ -174,7 +259,7 @@ def test_runs_are_kept_and_overlaid(tmp_path):
     assert [float(mark[0].text) for mark in marks] == pytest.approx(first_tokens, rel=1e-3)
     assert len({mark.get("fill") for mark in marks}) == 2
 
-    (folders[0] / "results.json").write_text(json.dumps({"version": 2}))
-    assert "version 2" in str(CliRunner().invoke(command, plot).exception)
+    (folders[0] / "results.json").write_text(json.dumps({"version": 3}))
+    assert "version 3" in str(CliRunner().invoke(command, plot).exception)
     (folders[0] / "results.json").unlink()
     assert "does not hold the results" in str(CliRunner().invoke(command, plot).exception)
