@@ -67,11 +67,18 @@ class ToolCall(Struct, frozen=True, kw_only=True):
     namespace: Namespace | None = None
 
 
+class ImagePart(Struct, frozen=True):
+    data: str  # meant to be a data URL or base64, but it is whatever the client sent
+    place: str  # its path in the body
+    note: str  # what a model that cannot see is told instead
+
+
 class Message(Struct, frozen=True, kw_only=True):
     """Roles come in any order, and a system message may stand anywhere. Text parts are joined by two newlines."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    content: str = ""
+    content: str = ""  # with the note of each image
+    parts: tuple[str | ImagePart, ...] = ()  # user and tool only, if it has images: `content` for a model that can see
     reasoning: str | None = None  # assistant only; None if the client sent none back
     tool_calls: tuple[ToolCall, ...] = ()  # assistant only
     tool_call_id: str = ""  # tool only: the call that this result answers
@@ -107,6 +114,10 @@ class Conversation(Struct, frozen=True, kw_only=True):
     reasoning_budget: int | None = None  # after this many tokens the reasoning is ended, and the answer begins
     continue_final_message: bool = False  # the last message is the assistant's, and the reply goes on from its text
     continue_reasoning: bool = False  # that message has no text yet, and the reply goes on from its reasoning
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, ImagePart)]
 
 
 class RawPrompt(Struct, frozen=True):

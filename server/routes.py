@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from fastapi import APIRouter, Request
@@ -9,7 +9,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 
 from ktlite.server import dashboard
 from ktlite.server.admission import Admission
-from ktlite.server.backend import Backend, Unavailable
+from ktlite.server.backend import Backend, Conversation, Prompt, Unavailable
 from ktlite.server.defaults import RequestDefaults
 from ktlite.server.dialects.chat_reply import ChatReply
 from ktlite.server.dialects.chat_request import ChatBody
@@ -21,8 +21,9 @@ from ktlite.server.dialects.responses_reply import ResponsesReply
 from ktlite.server.dialects.responses_request import ResponsesBody
 from ktlite.server.dialects.tokens import DetokenizeBody, TokenizeBody
 from ktlite.server.exchange import Exchange
+from ktlite.server.limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 from ktlite.server.openapi import takes
-from ktlite.server.wire import JsonResponse, decode, read_json
+from ktlite.server.wire import JsonResponse, check_size_without_images, decode, read_json
 
 Body = TypeVar("Body")
 Result = TypeVar("Result")
@@ -57,7 +58,7 @@ async def messages(request: Request) -> Response:
 @router.post("/v1/messages/count_tokens", openapi_extra=takes(MessagesPrompt))
 async def count_tokens(request: Request) -> Response:
     """The length of a Messages prompt, as `input_tokens`."""
-    conversation = await _read(request, MessagesPrompt, MessagesPrompt.conversation)
+    conversation = await _read(request, MessagesPrompt, MessagesPrompt.conversation, lambda prompt: [prompt])
     prompt = MESSAGES_DEFAULTS.fill_prompt(_defaults(request).fill_prompt(conversation))
     with _admission(request).places(1):
         return JsonResponse({"input_tokens": len(await _backend(request).tokenize(prompt))})
@@ -66,7 +67,7 @@ async def count_tokens(request: Request) -> Response:
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
 async def tokenize(request: Request) -> Response:
     """The `tokens` and `count` of a text, or of a chat's whole prompt."""
-    prompt = await _read(request, TokenizeBody, TokenizeBody.to_prompt)
+    prompt = await _read(request, TokenizeBody, TokenizeBody.to_prompt, lambda prompt: [prompt])
     backend = _backend(request)
     with _admission(request).places(1):
         tokens = await backend.tokenize(_defaults(request).fill_prompt(prompt))
@@ -76,7 +77,7 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
 async def detokenize(request: Request) -> Response:
     """The text of token ids, as `prompt`."""
-    tokens = await _read(request, DetokenizeBody, lambda body: body.tokens)
+    tokens = await _read(request, DetokenizeBody, lambda body: body.tokens, lambda tokens: [])
     with _admission(request).places(1):
         return JsonResponse({"prompt": await _backend(request).detokenize(tokens)})
 
@@ -136,14 +137,30 @@ def _reports(request: Request) -> dashboard.Reports:
 
 async def _exchange(request: Request, body_type: type[Body], writer: Callable[[Body, str], ReplyWriter]) -> Response:
     model_name = _backend(request).model().name
-    reply = await _read(request, body_type, lambda body: writer(body, model_name))
+    reply = await _read(request, body_type, lambda body: writer(body, model_name), _prompts_of)
     return Exchange(_admission(request), reply, request.app.state.settings)
 
 
-async def _read(request: Request, body_type: type[Body], translate: Callable[[Body], Result]) -> Result:
-    """On a worker thread, because a large body would hold up every stream."""
-    raw = await read_json(request)
-    return await asyncio.to_thread(lambda: translate(decode(raw, body_type, request.app.state.ignored_fields.log)))
+def _prompts_of(reply: ReplyWriter) -> list[Prompt]:
+    return [request.prompt for request in reply.job.requests]
+
+
+async def _read(
+    request: Request,
+    body_type: type[Body],
+    translate: Callable[[Body], Result],
+    prompts_of: Callable[[Result], Sequence[Prompt]],
+) -> Result:
+    takes_images = body_type not in (CompletionBody, DetokenizeBody)
+    raw = await read_json(request, MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES)
+
+    def understand() -> Result:
+        result = translate(decode(raw, body_type, request.app.state.ignored_fields.log))
+        images = [image for each in prompts_of(result) if isinstance(each, Conversation) for image in each.images]
+        check_size_without_images(len(raw) - sum(len(image.data) for image in images))
+        return result
+
+    return await asyncio.to_thread(understand)  # a large body would hold up every stream
 
 
 def _backend(request: Request) -> Backend:

@@ -24,12 +24,17 @@ class JsonResponse(JSONResponse):
         return msgspec.json.encode(content)
 
 
-async def read_json(request: Request) -> bytes:
+async def read_json(request: Request, max_bytes: int) -> bytes:
     # A web page can post a form or plain text to loopback without asking first, but not JSON.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
         raise HTTPException(415, "send the header `Content-Type: application/json`")
-    return await _read_bytes(request)
+    return await _read_bytes(request, max_bytes)
+
+
+def check_size_without_images(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB, not counting images")
 
 
 def decode(raw: bytes, body_type: type[Body], on_ignored: OnIgnored = lambda path: None) -> Body:
@@ -56,17 +61,17 @@ def _parse_mending(raw: bytes) -> Any:
     return msgspec.json.decode(mended)
 
 
-async def _read_bytes(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+async def _read_bytes(request: Request, max_bytes: int) -> bytes:
+    too_large = HTTPException(413, f"the body is larger than {max_bytes >> 20} MiB")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+    if declared.isdecimal() and int(declared) > max_bytes:
         raise too_large
     chunks = []
     size = 0
     try:
         async for chunk in request.stream():
             size += len(chunk)
-            if size > MAX_BODY_BYTES:
+            if size > max_bytes:
                 raise too_large
             chunks.append(chunk)
     except ClientDisconnect:
@@ -78,6 +83,7 @@ def _check_structure(raw: bytes) -> None:
     """Bound the count and nesting of values with a few passes over bytes, so that a refusal costs little."""
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
+    check_size_without_images(len(marks))  # base64 has no marks, and the arrays below take several bytes for each
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
     objects = marks == ord("{")
     opens = objects | (marks == ord("["))

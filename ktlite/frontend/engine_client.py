@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
@@ -13,11 +14,13 @@ from ktlite.checkpoint import Checkpoint
 from ktlite.errors import KtliteError
 from ktlite.frontend.assembler import Assembler
 from ktlite.frontend.grammar import needs_grammar
-from ktlite.frontend.link import Link
+from ktlite.frontend.link import Inbox, Link
+from ktlite.frontend.picture_budget import PictureBudget
 from ktlite.frontend.prompter import PreparedRequest, Prompter
-from ktlite.messages import Addresses, Ready, Shutdown
+from ktlite.messages import Addresses, Generate, Ready, Shutdown
 from ktlite.server.backend import (
     BackendError,
+    Conversation,
     Event,
     Finish,
     GenerationRequest,
@@ -43,6 +46,9 @@ class EngineClient:
         self._repairs: Counter[str] = Counter()
         # Grammars wait in line for their trial, and must not take up the threads that other requests need.
         self._grammar_threads = ThreadPoolExecutor(4, "grammars")
+        # Nor must images. Decoding the largest takes most of a gigabyte, which is another reason for few threads.
+        self._image_threads = ThreadPoolExecutor(3, "images")
+        self._picture_budget = PictureBudget()
 
     async def run(self) -> None:
         await self._link.receive()
@@ -74,6 +80,7 @@ class EngineClient:
     def close(self) -> None:
         self._link.close()
         self._grammar_threads.shutdown(wait=False)
+        self._image_threads.shutdown(wait=False)
         self._prompter.close()
 
     def model(self) -> ModelInfo:
@@ -98,14 +105,21 @@ class EngineClient:
 
     async def prepare(self, request: GenerationRequest) -> Prepared:
         threads = self._grammar_threads if needs_grammar(request) else None
+        if self._shows_images(request.prompt):
+            threads = self._image_threads
         job = await asyncio.get_running_loop().run_in_executor(threads, self._prompter.prepare, request, self._engine())
-        return _Prepared(job, self._prompter, self._link, self._repairs)
+        return _Prepared(job, self._prompter, self._link, self._repairs, self._image_threads, self._picture_budget)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await asyncio.to_thread(self._prompter.tokenize, prompt)
+        shows_images = self._shows_images(prompt)
+        threads = self._image_threads if shows_images else None
+        return await asyncio.get_running_loop().run_in_executor(threads, self._prompter.tokenize, prompt, shows_images)
 
     async def detokenize(self, tokens: list[int]) -> str:
         return await asyncio.to_thread(self._prompter.detokenize, tokens, self._engine().vocab_size)
+
+    def _shows_images(self, prompt: Prompt) -> bool:
+        return isinstance(prompt, Conversation) and bool(prompt.images) and self._engine().can_see
 
     def _engine(self) -> Ready:
         if self._link.down or self._link.ready is None:
@@ -119,6 +133,8 @@ class _Prepared:
     prompter: Prompter
     link: Link
     repairs: Counter[str]
+    image_threads: ThreadPoolExecutor
+    picture_budget: PictureBudget
 
     @property
     def prompt_tokens(self) -> int:
@@ -131,8 +147,7 @@ class _Prepared:
     async def generate(self, request_id: str, seed: int | None) -> AsyncGenerator[Event, None]:
         request = replace(self.job.generate, id=request_id, sampling=replace(self.job.generate.sampling, seed=seed))
         assembler = Assembler(self.prompter, self.job, self.repairs)
-        with self.link.inbox(request_id) as inbox:
-            await self.link.submit(request)
+        async with self._submitted(request) as inbox:
             output = await inbox.get()
             if self.job.request.echo:
                 yield await asyncio.to_thread(assembler.echo, output)
@@ -151,3 +166,15 @@ class _Prepared:
         # Outside the block, so that a stop string aborts the request without waiting for the client to read.
         for event in events:
             yield event
+
+    @asynccontextmanager
+    async def _submitted(self, request: Generate) -> AsyncIterator[Inbox]:
+        """Leaving aborts the request, unless it has ended."""
+        images = self.job.images
+        async with self.picture_budget.hold(sum(image.measure.picture_bytes for image in images)):
+            if images and self.prompter.pictures:
+                loop = asyncio.get_running_loop()
+                request.spans = await loop.run_in_executor(self.image_threads, self.prompter.pictures.spans, images)
+            with self.link.inbox(request.id) as inbox:
+                await self.link.submit(request)
+                yield inbox

@@ -15,6 +15,8 @@ from ktlite.frontend.defaults import Defaults
 from ktlite.frontend.encoder import SegmentEncoder, refuse_huge
 from ktlite.frontend.grammar import ReplyGrammar, callable_tools, needs_grammar
 from ktlite.frontend.grammar_trial import GrammarTrial
+from ktlite.frontend.image_slots import ImageSlots
+from ktlite.frontend.pictures import Pictures, PlacedImage
 from ktlite.frontend.replay import Replays
 from ktlite.messages import Generate, Ready, ReasoningBudget
 from ktlite.models import family_module
@@ -33,6 +35,8 @@ logger = logging.getLogger(__name__)
 # In characters. A reply waits for its prompt's tokens, so they get the memory that only counting them does without.
 _PROMPT_AT_ONCE = 1 << 20
 
+_NO_ENCODER = "no vision encoder is loaded"
+
 
 @dataclass(frozen=True)
 class PreparedRequest:
@@ -42,6 +46,7 @@ class PreparedRequest:
     generate: Generate
     starts_in_reasoning: bool = False
     opening: Sequence[Segment] = ()  # see `Rendered`
+    images: Sequence[PlacedImage] = ()  # `generate` gets its spans from them when it is sent
 
 
 class Prompter:
@@ -64,6 +69,14 @@ class Prompter:
                 self._no_chat = str(error)
         if self._chat is None:
             logger.warning("This model serves /v1/completions only, because %s", self._no_chat)
+        self.pictures: Pictures | None = None
+        self._no_images = _NO_ENCODER
+        self._has_logged_notes = False
+        if self.tokenizer and hasattr(family, "image_format"):
+            try:
+                self.pictures = Pictures(family.image_format(checkpoint, self.tokenizer))
+            except CheckpointError as error:
+                self._no_images = str(error)
 
     @property
     def chat(self) -> ChatFormat:
@@ -74,11 +87,14 @@ class Prompter:
     def close(self) -> None:
         self._trial.close()
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt, can_see: bool = False) -> list[int]:
         if isinstance(prompt, RawPrompt):
             return self._encode_raw(prompt, WINDOW)
-        rendered = self._render(_as_shown(prompt))
-        return self._encoder.encode([*rendered.head, (), *rendered.turns])  # () keeps their texts apart
+        slots = self._image_slots(prompt, can_see)
+        rendered = self._render(_as_shown(prompt), slots)
+        whole = [*rendered.head, (), *rendered.turns]  # () keeps their texts apart
+        (tokens,), _ = self._encode([whole], slots, WINDOW)
+        return tokens
 
     def detokenize(self, tokens: list[int], vocab_size: int) -> str:
         _check_ids(tokens, vocab_size, "tokens")
@@ -98,11 +114,12 @@ class Prompter:
         return PreparedRequest(request, generate)
 
     def _prepare_chat(self, request: GenerationRequest, conversation: Conversation, engine: Ready) -> PreparedRequest:
-        rendered = self._render(conversation)
+        slots = self._image_slots(conversation, engine.can_see)
+        rendered = self._render(conversation, slots)
         refuse_huge(self._tokenizer_for("messages"), [*rendered.head, *rendered.turns], engine.max_model_len)
-        head = self._encoder.encode(rendered.head, _PROMPT_AT_ONCE)
-        kept = self._encoder.encode(rendered.turns[: rendered.kept_turns or 0], _PROMPT_AT_ONCE)
-        rest = self._encoder.encode(rendered.turns[rendered.kept_turns or 0 :], _PROMPT_AT_ONCE)
+        cut = rendered.kept_turns or 0
+        pieces = [rendered.head, rendered.turns[:cut], rendered.turns[cut:]]
+        (head, kept, rest), images = self._encode(pieces, slots, _PROMPT_AT_ONCE)
         generate = self._generate(request, [*head, *kept, *rest], [self.chat.end_of_turn], engine)
         if rendered.kept_turns is not None:
             generate.cache_turn = len(head) + len(kept)
@@ -113,7 +130,26 @@ class Prompter:
             generate.reasoning_budget = ReasoningBudget(conversation.reasoning_budget, end_of_reasoning)
         conversation = replace(conversation, tools=callable_tools(conversation))
         request = replace(request, prompt=conversation)
-        return PreparedRequest(request, generate, rendered.ends_in_reasoning, rendered.opening)
+        return PreparedRequest(request, generate, rendered.ends_in_reasoning, rendered.opening, images)
+
+    def _image_slots(self, conversation: Conversation, can_see: bool) -> ImageSlots | None:
+        """None unless the model is to see images. A message's text already has a note for each."""
+        if self._chat is None or not conversation.images:
+            return None
+        if can_see and self.pictures:
+            return ImageSlots(conversation, self.pictures, self._encoder)
+        if not self._has_logged_notes:
+            self._has_logged_notes = True
+            reason = self._no_images if can_see else _NO_ENCODER
+            logger.warning("This model is shown a note in place of each image, because %s", reason)
+        return None
+
+    def _encode(
+        self, pieces: list[list[Segment]], slots: ImageSlots | None, at_once: int
+    ) -> tuple[list[list[int]], list[PlacedImage]]:
+        if slots:
+            return slots.encode(pieces, at_once)
+        return [self._encoder.encode(piece, at_once) for piece in pieces], []
 
     def _grammar(self, request: GenerationRequest, chat: ChatFormat | None, rendered: Rendered | None) -> str | None:
         if not needs_grammar(request):
@@ -160,20 +196,20 @@ class Prompter:
             cache_salt=request.cache_salt.encode(errors="backslashreplace").decode(),
         )
 
-    def _render(self, conversation: Conversation) -> Rendered:
+    def _render(self, conversation: Conversation, slots: ImageSlots | None) -> Rendered:
         if conversation.continue_final_message:
-            return self._render_continued(conversation)
+            return self._render_continued(conversation, slots)
         try:
-            return self.chat.render(conversation, self.replays.find(conversation.messages))
+            sampled = self.replays.find(conversation.messages)
+            return self.chat.render(slots.put_in(conversation) if slots else conversation, sampled)
         except RecursionError:
             raise InvalidRequest("The arguments of a tool call are nested too deeply.", "messages") from None
 
-    def _render_continued(self, conversation: Conversation) -> Rendered:
+    def _render_continued(self, conversation: Conversation, slots: ImageSlots | None) -> Rendered:
         """The last message is put where a new reply would begin, so that it ends exactly where the client ended it."""
         *earlier, last = conversation.messages
-        opened = self._render(
-            replace(conversation, messages=tuple(earlier) or (Message(role="system"),), continue_final_message=False)
-        )
+        messages = tuple(earlier) or (Message(role="system"),)
+        opened = self._render(replace(conversation, messages=messages, continue_final_message=False), slots)
         reasoning = self.chat.syntax.reasoning
         turns = list(opened.turns)
         if reasoning and (opened.ends_in_reasoning or opened.may_reason):

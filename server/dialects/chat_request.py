@@ -6,10 +6,19 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ktlite.server.backend import Conversation, InvalidRequest, Message, Namespace, Tool, ToolCall
+from ktlite.server.backend import Conversation, ImagePart, InvalidRequest, Message, Namespace, Tool, ToolCall
 from ktlite.server.dialects import fields
 from ktlite.server.dialects.choices import ChoiceOptions
-from ktlite.server.dialects.content import Content, Part, join_texts, omission, text_of
+from ktlite.server.dialects.content import (
+    Content,
+    Part,
+    image_data,
+    input_message,
+    join_texts,
+    omission,
+    parts_of,
+    text_of,
+)
 from ktlite.server.dialects.fields import Name, Schema, ToolChoice, ToolMode, first_given, flat_name
 from ktlite.server.generation import GenerationJob
 
@@ -51,13 +60,16 @@ class ChatMessage(Struct):
     prefix: bool | None = None  # DeepSeek: continue this message, if it is the last
     partial: bool | None = None  # Moonshot's name for it
 
-    def to_message(self) -> Message:
+    def to_message(self, place: str) -> Message:
         if self.role == "assistant":
             return self._assistant_message()
-        content = join_texts([text_of(self.content), omission("image") if self.images else ""])
+        parts = list(parts_of(self.content, f"{place}.content"))
+        for index, image in enumerate(self.images or ()):
+            note = omission("image") if index == 0 else ""  # one for them all
+            parts.append(ImagePart(image_data(image), f"{place}.images[{index}]", note))
         if self.role in ("tool", "function"):
-            return Message(role="tool", content=content, tool_call_id=self.tool_call_id or "")
-        return Message(role="user" if self.role == "user" else "system", content=content)
+            return input_message("tool", parts, self.tool_call_id or "")
+        return input_message("user" if self.role == "user" else "system", parts)
 
     def unfinished_reasoning(self) -> str | None:
         """The reasoning of a message that stops before its answer."""
@@ -153,7 +165,7 @@ class ChatOptions(ChoiceOptions, kw_only=True):
     add_generation_prompt: bool | None = None
 
     def conversation(self, sent: list[ChatMessage]) -> Conversation:
-        messages = [message.to_message() for message in sent]
+        messages = [message.to_message(f"messages[{index}]") for index, message in enumerate(sent)]
         continues = self._continues(sent[-1], messages[-1])
         unfinished = sent[-1].unfinished_reasoning() if continues else None
         if unfinished is not None:

@@ -1,6 +1,6 @@
 """Bodies of Anthropic's Messages API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,7 +10,7 @@ from msgspec import Struct
 from ktlite.server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
 from ktlite.server.defaults import RequestDefaults
 from ktlite.server.dialects import fields
-from ktlite.server.dialects.content import Part, join_texts, text_of
+from ktlite.server.dialects.content import Part, Shown, input_message, join_texts, parts_of, text_of
 from ktlite.server.dialects.fields import ToolChoice, ToolMode
 from ktlite.server.dialects.formats import Asked, Format
 from ktlite.server.dialects.options import Options
@@ -18,6 +18,7 @@ from ktlite.server.dialects.thinking import NO_EFFORT, AskedEffort
 from ktlite.server.generation import GenerationJob
 
 Block = TypeVar("Block")
+Placed = tuple[str, Part]  # a block, after its path in the body
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
@@ -166,24 +167,25 @@ class MessagesPrompt(Options, kw_only=True):
     def _messages(self, deferred: dict[str, Tool]) -> Iterator[Message]:
         if system := join_texts(_without_billing(text_of(block)) for block in _blocks(self.system)):
             yield Message(role="system", content=system)
-        for role, turns in groupby(self._shown_turns(), key=lambda turn: turn.role):
-            blocks = [block for turn in turns for block in _blocks(turn.content)]
+        for role, turns in groupby(self._shown_turns(), key=lambda shown: shown[1].role):
+            placed = [each for index, turn in turns for each in _placed(turn.content, f"messages[{index}].content")]
             # Results of the tools that Anthropic ran stand inside the assistant's turn.
-            for are_results, group in groupby(blocks or [{"text": ""}], key=_is_result):
+            for are_results, group in groupby(placed or [("", {"text": ""})], key=lambda each: _is_result(each[1])):
                 run = list(group)
+                blocks = [block for _, block in run]
                 if are_results:
-                    yield from (_result_message(_read(block, ResultBlock), deferred) for block in run)
+                    yield from (_result_message(_read(block, ResultBlock), place, deferred) for place, block in run)
                 elif role == "assistant":
-                    yield _assistant_message(run)
+                    yield _assistant_message(blocks)
                 else:
-                    yield Message(role=role, content=_text_of(run), loaded_tools=_load(run, deferred))
+                    yield input_message(role, _parts_of(run), loaded_tools=_load(blocks, deferred))
 
-    def _shown_turns(self) -> Iterator[Turn]:
+    def _shown_turns(self) -> Iterator[tuple[int, Turn]]:
         last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
         for index, turn in enumerate(self.messages):
             cleared = turn.clear_at == "next_user_message" and index < last_user
             if turn.role != "system" or (turn.content and not cleared):
-                yield turn
+                yield index, turn
 
 
 class MessagesBody(MessagesPrompt, kw_only=True):
@@ -205,8 +207,14 @@ def _read(block: Part, kind: type[Block]) -> Block:
 
 
 def _blocks(content: Any) -> list[Part]:
-    parts = content if isinstance(content, list) else [content]
-    return [part if isinstance(part, dict) else {"text": text_of(part)} for part in parts if part not in (None, "")]
+    return [block for _, block in _placed(content, "")]
+
+
+def _placed(content: Any, place: str) -> Iterator[Placed]:
+    is_list = isinstance(content, list)
+    for index, part in enumerate(content if is_list else [content]):
+        if part not in (None, ""):
+            yield f"{place}[{index}]" if is_list else place, part if isinstance(part, dict) else {"text": text_of(part)}
 
 
 def _is_result(block: Part) -> bool:
@@ -214,8 +222,9 @@ def _is_result(block: Part) -> bool:
     return isinstance(kind, str) and kind.endswith("tool_result")
 
 
-def _text_of(blocks: list[Part]) -> str:
-    return join_texts(text_of(block) for block in blocks if block.get("type") not in WITHOUT_TEXT)
+def _parts_of(placed: Iterable[Placed]) -> list[Shown]:
+    shown = ((place, block) for place, block in placed if block.get("type") not in WITHOUT_TEXT)
+    return [part for place, block in shown for part in parts_of(block, place) if part]
 
 
 def _without_billing(text: str) -> str:
@@ -227,19 +236,19 @@ def _assistant_message(blocks: list[Part]) -> Message:
     thoughts = [text_of(block.get("thinking")) for block in blocks if block.get("type") == "thinking"]
     return Message(
         role="assistant",
-        content=_text_of([block for block in blocks if block.get("type") not in ("thinking", *CALLS)]),
+        content=text_of([block for block in blocks if block.get("type") not in ("thinking", *CALLS, *WITHOUT_TEXT)]),
         reasoning=join_texts(thoughts) if thoughts else None,
         tool_calls=tuple(_read(block, CallBlock).to_call() for block in blocks if block.get("type") in CALLS),
     )
 
 
-def _result_message(result: ResultBlock, deferred: dict[str, Tool]) -> Message:
+def _result_message(result: ResultBlock, place: str, deferred: dict[str, Tool]) -> Message:
     blocks = _blocks(result.content)
-    text = ("Error: " if result.is_error else "") + _text_of(blocks)
+    parts = _parts_of(_placed(result.content, f"{place}.content"))
     loaded = _load(blocks, deferred)
-    if not text and not loaded:
-        text = ", ".join(_named_tools(blocks))  # a search that found only known tools
-    return Message(role="tool", content=text, tool_call_id=result.tool_use_id or "", loaded_tools=loaded)
+    if not parts and not loaded and not result.is_error:
+        parts = [", ".join(_named_tools(blocks))]  # a search that found only known tools
+    return input_message("tool", parts, result.tool_use_id or "", loaded, lead="Error: " if result.is_error else "")
 
 
 def _named_tools(blocks: list[Part]) -> list[str]:

@@ -8,7 +8,18 @@ from msgspec import Struct
 
 from ktlite.server.backend import InvalidRequest, Message, Namespace, Tool, ToolCall
 from ktlite.server.dialects import fields
-from ktlite.server.dialects.content import Content, join_texts, omission, text_of, unless_encrypted
+from ktlite.server.dialects.content import (
+    Content,
+    Shown,
+    input_message,
+    is_image,
+    join_texts,
+    omission,
+    parts_of,
+    text_of,
+    unless_encrypted,
+    with_notes,
+)
 from ktlite.server.dialects.fields import first_given, flat_name
 from ktlite.server.dialects.formats import Format
 from ktlite.server.dialects.responses_tools import CUSTOM_INPUT, Callee, ResponsesTool, ToolUpdate
@@ -81,15 +92,24 @@ class Item(Struct):
         return "system" if self.role in ("system", "developer") or self.is_update else "user"
 
     def to_text(self) -> str:
+        return with_notes(self.to_parts(""))
+
+    def to_parts(self, place: str) -> list[Shown]:
         if self.is_result:
-            output = fields.arguments_text(self.output) if isinstance(self.output, dict) else self.output
-            return text_of([output, self.outputs, self.result, self.results, self.error, self.content])
+            is_data = isinstance(self.output, dict) and not is_image(self.output)
+            output = fields.arguments_text(self.output) if is_data else self.output
+            others = self._parts_in(place, "outputs", "result", "results", "error", "content")
+            return [*parts_of(output, f"{place}.output"), *others]
         if self.is_call or self.type in ("reasoning", "additional_tools", _UPDATE):
-            return ""
-        texts = [self.content, self.text if isinstance(self.text, str) else None, self.summary, self.current_time]
+            return []
+        texts = [self.text if isinstance(self.text, str) else None, self.summary, self.current_time]
         if self.encrypted_content:
             texts.append(unless_encrypted(self.encrypted_content, self.type))
-        return text_of(texts) or ("" if self.role else omission(self.type))
+        parts = [*self._parts_in(place, "content"), text_of(texts)]
+        return parts if any(parts) or self.role else [omission(self.type)]
+
+    def _parts_in(self, place: str, *names: str) -> list[Shown]:
+        return [part for name in names for part in parts_of(getattr(self, name), f"{place}.{name}")]
 
     def to_call(self) -> ToolCall:
         if self.type in ("function_call", "custom_tool_call"):
@@ -115,27 +135,29 @@ class Item(Struct):
                 yield from tool.flatten()
 
 
-def to_messages(items: Iterable[Item], deferred: dict[str, Tool]) -> Iterator[Message]:
-    """Takes tools out of `deferred`, so that each schema is shown once however often it is found."""
-    for role, run in groupby(_with_results_apart(items), key=Item.speaker):
+def to_messages(items: Iterable[tuple[int, Item]], deferred: dict[str, Tool]) -> Iterator[Message]:
+    """Each item follows its index in `input`. Takes tools out of `deferred`, so that each schema is shown once."""
+    for role, run in groupby(_with_results_apart(items), key=lambda each: each[1].speaker()):
         if role == "assistant":
-            yield _assistant_message(list(run))
+            yield _assistant_message([item for _, item in run])
             continue
-        for item in run:
+        for index, item in run:
             loaded = tuple(deferred.pop(tool.name) for _, tool in item.carried_tools() if tool.name in deferred)
             if loaded or not item.is_update:
                 call_id = item.call_id or (item.id if item.is_result else None) or ""
-                yield Message(role=role, content=item.to_text(), tool_call_id=call_id, loaded_tools=loaded)
+                yield input_message(role, item.to_parts(f"input[{index}]"), call_id, loaded)
 
 
-def _with_results_apart(items: Iterable[Item]) -> Iterator[Item]:
+def _with_results_apart(items: Iterable[tuple[int, Item]]) -> Iterator[tuple[int, Item]]:
     """The item of a tool that OpenAI ran holds both the call and its result."""
-    for item in items:
-        yield item
+    for index, item in items:
+        yield index, item
         if item.is_call and item.type not in _CLIENT_CALLS and item.call_id is None:
-            # Only an image generator has a `result`.
-            found = [item.output, item.outputs, item.results, item.error, omission("image") if item.result else None]
-            yield Item(type="function_call_output", output=found)
+            # Only an image generator has a `result`. Such a tool's images stay notes, as most are links.
+            found = text_of(
+                [item.output, item.outputs, item.results, item.error, omission("image") if item.result else None]
+            )
+            yield index, Item(type="function_call_output", output=found)
 
 
 def _assistant_message(items: list[Item]) -> Message:

@@ -133,7 +133,7 @@ class ResponsesBody(Options, kw_only=True):
 
     def _messages(self, deferred: dict[str, Tool]) -> tuple[Message, ...]:
         head, turns = self._split_input()
-        messages = tuple(to_messages(turns, deferred))
+        messages = tuple(to_messages(enumerate(turns, start=len(head)), deferred))
         if (system := join_texts([self.instructions or "", *map(Item.to_text, head)])) or not messages:
             return (Message(role="system", content=system), *messages)
         return messages

@@ -1,11 +1,20 @@
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.exceptions import HTTPException
 
 from ktlite.server.backend import InvalidRequest
-from ktlite.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_OBJECTS, MAX_JSON_VALUES
+from ktlite.server.limits import (
+    MAX_BODY_BYTES,
+    MAX_BODY_BYTES_WITH_IMAGES,
+    MAX_JSON_DEPTH,
+    MAX_JSON_OBJECTS,
+    MAX_JSON_VALUES,
+)
 from ktlite.server.wire import decode
 from tests.server.traffic import BODIES
 
@@ -74,3 +83,22 @@ def test_depth_is_exact_whatever_the_strings_hold(text, depth):
     else:
         with pytest.raises(InvalidRequest, match="nested"):
             decode(json.dumps(value).encode(), object)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages/count_tokens", "/tokenize"])
+def test_only_images_may_take_a_body_past_the_limit(http, path):
+    def status(part):
+        body = b'{"messages": [{"role": "user", "content": [%b]}]}' % (part % (b"A" * MAX_BODY_BYTES))
+        return http.post(path, content=body, headers=JSON).status_code
+
+    assert status(b'{"type": "image", "source": {"data": "%b"}}') == 200
+    assert status(b'{"type": "text", "text": "%b"}') == 413
+
+
+def test_a_body_with_images_has_a_limit_too(http):
+    headers = JSON | {"content-length": str(MAX_BODY_BYTES_WITH_IMAGES + 1)}
+    with closing(HTTPConnection(http.base_url.host, http.base_url.port, timeout=60)) as connection:
+        connection.request("POST", "/v1/messages", headers=headers)
+        assert connection.getresponse().status == 413
+    with pytest.raises(HTTPException, match="not counting images"):
+        decode(b"," * (MAX_BODY_BYTES + 1), list)

@@ -1,7 +1,8 @@
 """What a model family supplies for chat.
 
 Its `chat` module has `chat_format(checkpoint, tokenizer) -> ChatFormat`, which raises `CheckpointError` with the
-reason if this checkpoint cannot chat, and `RECOMMENDED`, a `Recommended`.
+reason if this checkpoint cannot chat, and `RECOMMENDED`, a `Recommended`. If the family can see, the module also has
+`image_format(checkpoint, tokenizer) -> ImageFormat` (see `images.py`), which may raise the same.
 """
 
 from collections.abc import Mapping, Sequence

@@ -9,10 +9,12 @@ from msgspec.structs import replace
 
 from ktlite.checkpoint import Checkpoint
 from ktlite.family.chat.chat_format import ChatFormat, Recommended, Rendered, Sampled, Segment, shown_arguments
+from ktlite.family.chat.images import ImageFormat
 from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.models.deepseek import dsml
 from ktlite.models.deepseek.chat import DeepSeekChat
 from ktlite.models.deepseek.chat_head import write_head
+from ktlite.models.deepseek_v41.images import CanvasImages
 from ktlite.server.backend import Conversation, Message, Tool, ToolCall
 
 RECOMMENDED = Recommended(sampling={"temperature": 1.0, "top_p": 1.0})
@@ -23,6 +25,10 @@ _SYSTEM = "<｜System｜>"
 
 def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:
     return V41Chat(tokenizer)
+
+
+def image_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImageFormat:
+    return CanvasImages(checkpoint)
 
 
 class V41Chat(DeepSeekChat):

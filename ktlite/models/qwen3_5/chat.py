@@ -11,8 +11,11 @@ a.py
 
 from typing import Any
 
+from msgspec import Struct
+
 from ktlite.checkpoint import Checkpoint
 from ktlite.family.chat.chat_format import ChatFormat, Recommended, effort_level
+from ktlite.family.chat.images import Area, CellImages, ImageFormat, ImageMarkup, Positive, image_settings
 from ktlite.family.chat.reasoning import ReasoningMarks
 from ktlite.family.chat.tagged.tags import TagFormat
 from ktlite.family.chat.template_chat import TemplateChat, TemplateStyle
@@ -59,3 +62,24 @@ RECOMMENDED = Recommended(
 
 def chat_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatFormat:
     return TemplateChat(checkpoint, tokenizer, STYLE)
+
+
+class _Vision(Struct):
+    patch_size: Positive = 16
+    spatial_merge_size: Positive = 2
+
+
+class _ImageConfig(Struct):
+    image_token_id: int
+    vision_config: _Vision
+
+
+def image_format(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImageFormat:
+    config = image_settings(checkpoint.config, _ImageConfig, "config")
+    markup = ImageMarkup(
+        token=config.image_token_id,
+        before=(tokenizer.control("<|vision_start|>"),),
+        after=(tokenizer.control("<|vision_end|>"),),
+    )
+    cell = config.vision_config.patch_size * config.vision_config.spatial_merge_size
+    return CellImages(markup, cell, checkpoint.preprocessor_config(), default=Area(256**2, 4096**2))

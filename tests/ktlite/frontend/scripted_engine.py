@@ -34,7 +34,7 @@ class ScriptedEngine(threading.Thread):
     `cached_tokens` is what a perfect prefix cache would report.
     """
 
-    def __init__(self, addresses, script, vocab_size, max_model_len=1 << 17, ready=True):
+    def __init__(self, addresses, script, vocab_size, max_model_len=1 << 17, ready=True, can_see=False):
         super().__init__(daemon=True)
         self.script = script
         self.requests = []
@@ -42,7 +42,9 @@ class ScriptedEngine(threading.Thread):
         self.aborted = []
         self.shut_down = False
         self._addresses = addresses
-        self._outbox = deque([Ready(max_model_len=max_model_len, vocab_size=vocab_size)] if ready else [])
+        self._outbox = deque(
+            [Ready(max_model_len=max_model_len, vocab_size=vocab_size, can_see=can_see)] if ready else []
+        )
         self._stopping = threading.Event()
 
     def send(self, message):

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from ktlite.server.backend import Delta, Message, ResponseFormat, Sampling, Tool, ToolCall
+from ktlite.server.backend import Delta, ImagePart, Message, ResponseFormat, Sampling, Tool, ToolCall
 from tests.server.scripted_backend import TWO_CALLS, WEATHER, finish, scored
 from tests.server.traffic import HELLO, frames
 
@@ -138,9 +138,11 @@ def test_roles_and_parts(translate):
         {"role": "user", "content": parts},
         {"role": "assistant", "content": None, "reasoning": "Hm."},
     ]
+    note = "[image_url content omitted: this model reads only text]"
+    image = ImagePart("data:,", "messages[1].content[1]", note)
     assert translate(messages=messages).prompt.messages == (
         Message(role="system", content="Be brief."),
-        Message(role="user", content="See\n\n[image_url content omitted: this model reads only text]"),
+        Message(role="user", content=f"See\n\n{note}", parts=("See", image)),
         Message(role="assistant", reasoning="Hm."),
     )
 
