@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import cached_property, partial
 
@@ -22,6 +22,10 @@ _ITEMS_IN_ROW = 500_000
 _ITEMS_IN_STEP = 5_000_000
 _LEXER_FUEL_IN_STEP = 6_400_000
 
+_LEXER_STATES = 250_000  # beside one for each byte of the reply so far, which a counting pattern needs to follow it
+# Only a mask refills the lexer's fuel, so following a whole reply is paid from the fuel for compiling.
+_FUEL_TO_FOLLOW = 1 << 40
+
 # An ambiguous grammar gets slower with every token, and all streams wait for its masks. So a reply may use this much
 # processor time for a token on average, and save up for a few costly ones.
 _SECONDS_PER_TOKEN = 0.05
@@ -39,24 +43,33 @@ class GrammarError(ValueError):
 class Constraint:
     """One reply's place in its grammar. Its steps raise `GrammarError` once the grammar cannot go on."""
 
-    def __init__(self, new_matcher: Callable[[], LLMatcher], stop_tokens: Iterable[int], vocab_size: int) -> None:
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        new_matcher: Callable[[Sequence[int]], LLMatcher],
+        stop_tokens: Iterable[int],
+        vocab_size: int,
+    ) -> None:
+        """`new_matcher` makes another at the grammar's start, with room to follow the given tokens."""
         self._new_matcher = new_matcher
-        self._matcher = new_matcher()
+        self._matcher = matcher
         self._stop_tokens = frozenset(stop_tokens)
         self._vocab_size = vocab_size
         self._mask = np.zeros((1, vocab_size // 32 + 1), np.int32)  # with room for llguidance's own end token
         self._accepted: list[int] = []
+        self._renewed_at = 0  # how many were accepted when the matcher was last replaced
         self._saved_seconds = _MOST_SAVED_SECONDS
         self._check()
 
     def keep_spare(self, compiler: Executor) -> None:
         """From now on `compiler` has the next matcher ready, so that the caller of the other methods compiles none."""
         compile_matcher = self._new_matcher
-        spare = compiler.submit(compile_matcher)
+        spare = compiler.submit(compile_matcher, ())
 
-        def take_spare() -> LLMatcher:
+        def take_spare(tokens: Sequence[int]) -> LLMatcher:
             nonlocal spare
-            ready, spare = spare, compiler.submit(compile_matcher)
+            ready = spare
+            spare = compiler.submit(compile_matcher, tuple(tokens))
             return ready.result()
 
         self._new_matcher = take_spare
@@ -85,11 +98,20 @@ class Constraint:
         step(self._matcher)
         # A lexer keeps the states of every token that it has tried, so a long reply under a counting pattern can fill
         # its table. Copies of a matcher share that table, but a new one that only follows the reply has room.
-        if "too many states" in self._matcher.get_error():
-            self._matcher = self._new_matcher()
-            self._matcher.consume_tokens(self._accepted)
+        # If the table fills while a token is consumed, the error blames the token, so any error gets the second try.
+        if self._matcher.is_error():
+            self._renew_matcher()
             step(self._matcher)
         self._check()
+
+    def _renew_matcher(self) -> None:
+        """A long reply takes more time to follow than can be saved up, so all tokens since the last time pay for it."""
+        started = time.thread_time()
+        self._matcher = self._new_matcher(self._accepted)
+        self._matcher.consume_tokens(self._accepted)
+        earned = _SECONDS_PER_TOKEN * (len(self._accepted) - self._renewed_at)
+        self._saved_seconds += min(time.thread_time() - started, earned)
+        self._renewed_at = len(self._accepted)
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -102,16 +124,24 @@ class Constraints:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, share_of_limits: float = 1.0) -> None:
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
-        self._limits = LLParserLimits(
+        self._limits = partial(
+            LLParserLimits,
             max_items_in_row=int(_ITEMS_IN_ROW * share_of_limits),
             step_max_items=int(_ITEMS_IN_STEP * share_of_limits),
             step_lexer_fuel=int(_LEXER_FUEL_IN_STEP * share_of_limits),
+            max_lexer_states=_LEXER_STATES,
             verbose_errors=False,  # they quote the reply so far, and errors are logged
         )
 
     def start(self, grammar: str, stop_tokens: Iterable[int]) -> Constraint:
-        new_matcher = partial(LLMatcher, self._index, grammar, log_level=0, limits=self._limits)
-        return Constraint(new_matcher, stop_tokens, self._vocab_size)
+        matcher = LLMatcher(self._index, grammar, log_level=0, limits=self._limits())
+        return Constraint(matcher, partial(self._new_matcher, grammar), stop_tokens, self._vocab_size)
+
+    def _new_matcher(self, grammar: str, tokens: Sequence[int]) -> LLMatcher:
+        """For a grammar that has compiled within the usual fuel."""
+        states = _LEXER_STATES + len(self._index.decode_bytes(list(tokens)))
+        limits = self._limits(max_lexer_states=states, initial_lexer_fuel=_FUEL_TO_FOLLOW)
+        return LLMatcher(self._index, grammar, log_level=0, limits=limits)
 
     @cached_property
     def _index(self) -> LLTokenizer:

@@ -60,13 +60,32 @@ def test_a_reply_outlasts_the_lexers_table_on_matchers_from_another_thread(tmp_p
     rng = random.Random(0)
     compile_matcher = constraint._new_matcher
     threads = []
-    monkeypatch.setattr(constraint, "_new_matcher", lambda: threads.append(threading.get_ident()) or compile_matcher())
+    monkeypatch.setattr(
+        constraint, "_new_matcher", lambda tokens: threads.append(threading.get_ident()) or compile_matcher(tokens)
+    )
     with ThreadPoolExecutor(1) as compiler:
         constraint.keep_spare(compiler)
         for _ in range(110):
             constraint.accept(rng.choice(sorted(allowed(constraint, size))))
     assert constraint._matcher is not first_matcher
     assert len(threads) == 2 and threading.get_ident() not in threads
+
+
+def test_a_counted_string_may_have_more_bytes_than_the_lexers_table_has_states(tmp_path, monkeypatch):
+    """Until the pattern is met each byte is costly, so following this reply takes more than the usual fuel too."""
+    monkeypatch.setattr(constraint_module, "_LEXER_STATES", 5000)
+    tokenizer = tokenizer_of(small_v4(tmp_path))
+    size = vocab_size(tmp_path)
+    lark = Lark()
+    grammar = lark.finish(lark.json({"type": "string", "pattern": "[>}]", "maxLength": 100_000}))
+    constraint = Constraints(open_checkpoint(tmp_path), size).start(grammar, [1])
+    words = random.Random(0).choices(["the quick fox ", "é", "→", "𝄞"], k=1500)
+    with ThreadPoolExecutor(1) as compiler:
+        constraint.keep_spare(compiler)
+        for token in tokenizer.encode_raw(f'"{"".join(words)}}}"'):
+            assert token in allowed(constraint, size)
+            constraint.accept(token)
+    assert allowed(constraint, size) == {1}
 
 
 def test_a_reply_whose_masks_stay_slow_is_ended(tmp_path, monkeypatch):
