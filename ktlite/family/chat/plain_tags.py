@@ -14,10 +14,13 @@ class PlainTags:
             name: [token for tokens in tokenizer.encode_plain(list(name)) for token in tokens] for name in names
         }
 
+    def find(self, text: str) -> Iterator[re.Match[str]]:
+        return self._tag.finditer(text)
+
     def shield(self, text: str) -> Iterator[Segment]:
         """A tag's name gets a token for each character: the model can copy it, but it is not the format's own."""
         position = 0
-        for tag in self._tag.finditer(text):
+        for tag in self.find(text):
             yield text[position : tag.start(1)]
             yield self._spelt_out[tag[1]]
             position = tag.end()

@@ -1,15 +1,17 @@
 """A checkpoint's own Jinja chat template, run in a sandbox that offers what transformers' does.
 
-A template returns one string, in which its own control tokens look like a user's spelling of them. So a user's
-spelling goes in with a gap inside it, and whatever is not text goes in as a numbered slot. Both are taken out again
-when the result is cut into segments.
+A template returns one string, in which its own control tokens look like a user's spelling of them. So a text that
+holds a spelling goes in between brackets, with a gap in each spelling, and whatever is not text goes in as a numbered
+slot. All are taken out again when the result is cut into segments.
 """
 
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 import jinja2
@@ -22,6 +24,10 @@ from ktlite.errors import CheckpointError
 from ktlite.family.chat.chat_format import Segment
 from ktlite.family.chat.plain_tags import PlainTags
 from ktlite.server.backend import InvalidRequest
+
+# Between brackets only
+_GAP = "@@"
+_ESCAPED_AT = "@-"
 
 
 class ChatTemplate:
@@ -52,63 +58,85 @@ class ChatTemplate:
 
 
 class Slots:
-    """The slots and gaps of one prompt.
+    """The slots, brackets and seals of one prompt.
 
     Each is spelt with a random number, which no user can guess, in characters that `tojson` and `upper` leave alone.
+    They are long, so they go around a text and not around each spelling in it.
     """
 
     def __init__(self, template: ChatTemplate, plain_tags: PlainTags | None = None) -> None:
+        """`plain_tags` are kept out of all texts."""
         self._controls = template.controls
         self._spelling = template.spelling
         self._plain_tags = plain_tags
         self._key = f"@{secrets.randbits(64)}"
-        self._gap = f"{self._key}@"
+        self._seal = f"{self._key}@"
+        self._closing_bracket = f"{self._key})"
         self._contents: list[Segment] = []
+        self._tags_in_brackets: list[PlainTags | None] = []
 
     def hold(self, segment: Segment) -> str:
         self._contents.append(segment)
         return f"{self._key}:{len(self._contents) - 1}@"
 
-    def shield(self, value: Any) -> Any:
+    def shield(self, value: Any, plain_tags: PlainTags | None = None) -> Any:
         """A text or any JSON value, in which nothing will be read as a control token, or as one of the plain tags."""
-        return _map_strings(self._shield_text, value)
+        return _map_strings(partial(self._shield_text, plain_tags=plain_tags or self._plain_tags), value)
 
     def isolate(self, value: Any) -> Any:
         """As `shield`, for texts that stand next to the template's own: no control token can be made of the two."""
         return _map_strings(self._isolate_text, value)
 
-    def shield_segments(self, segments: Iterable[Segment]) -> str:
-        return "".join(self._with_gaps(each) if isinstance(each, str) else self.hold(each) for each in segments)
-
     def segments(self, rendered: str) -> list[Segment]:
         segments: list[Segment] = []
         position = 0
-        for match in re.finditer(f"{self._spelling.pattern}|{self._key}:([0-9]+)@", rendered):
-            segments.append(rendered[position : match.start()].replace(self._gap, ""))
-            segments.append(self._contents[int(match[1])] if match[1] else self._controls[match[0]])
-            position = match.end()
-        segments.append(rendered[position:].replace(self._gap, ""))
+        special = re.compile(rf"{self._spelling.pattern}|{self._key}(?::(?P<slot>[0-9]+)@|\((?P<bracket>[0-9]+)@)")
+        while found := special.search(rendered, position):
+            segments.append(rendered[position : found.start()].replace(self._seal, ""))
+            position = found.end()
+            if found["slot"]:
+                segments.append(self._contents[int(found["slot"])])
+            elif found["bracket"]:
+                end = rendered.find(self._key, position)
+                if not rendered.startswith(self._closing_bracket, end):
+                    raise InvalidRequest("The model's chat template cuts a text that quotes its tags.", "messages")
+                text = rendered[position:end].replace(_GAP, "").replace(_ESCAPED_AT, "@")
+                plain_tags = self._tags_in_brackets[int(found["bracket"])]
+                segments += plain_tags.shield(text) if plain_tags else [text]
+                position = end + len(self._closing_bracket)
+            else:
+                segments.append(self._controls[found[0]])
+        segments.append(rendered[position:].replace(self._seal, ""))
         return segments
 
-    def _shield_text(self, text: str) -> str:
-        return self.shield_segments(self._plain_tags.shield(text) if self._plain_tags else [text])
+    def _shield_text(self, text: str, plain_tags: PlainTags | None) -> str:
+        """The brackets reach from the first spelling or tag to the last."""
+        start = len(text)
+        end = 0
+        for found in chain(self._spelling.finditer(text), plain_tags.find(text) if plain_tags else ()):
+            start = min(start, found.start())
+            end = max(end, found.end())
+        if not end:
+            return text
+        self._tags_in_brackets.append(plain_tags)
+        opening_bracket = f"{self._key}({len(self._tags_in_brackets) - 1}@"
+        return f"{text[:start]}{opening_bracket}{self._with_gaps(text[start:end])}{self._closing_bracket}{text[end:]}"
 
     def _isolate_text(self, text: str) -> str:
-        """The white space at its ends stays outside the gaps, where a template can trim it."""
+        """The white space at its ends stays outside the seals, where a template can trim it."""
         words = text.strip()
         if not words:
             return text
         start = len(text) - len(text.lstrip())
-        return f"{text[:start]}{self._gap}{self._shield_text(words)}{self._gap}{text[start + len(words) :]}"
+        shielded = self._shield_text(words, self._plain_tags)
+        return f"{text[:start]}{self._seal}{shielded}{self._seal}{text[start + len(words) :]}"
 
     def _with_gaps(self, text: str) -> str:
-        """One spelling at a time, in all its places. Another may begin inside it, so the search does not skip it."""
-        position = 0
-        while found := self._spelling.search(text, position):
-            spelling = found[0]
-            stand_in = self.hold(spelling) if len(spelling) == 1 else spelling[0] + self._gap + spelling[1:]
-            text = text.replace(spelling, stand_in)
-            position = found.start()
+        """So that the template finds no spelling either."""
+        text = text.replace("@", _ESCAPED_AT)
+        for spelling in self._controls:
+            if len(spelling) > 1:
+                text = text.replace(spelling, spelling[0] + _GAP + spelling[1:])
         return text
 
 

@@ -76,7 +76,7 @@ class GraniteChat:
         if sampled:
             return slots.hold(sampled.tokens)
         if message.role == "tool":
-            return slots.shield_segments(self._plain_tags.shield(shown_text(message)))
+            return slots.shield(shown_text(message), self._plain_tags)
         text = slots.shield(shown_text(message))
         if message.tool_calls:
             text += calls.SPELLING + slots.shield(calls.write_calls(message.tool_calls))

@@ -8,7 +8,9 @@ from ktlite.family.chat.tokenizer import Tokenizer
 from ktlite.frontend.encoder import SegmentEncoder, refuse_huge
 from ktlite.server.backend import ContextOverflow, Message, RawPrompt
 from tests.ktlite.family.chat.checkpoints import small_granite, small_v4
+from tests.ktlite.family.chat.formats import M2
 from tests.ktlite.frontend.conversations import FrontEnd, chat, user
+from tests.soak.sized_requests import peak_bytes
 
 
 class Recording(Tokenizer):
@@ -64,6 +66,13 @@ class Measured:
             return getattr(self.library, method)(texts, **options)
 
         return encode
+
+
+@pytest.mark.parametrize("unit", ["<tools ", "<tool ", "]~b]"])
+def test_a_text_of_tags_takes_little_memory_to_render(tmp_path, unit):
+    chat_format = FrontEnd(M2(tmp_path)).prompter.chat
+    prompt = chat(user(unit * (SIZE // 4 // len(unit))))
+    assert peak_bytes(lambda: chat_format.render(prompt, {})) < 20 * SIZE // 4
 
 
 @pytest.mark.parametrize("make", LARGE_PROMPTS.values(), ids=LARGE_PROMPTS)
