@@ -6,6 +6,7 @@ import numpy as np
 
 from ktlite.checkpoint import open_checkpoint
 from ktlite.family.chat.constraint import Constraints
+from tests.ktlite.family.chat.streams import gather
 from tests.ktlite.frontend.conversations import FrontEnd
 
 
@@ -33,6 +34,13 @@ class Sampler(FrontEnd):
             constraint.accept(token)
         return True
 
+    def checked_reply(self, conversation, tokens):
+        """Under a grammar a stream has the same calls, and abandons none."""
+        whole = self.reply(conversation, tokens)
+        streamed = self.reply(conversation, tokens, stream_calls=True)
+        assert streamed.calls == whole.calls and len(gather(streamed.events)) == len(whole.calls)
+        return whole
+
     def babble(self, conversation, seed):
         """Random tokens within the grammar, with a liking for those that close things."""
         rng, tokens = random.Random(seed), []
@@ -44,6 +52,6 @@ class Sampler(FrontEnd):
             liked = [token for token in allowed if token in closers]
             token = rng.choice(liked if liked and rng.random() < 0.7 else allowed)
             if token == stop:
-                return self.reply(conversation, tokens)
+                return self.checked_reply(conversation, tokens)
             constraint.accept(token)
             tokens.append(token)

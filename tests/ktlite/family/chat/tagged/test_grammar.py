@@ -87,7 +87,7 @@ def babble(front, conversation, seed):
             possible = [each for each in liked if each[0] in allowed]
             wanted = list(rng.choice(possible)) if possible and rng.random() < 0.5 else [rng.choice(allowed)]
         if wanted[0] in generate.stop_tokens:
-            return front.reply(conversation, tokens)
+            return front.checked_reply(conversation, tokens)
         tokens.append(wanted.pop(0))
         constraint.accept(tokens[-1])
 
