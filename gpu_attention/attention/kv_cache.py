@@ -6,7 +6,7 @@ hold FP8 (E4M3): a key divided by `scales[0]`, and a value by `scales[1]`. Witho
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.attention.cache_rows import paged_rows
-from gpu_attention.attention.rotary import rotate_pairs, rotated_pairs
+from gpu_attention.attention.rotary import rotate_by, rotated_pairs
 from gpu_attention.attention.row_codec import page_rows
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.checks.inputs import RandomInputs, page_count
@@ -49,9 +49,17 @@ class HeadTransform:
         return 2 * self.queries if self.gated else self.queries
 
 
+class RopeLags(NamedTuple):
+    """How far the position by which a pair rotates lies behind its token's place in the sequence."""
+
+    table: Tensor  # int32 [n, pairs], contiguous
+    rows: Tensor  # int32 [T]: each token's row of it
+
+
 def store_heads_twin(
-    heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens
-) -> Tensor:
+    heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens,
+    lags: RopeLags | None = None,
+) -> Tensor:  # fmt: skip
     """Put these tokens' keys and values in their pages, and give their queries [T, H, d].
 
     heads is [T, n, d]: queries, keys and any values. It may be a range of wider rows. FP8 saturates.
@@ -64,7 +72,8 @@ def store_heads_twin(
         both *= transform.norm
     pairs = len(transform.frequencies)
     low, high, nope = both.tensor_split([pairs, 2 * pairs], -1)
-    both = torch.cat([*rotate_pairs(low, high, tokens.positions, transform.frequencies), nope], -1)
+    positions = tokens.positions[:, None] if lags is None else tokens.positions[:, None] - lags.table[lags.rows]
+    both = torch.cat([*rotate_by(low, high, positions.float()[:, None] * transform.frequencies), nope], -1)
     queries, keys = both.tensor_split([transform.queries], 1)
 
     if scales is not None:
@@ -115,23 +124,27 @@ def unlike_scales(scales: Tensor | None) -> Tensor | None:
 
 
 def _examples(
-    random: RandomInputs, heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens
-) -> Iterator[Arguments]:
+    random: RandomInputs, heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens,
+    lags: RopeLags | None = None,
+) -> Iterator[Arguments]:  # fmt: skip
     """Late positions, of which only the tokens' own pages exist. For FP8 also values beyond its range."""
     batch = random.tokens_like(tokens, _CHECKED_POSITION)
     own = batch.lanes, batch.positions // PAGE_TOKENS
     table = torch.zeros_like(batch.page_table)
     table[own] = 1 + batch.page_table[own].unique(return_inverse=True)[1].int()
     batch = replace(batch, page_table=table)
+    if lags is not None:  # a model's own are zero until it sees a picture
+        lags = RopeLags(random.like(lags.table), random.integers(0, len(lags.table), len(batch)))
     for gain in (1, 1000) if pages.dtype == FP8_PAGES else (1,):
         own_heads = random.like(heads, len(batch)).mul_(gain)
-        yield own_heads, transform, random_pages(random, batch, pages), unlike_scales(scales), batch
+        yield own_heads, transform, random_pages(random, batch, pages), unlike_scales(scales), batch, lags
 
 
 @kernel(store_heads_twin, Check(writes="pages", paged=True, examples=_examples, unpack=as_floats))
 def store_heads(
-    heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens
-) -> Tensor:
+    heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens,
+    lags: RopeLags | None = None,
+) -> Tensor:  # fmt: skip
     count, all_heads, width = heads.shape
     stored = all_heads - transform.first_key
     if stored * width != pages.shape[2]:
@@ -140,7 +153,7 @@ def store_heads(
     _store_kernel[(count, triton.cdiv(transform.queries + stored, _STORED_HEADS))](
         heads, *heads.stride()[:2], transform.norm, float(transform.eps), transform.frequencies, queries, pages,
         *pages.stride()[:2], scales, tokens.positions, tokens.lanes, tokens.page_table, tokens.page_table.stride(0),
-        PAGE_ROWS=PAGE_TOKENS, QUERIES=transform.queries, KEYS=transform.keys, STORED=stored,
+        *(lags or (None, None)), PAGE_ROWS=PAGE_TOKENS, QUERIES=transform.queries, KEYS=transform.keys, STORED=stored,
         SPACING=transform.first_key // transform.queries, OVER_ALL_HEADS=transform.norm_over_all_heads,
         PAIRS=len(transform.frequencies), WIDTH=width, BLOCK=triton.next_power_of_2(width), HEAD_BLOCK=_STORED_HEADS,
         QUERY_BLOCK=triton.next_power_of_2(transform.queries), KEY_BLOCK=triton.next_power_of_2(transform.keys),
@@ -161,14 +174,16 @@ def _inverse_rms(
     return tl.rsqrt(tl.sum(x * x) / (HEADS * WIDTH) + eps)
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["positions", "lanes", "page_table"])
+@triton.jit(
+    do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["positions", "lanes", "page_table", "lag_rows"]
+)
 def _store_kernel(
     fresh: tl.tensor, token_stride: int, head_stride: int, norm: tl.tensor, eps: float, frequencies: tl.tensor,
     queries: tl.tensor, pages: tl.tensor, page_stride: int, row_stride: int, scales: tl.tensor, positions: tl.tensor,
-    lanes: tl.tensor, page_table: tl.tensor, table_stride: int, PAGE_ROWS: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, STORED: tl.constexpr, SPACING: tl.constexpr, OVER_ALL_HEADS: tl.constexpr, PAIRS: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, QUERY_BLOCK: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
+    lanes: tl.tensor, page_table: tl.tensor, table_stride: int, lags: tl.tensor, lag_rows: tl.tensor,
+    PAGE_ROWS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, STORED: tl.constexpr, SPACING: tl.constexpr,
+    OVER_ALL_HEADS: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """HEAD_BLOCK of a token's queries, keys and values. The queries lie SPACING heads apart."""
     await_inputs()
@@ -189,9 +204,12 @@ def _store_kernel(
     position = tl.load(positions + token)
     table = page_table + tl.load(lanes + token).to(tl.int64) * table_stride
     row = page_rows(pages, page_stride, row_stride, table, position, True, PAGE_ROWS)
-    angles = position.to(tl.float32) * tl.load(
-        frequencies + tl.where(is_low, columns, partners), columns < 2 * PAIRS, 0.0
-    )
+    pairs = tl.where(is_low, columns, partners)
+    if lags is None:
+        rope_position = position
+    else:
+        rope_position = position - tl.load(lags + tl.load(lag_rows + token) * PAIRS + pairs, columns < 2 * PAIRS, 0)
+    angles = rope_position.to(tl.float32) * tl.load(frequencies + pairs, columns < 2 * PAIRS, 0.0)
 
     if norm is not None:
         if OVER_ALL_HEADS:

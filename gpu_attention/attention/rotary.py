@@ -8,7 +8,10 @@ from torch import Tensor
 
 def rotate_pairs(a: Tensor, b: Tensor, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
     """Pairs (a, b), each [T, ..., frequencies], rotated by position × frequency."""
-    angles = positions.float().view(-1, *[1] * (a.dim() - 1)) * frequencies
+    return rotate_by(a, b, positions.float().view(-1, *[1] * (a.dim() - 1)) * frequencies)
+
+
+def rotate_by(a: Tensor, b: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin = angles.cos(), angles.sin()
     return a * cos - b * sin, a * sin + b * cos
 

@@ -24,6 +24,7 @@ class Router:
     total: float = 1.0
     bias: Tensor | None = None  # float32 [experts], added to the scores for choosing only
     by_token: Tensor | None = None  # int32 [vocabulary, k], a fixed choice
+    image_bias: Tensor | None = None  # the caller routes image tokens again, with this in place of `bias`
 
 
 class Routing(NamedTuple):

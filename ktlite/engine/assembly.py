@@ -18,6 +18,7 @@ from ktlite.engine.loading import load_runner, open_experts
 from ktlite.engine.machine import choose_device, confined_to, read_machine
 from ktlite.engine.profiling import EarlierUsage, first_profile
 from ktlite.engine.scheduler.scheduler import Scheduler
+from ktlite.experts.pinning import PinnedMemory
 from ktlite.family.chat.constraint import Constraints
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import State
@@ -60,14 +61,17 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
         snapshot_cost = architecture.state_layout(numerics).snapshot_cost
         cache = PrefixCache(plan.device.pages, plan.device.snapshots, needs_snapshots, tiers, snapshot_cost)
         resources.enter_context(closing(cache))
+        if machine.gpu and runner.images:  # last, since it is only slower if the system refuses
+            resources.enter_context(closing(PinnedMemory(runner.images.encoder.weights.memory)))
         if machine.gpu:
             resources.enter_context(confined_to(plan.cores.spare))
         sizes = DeviceSizes(architecture, numerics, config, machine.gpu is not None, plan.cores.widths)
+        can_see = runner.images is not None
         yield Engine(
             runner,
             Scheduler(cache, runner, config.max_num_seqs, needs_snapshots),
             Constraints(checkpoint, architecture.vocab_size),
-            Ready(max_model_len=plan.device.max_model_len, vocab_size=architecture.vocab_size),
+            Ready(max_model_len=plan.device.max_model_len, vocab_size=architecture.vocab_size, can_see=can_see),
             plan.device.chunk,
             config.prefix_cache,
             partial(first_profile, earlier, config, machine, plan, sizes, runner),

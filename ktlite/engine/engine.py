@@ -66,6 +66,7 @@ class Engine:
         request = msgspec.structs.replace(request, use_cache=request.use_cache and self._prefix_cache)
         try:
             self._check(request)
+            request = self._with_accepted_spans(request)
             constraint = compiled.result() if compiled else self.compile(request)
         except ValueError as error:
             self._outbox.report_error(request.id, str(error), refused=True)
@@ -139,6 +140,13 @@ class Engine:
     def take_steps(self) -> Steps | None:
         """For the profile: the decode steps since the last call, if there were any."""
         return self._recorder.take(self.runner.experts.slots.placement.slot_of >= 0, self.status())
+
+    def _with_accepted_spans(self, request: Generate) -> Generate:
+        if not request.spans:
+            return request
+        if self.runner.images is None:
+            raise ValueError("This model cannot see images.")
+        return msgspec.structs.replace(request, spans=self.runner.images.accept(request))
 
     def _check(self, request: Generate) -> None:
         """The front end has checked all this, but an id out of range would take the GPU down."""

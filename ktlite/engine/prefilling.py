@@ -169,7 +169,8 @@ class Prefilling:
             following = len(sequence.tokens) - end
             ids = sequence.tokens[start:end]
             upcoming = sequence.tokens[end : end + len(ids)]
-            inputs.append(Chunk(sequence.lane, start, ids, following, list(orders), needed, upcoming))
+            spans = sequence.request.spans
+            inputs.append(Chunk(sequence.lane, start, ids, following, list(orders), needed, upcoming, spans))
         return PrefillJob(chunks, snapshots, self._runner.prefiller.forward(inputs))
 
     def _reserve_snapshots(self, chunks: list[PlannedChunk]) -> list[Snapshots]:

@@ -1,7 +1,7 @@
 """A prefill chunk's experts: in place, uploaded for one layer, or in the pools, all at the same time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -100,7 +100,7 @@ class PrefillExperts:
         own = self._slots.of_layer(layer)
         choices = torch.empty(3, len(x), shape.top_k, dtype=torch.int32, device=x.device)
         routing = Routing(choices[0], choices[1], choices[2].view(torch.float32))
-        self._kernels.route(logits, router, batch.ids, batch.lanes, self._slots.table[layer], routing)
+        self._route(logits, router, batch, self._slots.table[layer], routing)
         experts, places, weights = Download(choices).start().wait()[0]
         if self._is_rehearsal:
             experts = self._with_stand_ins(layer, experts, places)
@@ -133,6 +133,15 @@ class PrefillExperts:
             self._host.pools.wait()
             for answer in torch.from_numpy(self._host.mailbox.out[:, : len(work.pooled_tokens)]):
                 out.index_add_(0, work.pooled_tokens, answer.to(out.device, non_blocking=True))
+
+    def _route(self, logits: Tensor, router: Router, batch: Batch, slot_of: Tensor, out: Routing) -> None:
+        self._kernels.route(logits, router, batch.ids, batch.lanes, slot_of, out)
+        if router.image_bias is None:
+            return
+        for rows in batch.image_rows():
+            for_images = replace(router, bias=router.image_bias)
+            own_out = Routing(*(each[rows] for each in out))
+            self._kernels.route(logits[rows], for_images, batch.ids[rows], batch.lanes[rows], slot_of, own_out)
 
     def _with_stand_ins(self, layer: int, experts: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Experts in RAM take the choices of those that are only in the files."""

@@ -22,7 +22,7 @@ from cpu_experts.dense.tiles import STEP
 from cpu_experts.formats import FORMATS
 from cpu_experts.local import LocalExperts
 from cpu_experts.tiers import Tier
-from gpu_attention.attention.kv_cache import FP8_PAGES, HeadTransform, store_heads_twin
+from gpu_attention.attention.kv_cache import FP8_PAGES, HeadTransform, RopeLags, store_heads_twin
 from gpu_attention.attention.paged_attention import paged_attention_twin
 from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.linear import AnyMatrix, Matrix, StackedMatrix, linear_twin
@@ -77,10 +77,12 @@ class _Dense:
         return swiglu(gate, up, activation).to(x.dtype)
 
     def store_heads(
-        self, heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens
-    ) -> Tensor:
-        if not self._has_attention_kernels(heads, pages):
-            return store_heads_twin(heads, transform, pages, scales, tokens)
+        self, heads: Tensor, transform: HeadTransform, pages: Tensor, scales: Tensor | None, tokens: Tokens,
+        lags: RopeLags | None = None,
+    ) -> Tensor:  # fmt: skip
+        is_lagging = lags is not None and _array(lags.table)[_array(lags.rows)].any()
+        if is_lagging or not self._has_attention_kernels(heads, pages):
+            return store_heads_twin(heads, transform, pages, scales, tokens, lags)
         own_transform = attention.HeadTransform(
             transform.queries,
             transform.keys,

@@ -1,14 +1,17 @@
 """One forward pass's input."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from gpu_attention.attention.kv_cache import RopeLags
 from gpu_attention.experts.router import Router
 from gpu_attention.tokens import Tokens
 from ktlite.family.tables import LookUp
+from ktlite.messages import Span
 
 
 class SnapshotOrder(NamedTuple):
@@ -17,6 +20,22 @@ class SnapshotOrder(NamedTuple):
     lane: int
     position: int
     slot: int
+
+
+class Origin(NamedTuple):
+    """Where a tile lies in its prompt, for the host to know."""
+
+    lane: int
+    start: int
+    spans: Sequence[Span]  # all of the prompt's
+    embeddings: Mapping[bytes, Tensor]  # in RAM and by digest, of the spans that the pass reaches
+
+    def overlap(self, span: Span, count: int) -> tuple[slice, slice]:
+        """What a span shares with a tile of so many tokens, as rows of the tile and of the span. It may be nothing."""
+        offset = span.start - self.start
+        first = min(max(offset, 0), count)
+        stop = min(max(offset + span.length, 0), count)
+        return slice(first, stop), slice(first - offset, stop - offset)
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,24 @@ class Tile:
     # How many tokens lie between its end and the next position at which the rings, and the output of the token before,
     # are needed. None if every token's output is. See `StateLayout.replay_tokens`.
     until_needed: int | None = None
+    origin: Origin | None = None  # None in decode
+    rope_lags: RopeLags | None = None  # for a family to set, if pictures move its positions
+
+    def image_rows(self) -> list[slice]:
+        """The runs of its tokens that lie in spans."""
+        if self.origin is None:
+            return []
+        overlaps = (self.origin.overlap(span, len(self.ids))[0] for span in self.origin.spans)
+        return [rows for rows in overlaps if rows.start < rows.stop]
+
+    def put_images(self, embedded: Tensor) -> None:
+        """Overwrite the embeddings [T, ..., D] of its tokens that lie in spans."""
+        if self.origin is None:
+            return
+        for span in self.origin.spans:
+            rows, in_span = self.origin.overlap(span, len(self.ids))
+            if rows.start < rows.stop:
+                embedded[rows].movedim(0, -2).copy_(self.origin.embeddings[span.digest][in_span].to(embedded.device))
 
 
 class Upcoming(NamedTuple):
@@ -60,6 +97,12 @@ class Batch:
     first_row: int = 0  # in the record of the routing, where a draft head passes its experts several times
     look_up: LookUp | None = None  # for a model that has look-up tables
     upcoming: Upcoming | None = None  # whose rows it may order too
+
+    def image_rows(self) -> Iterator[slice]:
+        first = 0
+        for tile in self.tiles:
+            yield from (slice(first + rows.start, first + rows.stop) for rows in tile.image_rows())
+            first += len(tile.ids)
 
     def join(self, parts: list[Tensor]) -> Tensor:
         return parts[0] if len(self.tiles) == 1 else torch.cat(parts)

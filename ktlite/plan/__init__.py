@@ -11,6 +11,7 @@ from ktlite.errors import ConfigError
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.experts import ExpertShape
 from ktlite.family.tables import tables_of
+from ktlite.family.vision import vision_bytes
 from ktlite.plan.cores import Cores, choose_cores, choose_tier
 from ktlite.plan.device import TILE_TOKENS, DeviceSizes, MemoryPlan, plan_device
 from ktlite.plan.host import HostPlan, HostSizes, HotSlots
@@ -41,7 +42,7 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     tier = choose_tier(config, machine)
     cores = choose_cores(config, machine, model.experts)
     shape = model.experts.in_slices(cores.widths)
-    host_sizes = HostSizes(shape, config, machine, cores, _MAILBOX_TOKENS)
+    host_sizes = HostSizes(shape, config, machine, cores, _MAILBOX_TOKENS, vision_bytes(model))
     device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None, cores.widths)
     fp8_sizes = DeviceSizes(model, numerics._replace(fp8_cache=True), config, machine.gpu is not None, cores.widths)
     if machine.gpu:

@@ -12,7 +12,7 @@ from ktlite.family.experts import ExpertShape
 from ktlite.plan.cores import NODE_FILL, Cores
 from ktlite.plan.machine import GB, Machine
 
-_BESIDE_EXPERTS = 6 * 10**9  # by default, all that is not an expert stays within this
+_BESIDE_EXPERTS = 6 * 10**9  # by default, the processes and the prefix cache stay within this
 _SYSTEM_SHARE = 0.03  # of the RAM is never planned: page tables, and the file cache that loading reads through
 # Resident sizes of the server with the scheduler, and of a pool.
 _PROCESSES_WITH_GPU = 2800 << 20
@@ -59,7 +59,10 @@ class HostPlan:
 
 
 class HostSizes:
-    def __init__(self, shape: ExpertShape, config: Config, machine: Machine, cores: Cores, mailbox_tokens: int) -> None:
+    def __init__(
+        self, shape: ExpertShape, config: Config, machine: Machine, cores: Cores, mailbox_tokens: int, vision: int
+    ) -> None:
+        """`vision` is the bytes of the model's vision encoder."""
         self._shape = shape
         self._config = config
         self._machine = machine
@@ -69,9 +72,11 @@ class HostSizes:
         self._processes = processes + len(cores.pools) * _POOL_PROCESS + mailbox
         self._asked_cache = 0 if config.cache_ram == "auto" else int(config.cache_ram * GB)
         self._usable = int(machine.topology.available_memory * (1 - _SYSTEM_SHARE))
-        self._room = self._usable - self._processes - self._asked_cache  # for experts, and for a CPU device
+        self._vision = vision
+        self._fixed = self._processes + vision
+        self._room = self._usable - self._fixed - self._asked_cache  # for experts, and for a CPU device
         if self._room < 0:
-            raise self._too_small("ktlite's processes", self._processes)
+            raise self._too_small("ktlite's processes", self._fixed)
 
     def left_for_cpu_device(self, hot: HotSlots, least: int) -> int:
         """Its slots are RAM too, so their experts can do without a second copy. It cannot run in under `least`."""
@@ -83,7 +88,7 @@ class HostSizes:
         fewest = self._bytes(0, hot)
         left = self._room - fewest
         if left <= 0:
-            raise self._too_small("One layer's experts and the processes", fewest + least + self._processes)
+            raise self._too_small("One layer's experts and the processes", fewest + least + self._fixed)
         return min(left, least + int(_CPU_DEVICE_SHARE * (left - least)))
 
     def why_short(self) -> str:
@@ -117,6 +122,8 @@ class HostSizes:
             "prefix cache": cache,
             "CPU device": cpu_device,
         }
+        if self._vision:
+            parts["vision encoder"] = self._vision
         return HostPlan(self._machine.topology.available_memory, ram_experts, places, gpu_only, on_disk, cache, parts)
 
     def _choose_ram_experts(self, hot: HotSlots, cpu_device: int) -> int:
@@ -137,7 +144,7 @@ class HostSizes:
             least = self._bytes(0, hot) + cpu_device
             if least <= self._room:
                 raise ConfigError(f"{self.why_short()} That is too little for even one layer's experts. Free some.")
-            raise self._too_small("One layer's experts and the processes", least + self._processes)
+            raise self._too_small("One layer's experts and the processes", least + self._fixed)
         if asked != "auto":
             problem = f"--ram-experts {asked} needs {self._bytes(asked, hot) / GB:.1f} GB of RAM, which is not free."
             raise ConfigError(" ".join(filter(None, (problem, self.why_short(), f"--ram-experts {most} would fit."))))

@@ -11,6 +11,7 @@ from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, PAGE_TOKENS
 from ktlite.engine.runner.decode import Decoder, exhaust
 from ktlite.engine.runner.drafting import Drafting
 from ktlite.engine.runner.graphs import Graphs
+from ktlite.engine.runner.images import Images
 from ktlite.engine.runner.inputs import Inputs
 from ktlite.engine.runner.prefill import SCORED_ROWS, Chunk, Prefiller
 from ktlite.engine.runner.sampler import Sampler
@@ -19,6 +20,7 @@ from ktlite.family.batch import SnapshotOrder
 from ktlite.family.contract import Model
 from ktlite.family.state import State
 from ktlite.family.transfer import Uploader
+from ktlite.family.vision import encoder_of
 from ktlite.tables.look_ups import LookUps
 
 
@@ -50,7 +52,9 @@ class Runner:
         self.drafting = Drafting(head, experts, kernels, inputs(), sizes, graphs) if head else None
         look_up = look_ups.decode if look_ups else None
         self.decoder = Decoder(model, experts, look_up, self.sampler, self.drafting, inputs(), sizes, graphs)
-        self.prefiller = Prefiller(model, state, experts, look_ups, uploader, tile_tokens)
+        encoder = encoder_of(model)
+        self.images = Images(encoder) if encoder else None
+        self.prefiller = Prefiller(model, state, experts, look_ups, self.images, uploader, tile_tokens)
 
     def map_pages(self, lane: int, first: int, pages: Sequence[int]) -> None:
         """Page 0 follows them, so that a draft head that writes beyond a sequence's pages spoils no other's."""
@@ -67,6 +71,8 @@ class Runner:
     def warm_up(self) -> None:
         """On a GPU, before any request: compile every variant of every kernel."""
         self.decoder.warm_up(capture=False)
+        if self.images:
+            self.images.warm_up()
         # Any lane will do, for none has pages yet: all its writes go to page 0.
         lane = PADDING_LANE + 1
         longest = min(self.prefiller.tile_tokens, self.state.page_table.shape[1] * PAGE_TOKENS)

@@ -31,7 +31,7 @@ class Sequence:
 
     @classmethod
     def of(cls, request: Generate) -> "Sequence":
-        keys = PrefixKeys(request.cache_salt)
+        keys = PrefixKeys(request.cache_salt, request.spans)
         if request.use_cache:
             keys.extend(request.prompt)
         return cls(request, list(request.prompt), keys, set(request.cache_marks))

@@ -91,7 +91,10 @@ class LookupDrafter:
         proposals = []
         for sequence in sequences:
             following, length = self._match(sequence)
-            tokens = sequence.tokens[following : following + MOST_DRAFTS] if length >= self._SHORTEST else []
+            # A picture's tokens only hold its place, and no reply has them.
+            pictures = (span.start for span in sequence.request.spans if span.start + span.length > following)
+            end = min(following + MOST_DRAFTS, next(pictures, len(sequence.tokens)))
+            tokens = sequence.tokens[following:end] if length >= self._SHORTEST else []
             # Each draft that is right makes the match one longer.
             proposals.append(Proposal(tokens, [1 - 1.5 / (length + place) for place in range(len(tokens))]))
         return proposals

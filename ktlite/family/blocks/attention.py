@@ -109,7 +109,8 @@ class Attention:
         shape = self._shape
         projected = self._kernels.linear(x, self._projection)
         heads = projected[:, : shape.query_rows + 2 * shape.kv_rows].view(len(x), -1, shape.head_dim)
-        return self._kernels.store_heads(heads, self._transform, self._pages, self._scales, tile.tokens), projected
+        stored = self._pages, self._scales
+        return self._kernels.store_heads(heads, self._transform, *stored, tile.tokens, tile.rope_lags), projected
 
     def _attend(self, queries: Tensor, projected: Tensor, tokens: Tokens) -> Tensor:
         gates = None

@@ -10,6 +10,7 @@ from ktlite.family.blocks.norm import Norm, NormShape
 from ktlite.family.blocks.parts import Parts, Tensors
 from ktlite.family.blocks.vocabulary import Vocabulary
 from ktlite.family.contract import DraftHead, Numerics
+from ktlite.family.vision.encoder import Encoder
 
 Mixer = Callable[[Tensor, Tile], Tensor]  # attention of any kind. It is given one tile after another
 Mlp = Callable[[Tensor, Batch], Tensor]
@@ -48,13 +49,20 @@ class Decoder:
 
     draft_head: DraftHead | None = None
 
-    def __init__(self, vocabulary: Vocabulary, layers: Sequence[DecoderLayer], final_norm: Norm) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, layers: Sequence[DecoderLayer], final_norm: Norm, encoder: Encoder | None = None
+    ) -> None:
+        self.encoder = encoder
         self.vocabulary = vocabulary
         self.layers = layers
         self.final_norm = final_norm
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
         update = self.vocabulary.embed(batch.ids)
+        if self.encoder:
+            for tile, embedded in zip(batch.tiles, batch.split(update), strict=True):
+                tile.put_images(embedded)
+            del embedded  # or this view would keep all the embeddings through the pass
         residual = torch.zeros_like(update)
         for layer in self.layers:
             residual, update = layer(residual, update, batch)

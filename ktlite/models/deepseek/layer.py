@@ -39,7 +39,7 @@ class Vocabulary:
 
 
 class Layer:
-    def __init__(self, parts: Parts, layer: int, attention: WindowAttention) -> None:
+    def __init__(self, parts: Parts, layer: int, attention: WindowAttention, image_bias: Tensor | None = None) -> None:
         config = parts.config
         weights = parts.weights
         name = parts.config.name_of(layer)
@@ -55,7 +55,7 @@ class Layer:
             self._router = Router("sqrt_softplus", config.routed_scaling_factor, by_token=table)
         else:
             bias = weights.floats(f"{name}.ffn.gate.bias")
-            self._router = Router("sqrt_softplus", config.routed_scaling_factor, bias=bias)
+            self._router = Router("sqrt_softplus", config.routed_scaling_factor, bias=bias, image_bias=image_bias)
         self._shared_gate_up = weights.matrix(f"{name}.ffn.shared_experts.w1", f"{name}.ffn.shared_experts.w3")
         self._shared_down = weights.matrix(f"{name}.ffn.shared_experts.w2")
 

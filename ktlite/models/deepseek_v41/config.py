@@ -126,23 +126,14 @@ class TextConfig(CommonConfig, frozen=True, kw_only=True, dict=True):
             raise ValueError("dspark_num_experts_per_tok exceeds dspark_n_routed_experts")
 
 
-class VisionConfig(Struct, frozen=True):
-    """Images are refused, and none of these keys bears on text."""
-
-    harmless: ClassVar = (
-        *("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "rope_theta"),
-        *("patch_size", "downsample_ratio", "max_image_tokens", "min_pixels", "max_wh_ratio"),
-    )
-
-
 class BlockQuantization(Quantization, frozen=True):
     fixed: ClassVar[dict[str, Any]] = Quantization.fixed | {"weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
 
 
 class Config(Struct, frozen=True, kw_only=True):
     text_config: TextConfig
-    vision_config: VisionConfig | None = None
     image_token_id: Count | None = None
     quantization_config: BlockQuantization | None = None
 
     fixed: ClassVar[dict[str, Any]] = {"tie_word_embeddings": False}
+    harmless: ClassVar = ("vision_config",)  # to text. Images have their own view of it

@@ -10,7 +10,7 @@ from gpu_attention.tables.ngrams import NgramHash
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.checkpoint import Expected
 from ktlite.errors import CheckpointError
-from ktlite.family.batch import Batch
+from ktlite.family.batch import Batch, Tile
 from ktlite.family.contract import Numerics
 from ktlite.family.state import Ring, State
 from ktlite.family.tables import Table
@@ -106,11 +106,14 @@ class EngramDescription:
 
 
 class Engram:
+    """An image ends the history, as a sequence's start does. Its tokens count as padding, and no n-gram spans them."""
+
     def __init__(
         self, config: TextConfig, hashing: NgramHash | None, weights: WeightReader, kernels: Kernels, state: State
     ) -> None:
         self.layers = config.engram_layer_ids
         self._eps = config.rms_norm_eps
+        self._padding_id = config.engram_pad_token_id
         self._hashing = hashing
         self._kernels = kernels
         self._state = state
@@ -125,15 +128,16 @@ class Engram:
         history = self._state.ring(_HISTORY, _HISTORY_LAYER)
         rows = []
         for tile in batch.tiles:
-            rows.append(self._kernels.hash_ngrams(tile.ids, history, tile.tokens, self._hashing))
-            self._kernels.remember(history, tile.ids[:, None], tile.tokens)
+            ids, own_rows = self._hash(tile, history, self._hashing)
+            rows.append(own_rows)
+            self._kernels.remember(history, ids[:, None], tile.tokens)
             if tile.snapshot:
                 self._state.save(tile.snapshot, _HISTORY_LAYER)
         assert batch.look_up
         batch.look_up.start(batch.join(rows))
         if batch.upcoming:
             tile, look_up = batch.upcoming
-            look_up.start(self._kernels.hash_ngrams(tile.ids, history, tile.tokens, self._hashing))
+            look_up.start(self._hash(tile, history, self._hashing)[1])
 
     def update(self, layer: int, streams: Streams, update: Tensor | None, batch: Batch, first: int) -> Tensor:
         """The streams' values after `update` and the Engram, for the batch's tokens from number `first` on."""
@@ -142,3 +146,14 @@ class Engram:
         rows = batch.look_up.take(table, first, len(streams.values), streams.values.dtype)
         looked_up = self._kernels.linear(rows, self._projections[table])
         return self._kernels.add_engram(streams, update, looked_up, self._weights[table], self._eps)
+
+    def _hash(self, tile: Tile, history: Tensor, hashing: NgramHash) -> tuple[Tensor, Tensor]:
+        """The ids to remember, and the rows. An image's tokens get none, so nothing is added to their streams."""
+        images = tile.image_rows()
+        ids = tile.ids.clone() if images else tile.ids
+        for image in images:
+            ids[image] = self._padding_id
+        rows = self._kernels.hash_ngrams(ids, history, tile.tokens, hashing)
+        for image in images:
+            rows[image] = -1
+        return ids, rows

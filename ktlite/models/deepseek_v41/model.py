@@ -7,6 +7,7 @@ from gpu_attention.kernels import Kernels
 from ktlite.checkpoint import Checkpoint
 from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
 from ktlite.family.state import State, StateLayout
+from ktlite.family.vision import Vision
 from ktlite.family.weights import WeightReader
 from ktlite.models.deepseek.model import CommonArchitecture, unscaled_tensors
 from ktlite.models.deepseek.parts import Parts
@@ -15,7 +16,8 @@ from ktlite.models.deepseek_v41.config import Config, TextConfig
 from ktlite.models.deepseek_v41.engram import EngramDescription
 from ktlite.models.deepseek_v41.layout import state_layout
 from ktlite.models.deepseek_v41.network import Network
-from ktlite.models.deepseek_v41.tensors import draft_tensors, expected_tensors, image_prefixes
+from ktlite.models.deepseek_v41.tensors import draft_tensors, expected_tensors
+from ktlite.models.deepseek_v41.vision import VISION, V41Tower, image_prefixes
 
 
 class DeepSeekV41(CommonArchitecture):
@@ -32,6 +34,7 @@ class DeepSeekV41(CommonArchitecture):
         checkpoint.verify(expected, skipped=(DRAFT_PREFIX, *image_prefixes(config)))
         super().__init__(checkpoint, config, draft, expected.keys() - self._engram.table_names)
         self.tables = self._engram.tables()
+        self.vision = Vision(checkpoint, VISION, V41Tower)
         if draft:
             self.experts = replace(
                 self.experts,
@@ -56,7 +59,9 @@ class DeepSeekV41(CommonArchitecture):
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
         parts = Parts(self._config, weights, kernels, state)
         engram = self._engram.load(weights, kernels, state)
-        return Network(parts, self._config, engram, numerics.activations, with_drafts=self.draft_head is not None)
+        encoder = self.vision.load(state.pages.device, numerics)
+        with_drafts = self.draft_head is not None
+        return Network(parts, self._config, engram, encoder, numerics.activations, with_drafts)
 
 
 def _stored_head(checkpoint: Checkpoint, config: TextConfig) -> str | None:

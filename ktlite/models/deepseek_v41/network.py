@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpu_attention.dense.hyper_connection import Streams
 from ktlite.family.batch import Batch, Tile
+from ktlite.family.vision.encoder import Encoder
 from ktlite.models.deepseek.dspark import DSpark
 from ktlite.models.deepseek.layer import Layer, Residual, Vocabulary
 from ktlite.models.deepseek.parts import Parts
@@ -16,6 +17,7 @@ from ktlite.models.deepseek_v41.config import TextConfig
 from ktlite.models.deepseek_v41.engram import Engram
 from ktlite.models.deepseek_v41.short_prefill import last_of, needed_tokens, run_of, tapped_tokens
 from ktlite.models.deepseek_v41.tensors import MARKOV_TABLES
+from ktlite.models.deepseek_v41.vision import image_bias_name
 
 
 class _Vocabulary(Vocabulary):
@@ -62,13 +64,23 @@ class _Passage:
 
 
 class Network:
-    def __init__(self, parts: Parts, config: TextConfig, engram: Engram, dtype: torch.dtype, with_drafts: bool) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        config: TextConfig,
+        engram: Engram,
+        encoder: Encoder | None,
+        dtype: torch.dtype,
+        with_drafts: bool,
+    ) -> None:
+        self.encoder = encoder
         self._config = config
         self._kernels = parts.kernels
         self._engram = engram
         self._vocabulary = _Vocabulary(parts, dtype)
         self._layers = [
-            Layer(parts, layer, _attention_of(parts, config, layer)) for layer in range(config.num_hidden_layers)
+            Layer(parts, layer, _attention_of(parts, config, layer), _image_bias(encoder, layer))
+            for layer in range(config.num_hidden_layers)
         ]
         self._to_head = parts.hyper_connection(None, "norm")
         self.draft_head: DSpark | None = None
@@ -83,6 +95,7 @@ class Network:
         for tile in batch.tiles:
             end += len(tile.ids)
             passages.append(_Passage(tile, end, self._vocabulary.streams(tile.ids)))
+            tile.put_images(passages[-1].residual.streams.values)
 
         for number in range(len(self._layers)):
             is_tapped = draft is not None and number in draft.tapped_layers
@@ -153,6 +166,12 @@ class Network:
 def _attention_of(parts: Parts, config: TextConfig, layer: int) -> Attention:
     owner = config.owner_of(layer)
     return Attention(parts, layer) if owner is None else CompressedAttention(parts, config, layer, owner)
+
+
+def _image_bias(encoder: Encoder | None, layer: int) -> Tensor | None:
+    if encoder is None:
+        return None
+    return encoder.weights.in_ram[image_bias_name(layer)].to(encoder.weights.device, torch.float32)
 
 
 def _batch_of(tiles: list[Tile], whole: Batch) -> Batch:

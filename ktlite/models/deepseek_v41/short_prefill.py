@@ -40,7 +40,9 @@ def last_of(tile: Tile, count: int) -> Tile:
     total = len(tile.ids)
     if count == total:
         return tile
-    return replace(tile, ids=tile.ids[total - count :], tokens=run_of(tile.tokens, total - count, total))
+    first = total - count
+    origin = tile.origin._replace(start=tile.origin.start + first) if tile.origin else None
+    return replace(tile, ids=tile.ids[first:], tokens=run_of(tile.tokens, first, total), origin=origin)
 
 
 def run_of(tokens: Tokens, first: int, stop: int) -> Tokens:

@@ -34,12 +34,6 @@ def draft_tensors(config: TextConfig, unscaled: Container[str] = ()) -> Tensors:
     return tensors
 
 
-def image_prefixes(config: TextConfig) -> tuple[str, ...]:
-    """Of the tensors that only images use."""
-    biases = (f"layers.{layer}.ffn.gate.bias_vl" for layer in range(config.num_hidden_layers))
-    return "vision.", "aligner.", "image_start", "image_end", "image_newline", *biases
-
-
 def _compression(config: TextConfig, layer: int) -> Tensors:
     width = config.head_dim
     tensors = indexer_tensors(config) if layer in config.index_source_layer_ids else {}

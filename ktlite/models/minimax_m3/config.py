@@ -140,7 +140,7 @@ class Config(Struct, frozen=True):
     quantization_config: Quantization | None = None
 
     fixed: ClassVar[dict[str, Any]] = {"num_reward_heads": 0}
-    # For images, which are not served.
+    # To text. Images have their own view of these.
     harmless: ClassVar = (
         "vision_*",
         "image_*",

@@ -12,10 +12,12 @@ from ktlite.family.blocks.parts import Parts
 from ktlite.family.blocks.vocabulary import Vocabulary
 from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
 from ktlite.family.state import State, StateLayout
+from ktlite.family.vision import Vision
 from ktlite.family.weights import WeightReader
 from ktlite.models.minimax_m3.attention import SparseAttention
 from ktlite.models.minimax_m3.config import Config
 from ktlite.models.minimax_m3.tensors import HEAD, MODEL, VISION, Shapes, expected_tensors
+from ktlite.models.minimax_m3.vision import M3Tower
 
 
 class MiniMaxM3:
@@ -34,6 +36,7 @@ class MiniMaxM3:
         self.max_positions = text.rope.context(text.max_position_embeddings)
         self.experts = self._shapes.routed.describe(checkpoint)
         self.conversion = self._shapes.routed.conversion(checkpoint)
+        self.vision = Vision(checkpoint, VISION, M3Tower)
 
     def state_layout(self, numerics: Numerics) -> StateLayout:
         shapes = self._shapes
@@ -61,7 +64,9 @@ class MiniMaxM3:
             DecoderLayer(parts, shapes.norm, name, self._attention(parts, layer), self._mlp(parts, layer))
             for layer, name in enumerate(shapes.layers)
         ]
-        return Decoder(Vocabulary(parts, shapes.vocabulary), layers, Norm(parts, shapes.norm, f"{MODEL}.norm"))
+        final_norm = Norm(parts, shapes.norm, f"{MODEL}.norm")
+        encoder = self.vision.load(state.pages.device, numerics)
+        return Decoder(Vocabulary(parts, shapes.vocabulary), layers, final_norm, encoder)
 
     def _attention(self, parts: Parts, layer: int) -> Attention:
         shapes = self._shapes

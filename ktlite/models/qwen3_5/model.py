@@ -10,12 +10,14 @@ from ktlite.family.contract import Architecture, Footprint, Model, Numerics, cho
 from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix, read_stacked_expert
 from ktlite.family.experts import ExpertShape
 from ktlite.family.state import Ring, State, StateLayout
+from ktlite.family.vision import Vision
 from ktlite.family.weights import WeightReader
 from ktlite.models.qwen3_5.config import Config
 from ktlite.models.qwen3_5.network import Network
 from ktlite.models.qwen3_5.tensors import TEXT_PREFIX, Shapes
+from ktlite.models.qwen3_5.vision import VISUAL, QwenTower
 
-_SKIPPED = ("model.visual.", "lm_head.weight")  # some writers keep a tied head's copy
+_SKIPPED = (VISUAL, "lm_head.weight")  # some writers keep a tied head's copy
 
 
 class Qwen:
@@ -39,6 +41,7 @@ class Qwen:
             expected |= shapes.expert_tensors(layer, self._stacked[layer])
         checkpoint.verify(expected, skipped=_SKIPPED if self._with_mtp else (*_SKIPPED, "mtp."))
         self._dense_bytes = sum(tensors[name].size for name in dense)
+        self.vision = Vision(checkpoint, (VISUAL,), QwenTower)
         self.vocab_size = config.vocab_size
         self.max_positions = config.rope.context(config.max_position_embeddings)
         first_experts = [self._first_expert(layer) for layer in layers]
@@ -75,7 +78,8 @@ class Qwen:
         return [read_matrix(self._checkpoint, name) for name in self._shapes.expert_matrices(layer, expert)]
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
-        return Network(Parts(weights, kernels, state, numerics), self._shapes, self._with_mtp)
+        encoder = self.vision.load(state.pages.device, numerics)
+        return Network(Parts(weights, kernels, state, numerics), self._shapes, encoder, self._with_mtp)
 
     def _first_expert(self, layer: int) -> list[str]:
         """The tensors that hold its gate, up and down."""

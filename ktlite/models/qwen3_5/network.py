@@ -15,18 +15,26 @@ from ktlite.family.blocks.norm import Norm
 from ktlite.family.blocks.parts import Parts
 from ktlite.family.blocks.vocabulary import Vocabulary
 from ktlite.family.contract import Drafts
+from ktlite.family.vision.encoder import Encoder
 from ktlite.models.qwen3_5.delta_net import DeltaNet
+from ktlite.models.qwen3_5.positions import Positions
 from ktlite.models.qwen3_5.tensors import MTP_NORMS, Shapes
+from ktlite.models.qwen3_5.vision import QwenTower
 
 
 class Network(Decoder):
-    def __init__(self, parts: Parts, shapes: Shapes, with_mtp: bool) -> None:
+    def __init__(self, parts: Parts, shapes: Shapes, encoder: Encoder | None, with_mtp: bool) -> None:
         layers = [_layer(parts, shapes, layer, _mixer(parts, shapes, layer)) for layer in range(shapes.mtp_layer)]
         final_norm = Norm(parts, shapes.norm, f"{shapes.prefix}.norm")
-        super().__init__(Vocabulary(parts, shapes.vocabulary), layers, final_norm)
-        self.draft_head: Mtp | None = Mtp(parts, shapes, self.vocabulary) if with_mtp else None
+        super().__init__(Vocabulary(parts, shapes.vocabulary), layers, final_norm, encoder)
+        self._positions = None
+        if encoder and isinstance(encoder.tower, QwenTower):
+            self._positions = Positions(encoder.tower, shapes.config.rope.channels // 2, parts.state)
+        self.draft_head: Mtp | None = Mtp(parts, shapes, self.vocabulary, self._positions) if with_mtp else None
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
+        if self._positions:
+            batch = self._positions.with_lags(batch)
         hidden = yield from super().forward(batch)
         # Also while drafting pauses: the head attends over all positions, so it cannot catch up later.
         if self.draft_head:
@@ -45,7 +53,8 @@ class Mtp:
     width = 3  # each further draft costs a pass through the vocabulary, and survives less than half the time
     window = 0
 
-    def __init__(self, parts: Parts, shapes: Shapes, vocabulary: Vocabulary) -> None:
+    def __init__(self, parts: Parts, shapes: Shapes, vocabulary: Vocabulary, positions: Positions | None) -> None:
+        self._positions = positions
         self._kernels = parts.kernels
         self._state = parts.state
         self._vocabulary = vocabulary
@@ -65,7 +74,9 @@ class Mtp:
         hidden = hidden.to(self._outputs.dtype)
         before = torch.where((tokens.positions == tokens.starts)[:, None], self._before(tokens), hidden.roll(1, 0))
         self._kernels.remember(self._outputs, hidden, tokens)
-        self._attention.store(self._block.mixer_norm(self._joined(tile.ids, before)), tile)
+        embedded = self._vocabulary.embed(tile.ids)
+        tile.put_images(embedded)
+        self._attention.store(self._block.mixer_norm(self._joined(embedded, before)), tile)
         if tile.snapshot:
             self._state.save(tile.snapshot, self._number)
 
@@ -78,10 +89,13 @@ class Mtp:
         positions = tile.tokens.positions.view(-1, self.width).T.contiguous().clamp(max=tile.tokens.longest - 1)
         passes = [replace(tile.tokens, positions=row, starts=row, ends=row + 1, lanes=lanes) for row in positions]
         hidden = self._before(passes[0])
+        lags = self._positions.after_prompts(lanes) if self._positions else None
         drafts = []
         for place, tokens in enumerate(passes):
-            x = self._joined(ids, hidden).float()
-            own_batch = Batch([Tile(ids, tokens)], ids, lanes, batch.experts, first_row=place * len(ids))
+            x = self._joined(self._vocabulary.embed(ids), hidden).float()
+            own_batch = Batch(
+                [Tile(ids, tokens, rope_lags=lags)], ids, lanes, batch.experts, first_row=place * len(ids)
+            )
             _, hidden = self._final_norm.add(*self._block(torch.zeros_like(x), x, own_batch))
             logits = self._vocabulary.logits(hidden)
             best, ids = logits.max(1)
@@ -94,8 +108,8 @@ class Mtp:
         rows = self._outputs[tokens.lanes, (tokens.positions - 1) % self._outputs.shape[1]]
         return rows.masked_fill_((tokens.positions == 0)[:, None], 0)
 
-    def _joined(self, ids: Tensor, hidden: Tensor) -> Tensor:
-        from_token = self._token_norm(self._vocabulary.embed(ids)).to(hidden.dtype)
+    def _joined(self, embedded: Tensor, hidden: Tensor) -> Tensor:
+        from_token = self._token_norm(embedded).to(hidden.dtype)
         return self._kernels.linear(torch.cat([from_token, self._hidden_norm(hidden)], 1), self._fc)
 
 

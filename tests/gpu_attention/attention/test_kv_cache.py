@@ -1,7 +1,14 @@
 import pytest
 import torch
 
-from gpu_attention.attention.kv_cache import FP8_PAGES, HeadTransform, as_floats, store_heads, store_heads_twin
+from gpu_attention.attention.kv_cache import (
+    FP8_PAGES,
+    HeadTransform,
+    RopeLags,
+    as_floats,
+    store_heads,
+    store_heads_twin,
+)
 from tests.gpu_attention.batches import (
     BF16,
     DEVICE,
@@ -51,6 +58,16 @@ def assert_like_the_twin(store, heads, transform, pages, *rest):
 )
 def test_matches_its_twin(case):
     assert_like_the_twin(store_heads, *make_case(*case))
+
+
+@pytest.mark.parametrize(
+    "case", [((6, 3, 24), 12, F32, F32, "head", True), on_gpu(((32, 2, 256), 64, BF16, BF16, "head", True))]
+)
+def test_each_pair_may_lag_behind_its_token(case):
+    arguments = make_case(*case)
+    table = 7 * torch.arange(3 * case[1] // 2, dtype=torch.int32, device=DEVICE).view(3, -1)
+    rows = torch.tensor([0, 2, 2, 1, 0], dtype=torch.int32, device=DEVICE)
+    assert_like_the_twin(store_heads, *arguments, RopeLags(table, rows))
 
 
 @pytest.mark.parametrize("store", [store_heads, store_heads_twin])

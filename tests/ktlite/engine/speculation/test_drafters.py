@@ -2,11 +2,11 @@ import pytest
 
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.engine.speculation.drafters import LookupDrafter
-from ktlite.messages import Generate
+from ktlite.messages import Generate, Picture, Span
 
 
-def sequence(tokens):
-    return Sequence.of(Generate(id="a", prompt=tokens, max_tokens=10))
+def sequence(tokens, **fields):
+    return Sequence.of(Generate(id="a", prompt=tokens, max_tokens=10, **fields))
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,12 @@ def test_lookup_proposes_what_followed_the_match(tokens, expected):
     drafter, text = LookupDrafter(), sequence(tokens)
     assert drafter.propose([text])[0].tokens == expected
     assert drafter.may_propose(text) == bool(expected)
+
+
+@pytest.mark.parametrize(("start", "expected"), [(0, [4, 5, 6, 7, 8]), (2, []), (3, []), (5, [4, 5])])
+def test_lookup_stops_at_a_picture(start, expected):
+    span = Span(start=start, length=3, digest=b"", picture=Picture(width=0, height=0, pixels=b""))
+    assert LookupDrafter().propose([sequence([*range(1, 10), 1, 2, 3], spans=[span])])[0].tokens == expected
 
 
 def test_lookup_follows_a_growing_reply_and_trusts_longer_matches_more():

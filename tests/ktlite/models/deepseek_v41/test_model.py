@@ -8,6 +8,7 @@ from ktlite.checkpoint import open_checkpoint
 from ktlite.checkpoint.settings import read_settings
 from ktlite.errors import CheckpointError
 from ktlite.family.contract import PRECISIONS
+from ktlite.family.vision import RECENT_EMBEDDINGS_BYTES
 from ktlite.models.deepseek_v41.config import Config
 from ktlite.models.deepseek_v41.model import describe
 from tests.ktlite.checkpoint.hollow import write_from_manifest
@@ -39,6 +40,9 @@ def test_every_tensor_of_the_release_is_accounted_for(checkpoint, real):
     )
     tables = sum(stored.size for name, stored in checkpoint.tensors.items() if ".engram.embed." in name)
     assert real.footprint(PRECISIONS["fast"]).weights + real.experts.total_bytes + tables + images == 510_286_023_000
+    assert real.vision.ram_bytes == pytest.approx(
+        images + RECENT_EMBEDDINGS_BYTES, abs=3 * 128 * 4
+    )  # the drafts' biases
 
 
 def test_its_state(real):

@@ -56,6 +56,14 @@ def test_every_tensor_is_accounted_for(real, family, layers, expert_bytes, read_
     assert (model.draft_head, model.conversion) == (None, "")
 
 
+def test_the_vision_encoder_takes_ram_and_no_slot(real, monkeypatch):
+    seeing = plan_of(real("m3"), machine(96, 384))
+    monkeypatch.setattr(real("m3").vision, "tower", None)
+    blind = plan_of(real("m3"), machine(96, 384))
+    assert seeing.device == blind.device
+    assert seeing.host.total - blind.host.total == seeing.host.parts["vision encoder"] == pytest.approx(2e9, rel=0.01)
+
+
 def test_what_fp8_would_gain_is_what_it_gives(real):
     card = machine(96, 256)
     plain = plan_of(real("m2"), card, max_model_len="128K", prefill_chunk=8192)

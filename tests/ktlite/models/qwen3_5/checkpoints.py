@@ -134,22 +134,31 @@ class Reference:
 
     def draft_logits(self, ids, count):
         """The MTP head's for `count` drafts after the ids, computed from scratch as the publisher describes it."""
+        hidden = self._main.model(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state[0]
+        following = self._weights["model.embed_tokens.weight"][ids[1:]]
+        return self.drafts_from(following, hidden, torch.arange(len(hidden)).expand(3, 1, -1), count)
+
+    def drafts_from(self, following, hidden, positions, count):
+        """From the model's outputs, the embeddings of the tokens that follow those, and positions [3, 1, T]."""
         block = self._filled(
             self._build(num_hidden_layers=1, layer_types=["full_attention"]),
             lambda name: name if "embed" in name or "head" in name else name.replace("model.", "mtp."),
         )
-        hidden = self._main.model(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state[0]
-        following, rows = ids[1:], []
+        rows = []
         for _ in range(count):
-            parts = {"embedding": self._weights["model.embed_tokens.weight"][following], "hidden": hidden}
+            parts = {"embedding": following, "hidden": hidden}
             normed = [
                 torch.rms_norm(x, x.shape[1:], 1 + self._weights[f"mtp.pre_fc_norm_{part}.weight"], 1e-6)
                 for part, x in parts.items()
             ]
             x = torch.cat(normed, 1) @ self._weights["mtp.fc.weight"].T
-            output = block.model(inputs_embeds=x[None], use_cache=False).last_hidden_state[0, -1:]
+            output = block.model(inputs_embeds=x[None], position_ids=positions, use_cache=False).last_hidden_state[
+                0, -1:
+            ]
             rows.append(block.lm_head(output)[0])
-            following, hidden = [*following, int(rows[-1].argmax())], torch.cat([hidden, output])
+            following = torch.cat([following, self._weights["model.embed_tokens.weight"][rows[-1].argmax()][None]])
+            hidden = torch.cat([hidden, output])
+            positions = torch.cat([positions, positions[..., -1:] + 1], -1)
         return torch.stack(rows)
 
     def _filled(self, model, name_on_disk):

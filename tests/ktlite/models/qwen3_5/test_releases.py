@@ -14,6 +14,7 @@ from ktlite.config import Config, load_config
 from ktlite.engine.assembly import describe_model
 from ktlite.errors import CheckpointError
 from ktlite.family.contract import PRECISIONS
+from ktlite.family.vision import RECENT_EMBEDDINGS_BYTES
 from ktlite.models import open_model
 from ktlite.models.qwen3_5.config import Config as QwenConfig
 from ktlite.plan import make_plan
@@ -41,6 +42,8 @@ def assert_every_byte_has_a_place(checkpoint, model):
     sizes = {name: stored.size for name, stored in checkpoint.tensors.items()}
     dense = sum(size for name, size in sizes.items() if ".experts." not in name and "visual" not in name)
     assert (model.footprint(FAST).weights, model.draft_head) == (dense, "mtp")
+    encoder = sum(size for name, size in sizes.items() if "visual" in name)
+    assert model.vision.ram_bytes == encoder + RECENT_EMBEDDINGS_BYTES
 
 
 def test_every_config_is_followed(shared_data):
