@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+import pytest
 import torch
 
 from tests.checkpoints import Draws, write_checkpoint
@@ -185,6 +186,8 @@ def transformers_model(folder):
     import transformers
 
     is_m3 = "text_config" in json.loads((folder / "config.json").read_text())
+    if is_m3:
+        pytest.importorskip("transformers.models.minimax_m3_vl")
     kind = transformers.MiniMaxM3SparseForConditionalGeneration if is_m3 else transformers.MiniMaxM2ForCausalLM
     model, info = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert all("vision" in name or "projector" in name for name in info["missing_keys"])

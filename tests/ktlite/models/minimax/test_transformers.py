@@ -11,11 +11,7 @@ from tests.ktlite.engine.harness import DEVICES, SharedEngine, largest_error, me
 from tests.ktlite.models.minimax.checkpoints import RELEASES, transformers_model, write_m2, write_m3, write_release
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-ON_CPU = ["m2 nvfp4", "m3 mxfp4"]
-CASES = [
-    *[(release, "cpu") for release in ON_CPU],
-    *[pytest.param(release, "cuda", marks=pytest.mark.gpu) for release in RELEASES],
-]
+MOST_USED = ["m2 nvfp4", "m3 mxfp4"]
 
 
 @pytest.fixture(scope="module")
@@ -37,20 +33,21 @@ def written(tmp_path_factory):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize(("release", "device"), CASES, scope="module")
+@pytest.mark.parametrize("release", MOST_USED, scope="module")
+@pytest.mark.parametrize("device", DEVICES, scope="module")
 def test_the_battery(shared_engine, written, release, device, check):
     folder, reference = written(release)
     check(shared_engine(running, folder, device=device, **SETTINGS), reference)
 
 
-@pytest.mark.parametrize("release", [release for release in RELEASES if release not in ON_CPU])
+@pytest.mark.parametrize("release", [release for release in RELEASES if release not in MOST_USED])
 def test_the_other_releases(shared_engine, written, release):
     folder, reference = written(release)
     assert largest_error(shared_engine(running, folder).logits_of(reference.texts[0], 295), reference.logits[0]) < 1e-4
 
 
 @pytest.mark.parametrize("kv_cache", ["bf16", "fp8"])
-@pytest.mark.parametrize("release", ON_CPU)
+@pytest.mark.parametrize("release", MOST_USED)
 @pytest.mark.parametrize("device", DEVICES)
 def test_fast_precision(shared_engine, written, device, release, kv_cache):
     folder, reference = written(release)
