@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpu_attention.attention.compressor import Compressor
+from gpu_attention.attention.kv_cache import RopeLags
 from gpu_attention.attention.sparse_attention import Memory
 from gpu_attention.checks.comparison import compare, compare_examples, variant_of
 from gpu_attention.dense.hyper_connection import HyperConnection, Streams
@@ -37,6 +38,15 @@ def integers(*shape):
 def test_the_indexer_passes():
     """The long contexts would take the interpreter half a minute."""
     assert_passes("select_entries", *test_indexer.make_case((4, 64, 16, 16), RUN, BF16, PACKED), examples=1)
+
+
+def test_lags_of_rope_are_checked_although_a_model_starts_with_none():
+    declared = KERNELS["store_heads"]
+    case = test_kv_cache.make_case((2, 1, 16), 8, BF16, BF16, "head", runs=[(7, 8)])
+    arguments = *case, RopeLags(integers(3, 4), integers(1))
+    assert_passes("store_heads", *arguments)
+    ignoring_them = compare_examples(declared, lambda *example: declared.launcher(*example[:-1]), arguments)
+    assert max(declared.check.difference(*pair) for pair in ignoring_them) > declared.check.tolerance
 
 
 def test_attention_passes():
