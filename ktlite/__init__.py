@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ktlite.version import __version__
+
 if TYPE_CHECKING:
     from ktlite.errors import KtliteError
     from ktlite.llm.local import LLM
     from ktlite.llm.replies import Piece, Reply
 
-__version__ = "0.1.0"
-__all__ = ["LLM", "KtliteError", "Piece", "Reply"]
+__all__ = ["LLM", "KtliteError", "Piece", "Reply", "__version__"]
 
 _HOMES = {"LLM": "llm.local", "KtliteError": "errors", "Piece": "llm.replies", "Reply": "llm.replies"}
 

@@ -1,4 +1,5 @@
 import time
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial
 
 from fastapi import FastAPI, Request
@@ -6,7 +7,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from ktlite.server import about
 from ktlite.server.admission import Admission
 from ktlite.server.backend import Backend, BackendError
 from ktlite.server.dashboard import Reports
@@ -22,7 +22,7 @@ def create_app(
     backend: Backend,
     settings: ServerSettings,
     reports: Reports | None = None,
-    describe_server: about.About | None = None,
+    about: Callable[[], Awaitable[Mapping[str, object]]] | None = None,
 ) -> FastAPI:
     """Run it on the backend's event loop. It may listen while the model loads."""
     # FastAPI's documentation pages would load scripts from the internet.
@@ -30,12 +30,11 @@ def create_app(
     app.state.backend = backend
     app.state.settings = settings
     app.state.reports = reports
-    app.state.about = describe_server
+    app.state.about = about
     app.state.ignored_fields = IgnoredFields()
     app.state.started = int(time.time())
     app.state.admission = Admission(backend, settings)
     app.include_router(router)
-    app.include_router(about.router)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
 
     for kind in (BackendError, HTTPException, Exception):

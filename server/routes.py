@@ -107,6 +107,14 @@ async def metrics(request: Request) -> Response:
     return Response(_admission(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
+@router.get("/about")
+async def about(request: Request) -> Response:
+    """The version, settings and hardware, which `ktlite bench` keeps with its results."""
+    if request.app.state.about is None:
+        raise HTTPException(404, "this server does not describe itself")
+    return JsonResponse(await request.app.state.about())
+
+
 @router.get("/", include_in_schema=False)
 async def home() -> Response:
     return RedirectResponse(f".{dashboard.PATH}")  # relative, for a proxy that adds a prefix

@@ -10,11 +10,11 @@ import msgspec
 import psutil
 from msgspec import inspect
 
-from ktlite import __version__
 from ktlite.config import SERVE_ONLY, Config
 from ktlite.frontend.engine_client import EngineClient
 from ktlite.plan.machine import GB
 from ktlite.profile.format import decode
+from ktlite.version import __version__
 
 _LIBRARIES = ("torch", "triton", "numba")
 

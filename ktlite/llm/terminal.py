@@ -6,12 +6,14 @@ import sys
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
+from itertools import chain, islice
 from typing import Any
 
 import click
 
 from ktlite.errors import KtliteError
 from ktlite.llm.replies import Piece
+from ktlite.waiting import waiting
 
 Message = dict[str, Any]
 Ask = Callable[[list[Message]], Generator[Piece, None, None]]  # gives a piece for each token, and one for the end
@@ -86,7 +88,9 @@ def _show(stream: Generator[Piece, None, None], shown: list[Piece]) -> str:
     last = ""  # what was printed last: "reasoning" or "text"
     try:
         with closing(stream):
-            for piece in stream:
+            with waiting("Waiting for the first token"):
+                first = list(islice(stream, 1))
+            for piece in chain(first, stream):
                 stamps.append(time.monotonic())
                 shown.append(piece)
                 if piece.reasoning:

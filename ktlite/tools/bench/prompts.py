@@ -28,7 +28,7 @@ class Turns(NamedTuple):
     """The sizes of an agent's conversation, in tokens."""
 
     context: int  # of the opening prompt
-    count: int
+    number: int
     added: int  # by each turn
     reply: int
 
@@ -78,11 +78,11 @@ class Counting:
 
     def script(self, turns: Turns) -> list[str]:
         """A run of words is kept for the replies. Each turn counts through the others, and ends on its reply's cue."""
-        kept = turns.count * (turns.reply + 1)
+        kept = turns.number * (turns.reply + 1)
         spare = len(self._words) - kept
         if spare < _FEWEST_FILLER_WORDS:
             raise KtliteError(
-                f"This checkpoint's {len(self._words)} words are too few for {turns.count} replies of {turns.reply} "
+                f"This checkpoint's {len(self._words)} words are too few for {turns.number} replies of {turns.reply} "
                 "that repeat none. Ask for fewer --turns or --new-tokens."
             )
         first = self._random.randrange(spare)
@@ -138,7 +138,7 @@ class Prose:
     def script(self, turns: Turns) -> list[str]:
         start = self._anywhere()
         script = [self._fitted(_salt(), start, turns.context - self._overhead)]
-        for _ in range(turns.count):
+        for _ in range(turns.number):
             script.append(self._fitted("\n\n", start + sum(map(len, script)), turns.added))
         if (needed := sum(map(len, script))) > len(self._text):
             raise KtliteError(
