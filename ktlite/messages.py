@@ -71,6 +71,18 @@ class Abort(Struct, tag=True):
     id: str
 
 
+class Sleep(Struct, tag=True):
+    """Free the GPU's memory, once no request is in progress. One `Output` answers it."""
+
+    id: str
+
+
+class WakeUp(Struct, tag=True):
+    """As any `Generate` would. One `Output` answers it."""
+
+    id: str
+
+
 class Shutdown(Struct, tag=True):
     pass
 
@@ -95,6 +107,7 @@ class Output(Struct, kw_only=True, omit_defaults=True):
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
     refused: bool = False  # the error lies in the request, so sending it again cannot help
+    unavailable: bool = False  # the error is that the engine could not take it on for now
 
 
 class Outputs(Struct, tag=True):
@@ -110,6 +123,7 @@ class Ready(Struct, tag=True, kw_only=True):
 class Status(Struct, tag=True, kw_only=True):
     """Sent about once a second, idle or busy. Counts run from start-up."""
 
+    asleep: bool = False
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0  # share of the pages that running requests hold
@@ -154,7 +168,7 @@ class Failed(Struct, tag=True):
 
 MAX_LOGPROBS = 20
 
-ToEngine = Generate | Abort | Shutdown
+ToEngine = Generate | Abort | Sleep | WakeUp | Shutdown
 FromEngine = Outputs | Ready | Status | FirstProfile | Steps | Failed
 
 

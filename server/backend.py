@@ -285,6 +285,7 @@ class Health(Struct, frozen=True):
 class Stats(Struct, frozen=True, kw_only=True):
     """Counts run from start-up."""
 
+    asleep: bool = False
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0  # share of the pages that running requests hold
@@ -313,6 +314,12 @@ class Backend(Protocol):
 
     async def prepare(self, request: GenerationRequest) -> Prepared:
         """Render, validate and count, before any header is sent. Raises `InvalidRequest` or `Unavailable`."""
+
+    async def sleep(self) -> None:
+        """Free the GPU's memory, once no request is in progress. Health stays "ready": any request wakes it."""
+
+    async def wake_up(self) -> None:
+        """Raises `Unavailable` if the memory is not to be had."""
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that `prepare` would give the engine, however many. The engine is not involved."""

@@ -83,6 +83,7 @@ class EngineCollector(Collector):
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Share of pages in use, from 0 to 1", stats.cache_usage)
 
         yield GaugeMetricFamily("ktlite_ready", "1 while the engine serves", self._health().state == "ready")
+        yield GaugeMetricFamily("ktlite_asleep", "1 while the GPU's memory is handed back", stats.asleep)
         yield CounterMetricFamily("ktlite_expert_uses", "Routed experts chosen", stats.expert_uses)
         yield CounterMetricFamily("ktlite_expert_hits", "Routed experts that were hot when chosen", stats.expert_hits)
         yield _share("ktlite_expert_hit_rate", stats.expert_hits, stats.expert_uses)

@@ -82,6 +82,22 @@ async def detokenize(request: Request) -> Response:
         return JsonResponse({"prompt": await _backend(request).detokenize(tokens)})
 
 
+@router.post("/sleep")
+async def sleep(request: Request) -> Response:
+    """Frees the GPU's memory, once no request is in progress. The next request wakes the server."""
+    with _admission(request).places(1):
+        await _backend(request).sleep()
+    return JsonResponse({"asleep": True})
+
+
+@router.post("/wake_up", responses={503: {"description": "Another program holds the GPU's memory"}})
+async def wake_up(request: Request) -> Response:
+    """Answers when the model is back on the GPU."""
+    with _admission(request).places(1):
+        await _backend(request).wake_up()
+    return JsonResponse({"asleep": False})
+
+
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
     """A list of the one model."""

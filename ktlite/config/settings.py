@@ -17,6 +17,7 @@ SERVE_ONLY = (
     "allowed_origin",
     "max_queue",
     "drain_seconds",
+    "idle_sleep",
     "log_level",
     "in_process",
 )
@@ -27,6 +28,7 @@ Tokens = Annotated[int, Meta(ge=1, extra={"unit": "tokens"})]
 Share = Annotated[float, Meta(ge=0, le=1, extra={"unit": "share"})]
 Gigabytes = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GB"})]  # of 2³⁰ bytes, as RAM and cards are sold
 Rate = Annotated[float, Meta(ge=0.001, le=1000)]  # in 10⁹ bytes a second, as drives are sold
+Bandwidth = Annotated[float, Meta(ge=1, le=1e5)]  # of memory, in the same unit
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 EffortName = Literal["auto", "minimal", "low", "medium", "high", "xhigh", "max"]
 _PATH = Meta(extra={"unit": "path"})
@@ -64,6 +66,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     allowed_origin: Annotated[tuple[str, ...], _help("A web origin whose pages may call the server.")] = ()
     max_queue: Annotated[Count, _help("Requests in progress, beyond which more are refused.")] = 256
     drain_seconds: Annotated[float, Meta(ge=0), _help("How long running replies may take after SIGTERM.")] = 30
+    idle_sleep: Annotated[
+        Annotated[float, Meta(gt=0)] | None, _help("Seconds without a request, after which the GPU's memory is freed.")
+    ] = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("The least that is logged.")] = "info"
 
     temperature: Annotated[
@@ -100,6 +105,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["auto", "ram", "disk"], _help("Where Engram's tables are read from. auto uses spare RAM.")
     ] = "auto"
     max_model_len: Annotated[Tokens | None, _help("Longest prompt plus reply. By default what fits.")] = None
+    cache_tokens: Annotated[Tokens | Auto, _help("Tokens of KV cache on the GPU, for all requests together.")] = "auto"
     max_num_seqs: Annotated[Count, Meta(le=1024), _help("Requests that run at once.")] = 8
     prefill_chunk: Annotated[Tokens | Auto, _help("Prompt tokens computed at once.")] = "auto"
 
@@ -119,6 +125,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cpu_threads: Annotated[Count | None, _help("Threads of all pools together. By default most cores.")] = None
     cpu_tier: Annotated[Literal["auto", "amx", "avx512", "avx2", "portable"], _help("The pools' kernels.")] = "auto"
     disk_rate: Annotated[Rate | None, _help("GB/s that the model's drive reads, for `plan`'s estimate.")] = None
+    gpu_bandwidth: Annotated[Bandwidth | None, _help("GB/s of another card's memory, for `plan`'s estimate.")] = None
+    ram_bandwidth: Annotated[Bandwidth | None, _help("GB/s at which the cores read RAM, for `plan`'s estimate.")] = None
     huge_pages: Annotated[bool, _help("Keep the experts in huge pages, where the system gives them.")] = True
     debug_numerics: Annotated[bool, _help("Name the first operation that gives NaN. Slow.")] = False
     in_process: Annotated[bool, _help("Run all parts as threads of one process, for a debugger.")] = False

@@ -9,6 +9,7 @@ from cpu_experts.tiers import Tier
 from cpu_experts.topology import Core, Node, Topology, parse_cpu_list
 from ktlite.config import Config, Pool
 from ktlite.engine.machine import choose_device, read_machine
+from ktlite.errors import ConfigError
 from ktlite.plan.machine import GB, Assumed, Gpu, Machine
 
 _USUAL_CORES = 16  # of a node
@@ -20,15 +21,13 @@ def assume_machine(config: Config) -> Assumed:
     wants_gpu = config.gpu_memory is not None and config.device != "cpu"
     device = choose_device("cpu" if wants_gpu else config.device)
     machine = read_machine(config, device)
-    bandwidth = _USUAL_GPU_BANDWIDTH
     assumptions = []
     cpu_known = True
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        bandwidth = 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8
-    elif wants_gpu:
+    if wants_gpu:
         machine = replace(machine, gpu=Gpu("a GPU", int((config.gpu_memory or 0) * GB)))
         assumptions.append(f"a GPU with {config.gpu_memory:g} GB free")
+    if config.gpu_bandwidth and not machine.gpu and config.device != "cpu":
+        raise ConfigError("This machine has no GPU, so --gpu-bandwidth also needs the card's size, as --gpu-memory.")
     if config.ram is not None:
         ram = int(config.ram * GB)
         assumptions.append(f"{config.ram:g} GB of RAM free")
@@ -43,7 +42,19 @@ def assume_machine(config: Config) -> Assumed:
             nodes = machine.topology.nodes
             cores = sum(len(node.cores) for node in nodes)
             assumptions.append(f"{cores} cores on {len(nodes)} NUMA node{'s' if len(nodes) > 1 else ''}")
-    return Assumed(machine, bandwidth, tuple(assumptions), cpu_known)
+    return Assumed(machine, _gpu_bandwidth(config) if machine.gpu else 0, tuple(assumptions), cpu_known)
+
+
+def _gpu_bandwidth(config: Config) -> float:
+    """As the settings say, or that of this machine's card, or a usual one."""
+    if config.gpu_bandwidth:
+        return config.gpu_bandwidth * 1e9
+    index = int(config.device.partition(":")[2] or 0)
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        return _USUAL_GPU_BANDWIDTH
+    card = torch.cuda.get_device_properties(index)
+    # The clock is in kHz, with two transfers in each cycle, and the width in bits.
+    return 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8 or _USUAL_GPU_BANDWIDTH
 
 
 def _made_up(config: Config, ram: int) -> Topology:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,7 @@ from ktlite.experts.ram import Ram
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
 from ktlite.experts.without_gpu import with_cpu_kernels
-from ktlite.family.contract import Architecture, Numerics
+from ktlite.family.contract import Architecture, Model, Numerics
 from ktlite.family.state import State
 from ktlite.family.tables import tables_of
 from ktlite.family.transfer import Uploader
@@ -56,6 +56,7 @@ class ExpertTiers(NamedTuple):
     host: HostExperts
     slots: Slots
     reads: DecodeReads | None  # unless RAM holds every expert
+    read_into_slots: Callable[[], None]  # the hot experts that RAM lacks
 
 
 @contextmanager
@@ -96,18 +97,22 @@ def open_experts(
         host.fill(read_expert, threads)
         if device.type == "cuda":
             with waiting("Pinning the experts for the GPU"):
-                host.pin(plan.host.cache_ram)
+                host.pin(plan.host.cache_ram - plan.host.idle_cache_ram)
         ram = None
         reads = None
         if not host.holds_all:
             ram = Ram(host, placement, resources.enter_context(closing(Disk(host, read_expert, path))))
             reads = resources.enter_context(closing(DecodeReads(host, ram)))
         slots = resources.enter_context(closing(Slots(host, placement, plan.device.staging_slots, device, ram)))
-        for occupants, own in zip(placement.occupants, slots.classes, strict=True):
-            host.load_into_slots(occupants, read_expert, threads, own.weights.memory)
+
+        def read_into_slots() -> None:
+            for occupants, own in zip(placement.occupants, slots.classes, strict=True):
+                host.load_into_slots(occupants, read_expert, threads, own.weights.memory)
+
+        read_into_slots()
         if device.type == "cpu" and host.store.huge_pages:
             _use_huge_pages(slots.memory.numpy())
-        yield ExpertTiers(host, slots, reads)
+        yield ExpertTiers(host, slots, reads, read_into_slots)
 
 
 def _read_uncached(architecture: Architecture, layer: int, expert: int) -> list[Quantized]:
@@ -129,7 +134,7 @@ def load_runner(
     whole_plan: Plan,
     tiers: ExpertTiers,
 ) -> Runner:
-    host, slots, reads = tiers
+    host, slots, reads, read_into_slots = tiers
     plan = whole_plan.device
     device = slots.table.device
     on_gpu = device.type == "cuda"
@@ -141,10 +146,14 @@ def load_runner(
     layout = architecture.state_layout(numerics)
     lanes = config.max_num_seqs + 1  # with the one for padding
     state = State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
-    with progress("Loading dense weights", plan.parts["dense weights"]) as advance:
-        model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
 
-    checker.count_layers(model)
+    def load_model() -> Model:
+        with progress("Loading dense weights", plan.parts["dense weights"]) as advance:
+            model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
+        checker.count_layers(model)
+        return model
+
+    model = load_model()
     with waiting("Compiling the expert pools' kernels"):
         host.pools.wait_ready()
     uploader = Uploader(device, kernels)
@@ -165,10 +174,32 @@ def load_runner(
         reader = TableReader(tables, whole_plan.tables.in_ram, checkpoint.checksums)
         with confined_to(whole_plan.cores.spare):  # which the doorbell's thread inherits, so it takes no pool's core
             look_ups = LookUps(reader, kernels, uploader, doorbell)
-    sizes = {"vocabulary": architecture.vocab_size, "max_sequences": config.max_num_seqs}
-    tile_tokens = min(plan.chunk, TILE_TOKENS)
+    decode_graphs = doorbell and not config.debug_numerics
+    all_cores = sorted(os.sched_getaffinity(0))
+
+    def reload(runner: Runner) -> None:
+        """After a sleep. The pools are idle, so their cores can help."""
+        with confined_to(all_cores), waiting("Waking"):
+            state.clear()
+            slots.fill_from_store()
+            runner.load(load_model())
+            read_into_slots()
+            if on_gpu:
+                _capture_graphs(runner, decode_graphs)
+                torch.cuda.synchronize()  # promotion's streams do not wait for the slots' uploads
+
     runner = Runner(
-        model, state, experts, kernels, uploader, look_ups, tile_tokens=tile_tokens, speculate=speculate, **sizes
+        model,
+        state,
+        experts,
+        kernels,
+        uploader,
+        look_ups,
+        vocabulary=architecture.vocab_size,
+        max_sequences=config.max_num_seqs,
+        tile_tokens=min(plan.chunk, TILE_TOKENS),
+        speculate=speculate,
+        reload=reload,
     )
     with experts.rehearsal():
         if on_gpu:
@@ -179,16 +210,20 @@ def load_runner(
         with compiling("Checking the kernels"):
             check_kernels(runner, checker, numerics.activations)
     if on_gpu:
-        torch.cuda.empty_cache()
-        runner.sampler.capture()
-        if doorbell and not config.debug_numerics:
-            with waiting("Capturing CUDA graphs"):
-                runner.decoder.warm_up(capture=True)
-        else:
+        _capture_graphs(runner, decode_graphs)
+        if not decode_graphs:
             log.warning("Decode will be several times slower: CUDA graphs need the doorbell, and no --debug-numerics")
     elif crew and slots.holds_all and isinstance(model, Replayable) and not config.debug_numerics:
         model.forward = CpuGraphs(model, crew, experts.decode).forward  # type: ignore[method-assign]
     return runner
+
+
+def _capture_graphs(runner: Runner, for_decode: bool) -> None:
+    torch.cuda.empty_cache()
+    runner.sampler.capture()
+    if for_decode:
+        with waiting("Capturing CUDA graphs"):
+            runner.decoder.warm_up(capture=True)
 
 
 def _choose_kernels(host: HostExperts, slots: Slots, crew: Crew | None) -> Kernels:

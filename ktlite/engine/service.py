@@ -15,8 +15,10 @@ from ktlite.engine.assembly import open_engine
 from ktlite.engine.compiling import compiling
 from ktlite.engine.engine import Engine
 from ktlite.engine.intake import Intake
+from ktlite.engine.runner.memory import GpuMemory
+from ktlite.engine.sleep import Sleeper
 from ktlite.errors import KtliteError
-from ktlite.messages import Abort, Addresses, Failed, FromEngine, Generate, Outputs, ToEngine
+from ktlite.messages import Abort, Addresses, Failed, FromEngine, Generate, Outputs, Sleep, ToEngine, WakeUp
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,9 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
             gc.freeze()  # a full collection of torch's objects would stall decode for 100 ms
             resources.callback(gc.unfreeze)  # or Triton's bindings complain of leaks at exit
             _send(replies, engine.limits)
-            _serve(engine, resources.enter_context(closing(Intake(engine))), requests, replies)
+            memory = GpuMemory(engine.runner.lasting_tensors) if engine.runner.state.pages.is_cuda else None
+            sleeper = Sleeper(engine, memory, config.idle_sleep)
+            _serve(engine, resources.enter_context(closing(Intake(engine))), sleeper, requests, replies)
             _send_steps(engine, replies)
         except KtliteError as error:
             _send(replies, Failed(str(error)))
@@ -56,9 +60,10 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
             _send(replies, Failed(f"The scheduler failed: {type(error).__name__}: {error}"))
 
 
-def _serve(engine: Engine, intake: Intake, requests: zmq.Socket, replies: zmq.Socket) -> None:
+def _serve(engine: Engine, intake: Intake, sleeper: Sleeper, requests: zmq.Socket, replies: zmq.Socket) -> None:
     decoder = msgspec.msgpack.Decoder(ToEngine)
     reported = 0.0
+    was_asleep = False
     while True:
         if engine.has_work or engine.rest():
             timeout_ms = 0
@@ -68,12 +73,23 @@ def _serve(engine: Engine, intake: Intake, requests: zmq.Socket, replies: zmq.So
             timeout_ms = 0
             message = decoder.decode(requests.recv())
             if isinstance(message, Generate):
-                intake.add(message)
+                if sleeper.wake_for(message.id):
+                    intake.add(message)
             elif isinstance(message, Abort):
                 intake.abort(message.id)
+            elif isinstance(message, Sleep):
+                sleeper.order_sleep(message.id)
+            elif isinstance(message, WakeUp):
+                sleeper.order_wake(message.id)
             else:
                 return
         intake.add_compiled()
+        sleeper.sleep_if_due(is_busy=engine.has_work or intake.is_compiling)
+        if sleeper.is_asleep != was_asleep:  # before any answer, so that /health agrees with that
+            was_asleep = sleeper.is_asleep
+            _send_status(engine, sleeper, replies)
+        if outputs := sleeper.take_outputs():
+            _send(replies, Outputs(outputs))
         if engine.has_work and (outputs := engine.step()):
             _send(replies, Outputs(outputs))
         engine.runner.experts.host.pools.check()
@@ -81,9 +97,13 @@ def _serve(engine: Engine, intake: Intake, requests: zmq.Socket, replies: zmq.So
         if time.monotonic() - reported > _STATUS_INTERVAL_S:
             reported = time.monotonic()
             _send_steps(engine, replies)
-            _send(replies, engine.status())
+            _send_status(engine, sleeper, replies)
         elif not engine.has_work:
             _send_steps(engine, replies)
+
+
+def _send_status(engine: Engine, sleeper: Sleeper, replies: zmq.Socket) -> None:
+    _send(replies, msgspec.structs.replace(engine.status(), asleep=sleeper.is_asleep))
 
 
 def _send_steps(engine: Engine, replies: zmq.Socket) -> None:

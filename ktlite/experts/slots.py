@@ -63,15 +63,19 @@ class Slots:
         self.holds_all = sum(hot) == host.shape.count
         self.memory = torch.empty(host.shape.slot_bytes(hot, staging), dtype=torch.uint8, device=device)
         self.classes = self._divide(hot)
-        for own, occupants in zip(self.classes, placement.occupants, strict=True):
-            for slot, expert in enumerate(occupants.tolist()):
-                if host.homes[expert] >= 0:
-                    host.upload(expert, own.weights.memory[slot])
+        self.fill_from_store()
         self._slot_of = torch.tensor(placement.slot_of, device=device)
         self.table = self._slot_of.view(host.shape.layers, -1)
 
     def of_layer(self, layer: int) -> ClassSlots:
         return self.classes[self._host.shape.class_of_layer[layer]]
+
+    def fill_from_store(self) -> None:
+        """Queue the copy of each occupant that has a place."""
+        for own, occupants in zip(self.classes, self.placement.occupants, strict=True):
+            for slot, expert in enumerate(occupants.tolist()):
+                if self._host.homes[expert] >= 0:
+                    self._host.upload(expert, own.weights.memory[slot])
 
     def promote(self) -> None:
         """Start the swaps that the scores call for. No step waits for them.
@@ -98,6 +102,11 @@ class Slots:
         else:
             self._copy(swaps, unmapped, self._host.upload)
         self.promotions += len(swaps)
+
+    def wait_until_queued(self) -> None:
+        """Until every promotion's copies are on the device's streams."""
+        if self._copier:
+            self._copier.submit(lambda: None).result()
 
     def close(self) -> None:
         if self._copier:

@@ -104,6 +104,16 @@ class State:
             for name, each in layout.running.items()
         }
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that own its memory."""
+        return [self.pages, self.snapshots, self.page_table, *self._rings.values(), *self._running.values()]
+
+    def clear(self) -> None:
+        """As it was made, whatever its memory holds."""
+        for tensor in (self.pages[0], self.page_table, *self._rings.values(), *self._running.values()):
+            tensor.zero_()
+
     def paged(self, name: str, layer: int) -> Tensor:
         """[pages, rows, row]"""
         return self._paged[name][:, self._layout.paged[name].layers.index(layer)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from ktlite.frontend.grammar import needs_grammar
 from ktlite.frontend.link import Inbox, Link
 from ktlite.frontend.picture_budget import PictureBudget
 from ktlite.frontend.prompter import PreparedRequest, Prompter
-from ktlite.messages import Addresses, Generate, Ready, Shutdown
+from ktlite.messages import Addresses, Generate, Ready, Shutdown, Sleep, WakeUp
 from ktlite.server.backend import (
     BackendError,
     Conversation,
@@ -90,6 +91,8 @@ class EngineClient:
     def health(self) -> Health:
         if self._link.down:
             return Health("dead", self._link.down)
+        if self._link.status.asleep:
+            return Health("ready", "asleep; the next request wakes it")
         return Health("ready" if self._link.ready else "loading")
 
     def stats(self) -> Stats:
@@ -110,6 +113,12 @@ class EngineClient:
         job = await asyncio.get_running_loop().run_in_executor(threads, self._prompter.prepare, request, self._engine())
         return _Prepared(job, self._prompter, self._link, self._repairs, self._image_threads, self._picture_budget)
 
+    async def sleep(self) -> None:
+        await self._order(Sleep(f"sleep-{uuid.uuid4().hex}"))
+
+    async def wake_up(self) -> None:
+        await self._order(WakeUp(f"wake-{uuid.uuid4().hex}"))
+
     async def tokenize(self, prompt: Prompt) -> list[int]:
         shows_images = self._shows_images(prompt)
         threads = self._image_threads if shows_images else None
@@ -120,6 +129,11 @@ class EngineClient:
 
     def _shows_images(self, prompt: Prompt) -> bool:
         return isinstance(prompt, Conversation) and bool(prompt.images) and self._engine().can_see
+
+    async def _order(self, order: Sleep | WakeUp) -> None:
+        with self._link.inbox(order.id) as inbox:
+            await self._link.submit(order)
+            await inbox.get()
 
     def _engine(self) -> Ready:
         if self._link.down or self._link.ready is None:

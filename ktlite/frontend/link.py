@@ -17,7 +17,6 @@ from ktlite.messages import (
     Failed,
     FirstProfile,
     FromEngine,
-    Generate,
     Output,
     Outputs,
     Ready,
@@ -98,7 +97,7 @@ class Link:
         finally:
             self._abort(request_id)
 
-    async def submit(self, request: Generate) -> None:
+    async def submit(self, request: ToEngine) -> None:
         """The scheduler may report ready just before its other pipe has connected."""
         deadline = time.monotonic() + _CONNECT_SECONDS
         while self.down or not self.send(request):
@@ -157,7 +156,9 @@ class Link:
         inbox = self._inboxes.pop(output.id, None) if output.finish else self._inboxes.get(output.id)
         if inbox is None:
             return
-        if output.finish == "error":
+        if output.unavailable:
+            inbox.put(Unavailable(output.error))
+        elif output.finish == "error":
             inbox.put((InvalidRequest if output.refused else BackendError)(output.error))
         elif inbox.unread > MAX_UNREAD:
             logger.warning("%s is dropped: its client has stopped reading", output.id)

@@ -43,6 +43,7 @@ STAGES = {
     "numba.core.dispatcher": _COMPILING,
     "cpu_experts.pool.pools": Stage("waiting for the expert pools", 1000),  # which have deadlines of their own
     "ktlite.engine.assembly": _LOADING,
+    "ktlite.engine.sleep": _LOADING,
     "ktlite.engine.prefilling": Stage("prefill", 180),
     "ktlite.engine.decoding": _DECODE,
     "ktlite.engine.speculating": _DECODE,

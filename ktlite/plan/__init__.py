@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from cpu_experts.tiers import Tier
-from gpu_attention.tokens import FEW_TOKENS
+from gpu_attention.tokens import FEW_TOKENS, pages_for
 from ktlite.config import Config
 from ktlite.errors import ConfigError
 from ktlite.family.contract import Architecture, Numerics
@@ -22,6 +22,7 @@ from ktlite.plan.tables import TablePlan, plan_tables
 __all__ = ["GB", "TILE_TOKENS", "MemoryPlan", "Plan", "make_plan"]
 
 _MAILBOX_TOKENS = 2048  # on a GPU, the most choices of one layer of prefill that the pools take
+_MOST_CACHED_TOKENS = 8 << 20  # in RAM, unasked. An idle scheduler audits every page
 _SPARE_RAM_SHARE = 0.125  # without a GPU, the most that a second copy of all experts may take
 
 
@@ -51,6 +52,9 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
         except ConfigError as error:
             raise ConfigError(_sentences(str(error), fp8_remedy(fp8_sizes, config, machine.gpu.memory))) from None
         host = host_sizes.plan(HotSlots(device.gpu_experts, device.class_slots))
+        if host.on_disk:  # then each hot expert that makes way costs reads from the drive
+            device = plan_device(device_sizes, config, machine.gpu.memory, experts_first=True)
+            host = host_sizes.plan(HotSlots(device.gpu_experts, device.class_slots))
         mailbox_tokens = _MAILBOX_TOKENS
     else:
         if config.gpu_experts == "auto":
@@ -67,6 +71,7 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     tables = plan_tables(tables_of(model), config.lookup_tables, host.total, host.budget)
     if tables.in_ram:
         host.parts["look-up tables"] = tables.ram_bytes
+    host = host_sizes.with_idle_ram(host, pages_for(_MOST_CACHED_TOKENS) * device_sizes.page_bytes)
 
     notices = [model.conversion] if model.conversion else []
     notices += cores.notices

@@ -26,6 +26,9 @@ _GPU_RESERVE = 600 << 20  # the graphs' and the indexer's scratch, logits, and t
 # Shares of the free memory that the automatic choices may take from the hot experts.
 _CONTEXT_SHARE = 0.05
 _CHUNK_SHARE = 0.15
+# Further conversations may take a share of what the hot experts have beyond a size at which each still gains many hits.
+_CONVERSATIONS_SHARE = 0.1
+_PRECIOUS_EXPERTS = 32 * GB
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class MemoryPlan:
     @property
     def hot_slots(self) -> int:
         return sum(self.class_slots)
+
+    @property
+    def cache_tokens(self) -> int:
+        return (self.pages - 1) * PAGE_TOKENS
 
     @property
     def total(self) -> int:
@@ -71,6 +78,8 @@ class DeviceSizes:
         self.shape = model.experts.in_slices(widths)
         self.max_positions = model.max_positions
         self.on_gpu = on_gpu
+        self.asked_cache = None if config.cache_tokens == "auto" else config.cache_tokens  # tokens
+        self.most_context = min(self.max_positions, self.asked_cache or self.max_positions)
         self._footprint = model.footprint(numerics)
         layout = model.state_layout(numerics)
         self.page_bytes = layout.page_bytes
@@ -83,7 +92,7 @@ class DeviceSizes:
         return {
             "dense weights": self._footprint.weights,
             "hot experts": self.shape.slot_bytes(*self.slots(choice.experts)),
-            "cache": (1 + pages_for(choice.context) + extra_pages) * self.page_bytes,
+            "cache": (self.pages(choice) + extra_pages) * self.page_bytes,
             "windows and snapshots": self._windows,
             "prefill": self._scratch(_usable_chunk(choice)),
             "page tables": self.shape.total_bytes // _MAPPED_BYTES_A_BYTE if self.on_gpu else 0,
@@ -93,6 +102,10 @@ class DeviceSizes:
 
     def total(self, choice: Choice) -> int:
         return sum(self.parts(choice).values())
+
+    def pages(self, choice: Choice) -> int:
+        """With the one for padding."""
+        return 1 + pages_for(self.asked_cache or choice.context)
 
     def slots(self, per_layer: int) -> SlotCounts:
         """Each size class gets that many for each of its layers, or as many as a layer has experts."""
@@ -112,7 +125,7 @@ class DeviceSizes:
         return self._last_fit(range(self.shape.per_layer + 1), lambda count: replace(choice, experts=count), limit)
 
     def longest_context(self, choice: Choice, limit: float) -> int | None:
-        lengths = [*range(PAGE_TOKENS, self.max_positions, PAGE_TOKENS), self.max_positions]
+        lengths = [*range(PAGE_TOKENS, self.most_context, PAGE_TOKENS), self.most_context]
         return self._last_fit(lengths, lambda length: replace(choice, context=length), limit)
 
     def longest_chunk(self, choice: Choice, limit: float) -> int | None:
@@ -128,16 +141,19 @@ class DeviceSizes:
         return lasting + chunk * self._pairs_of_token + min(chunk, TILE_TOKENS) * self._footprint.per_tile_token
 
 
-def plan_device(sizes: DeviceSizes, config: Config, budget: int) -> MemoryPlan:
+def plan_device(sizes: DeviceSizes, config: Config, budget: int, experts_first: bool = False) -> MemoryPlan:
+    """With `experts_first`, no hot expert makes way for further conversations."""
     least = _least_choice(sizes, config)
     if sizes.total(least) > budget:
         kind = "GPU memory" if sizes.on_gpu else "RAM beside the cold experts"
         problem = f"These settings need {sizes.total(least) / GB:.1f} GB of {kind}, and {budget / GB:.1f} GB is free."
         raise ConfigError(f"{problem} {_remedy(sizes, least, budget)}")
     choice = _grow(sizes, config, least, budget)
+    if sizes.on_gpu and config.gpu_experts == "auto" and not sizes.asked_cache and not experts_first:
+        choice = _make_room_for_conversations(sizes, config, choice, budget)
     # Without a GPU the rest of the machine needs the RAM too.
     left = (budget - sizes.total(choice)) // (1 if sizes.on_gpu else 4)
-    useful_pages = config.max_num_seqs * pages_for(min(choice.context, _USUAL_CONTEXT))
+    useful_pages = 0 if sizes.asked_cache else config.max_num_seqs * _conversation_pages(choice)
     extra_pages = min(left // max(sizes.page_bytes, 1), useful_pages)
     return MemoryPlan(
         budget,
@@ -145,7 +161,7 @@ def plan_device(sizes: DeviceSizes, config: Config, budget: int) -> MemoryPlan:
         sizes.most_experts(replace(choice, chunk=least.chunk), budget) or 0,
         *sizes.slots(choice.experts),
         max_model_len=choice.context,
-        pages=1 + pages_for(choice.context) + extra_pages,
+        pages=sizes.pages(choice) + extra_pages,
         snapshots=sizes.snapshots,
         chunk=_usable_chunk(choice),
         parts=sizes.parts(choice, extra_pages),
@@ -161,6 +177,10 @@ def _snapshot_slots(layout: StateLayout, config: Config, on_gpu: bool) -> int:
     return max(ample // layout.snapshot_cost, per_sequence * config.max_num_seqs + _PROMPT_SNAPSHOTS)
 
 
+def _conversation_pages(choice: Choice) -> int:
+    return pages_for(min(choice.context, _USUAL_CONTEXT))
+
+
 def _usable_chunk(choice: Choice) -> int:
     return min(choice.chunk, pages_for(choice.context) * PAGE_TOKENS)
 
@@ -169,11 +189,16 @@ def _least_choice(sizes: DeviceSizes, config: Config) -> Choice:
     """What was asked for, and the least that each automatic setting could mean."""
     least = Choice(
         0 if config.gpu_experts == "auto" else config.gpu_experts,
-        config.max_model_len or min(sizes.max_positions, _SHORTEST_CONTEXT),
+        config.max_model_len or min(sizes.most_context, _SHORTEST_CONTEXT),
         _SHORTEST_CHUNK if config.prefill_chunk == "auto" else config.prefill_chunk,
     )
     if least.context > sizes.max_positions:
         raise ConfigError(f"--max-model-len {least.context} is beyond the model's own {sizes.max_positions}.")
+    if least.context > sizes.most_context:
+        raise ConfigError(
+            f"--cache-tokens {sizes.asked_cache} cannot hold one request of --max-model-len {least.context}. "
+            f"Use --cache-tokens {least.context}, or lower --max-model-len."
+        )
     if least.experts > sizes.shape.per_layer:
         raise ConfigError(f"--gpu-experts {least.experts} is more than the {sizes.shape.per_layer} that a layer has.")
     return least
@@ -198,6 +223,21 @@ def _grow(sizes: DeviceSizes, config: Config, choice: Choice, budget: int) -> Ch
     return replace(choice, experts=sizes.most_experts(choice, budget) or 0) if experts_grow else choice
 
 
+def _make_room_for_conversations(sizes: DeviceSizes, config: Config, choice: Choice, budget: int) -> Choice:
+    """With fewer hot experts, if a few buy whole further conversations. A card that holds all keeps them."""
+    if choice.experts == sizes.shape.per_layer or not sizes.page_bytes:
+        return choice
+    conversation = _conversation_pages(choice) * sizes.page_bytes
+    parts = sizes.parts(choice)
+    affordable = _CONVERSATIONS_SHARE * max(parts["hot experts"] - _PRECIOUS_EXPERTS, 0)
+    fewest = choice.experts - int(affordable * sizes.shape.per_layer / sizes.shape.total_bytes)
+    room = budget - sizes.total(replace(choice, experts=fewest))
+    further = min(room // conversation, config.max_num_seqs - parts["cache"] // conversation)
+    if further <= 0:
+        return choice
+    return replace(choice, experts=sizes.most_experts(choice, budget - further * conversation) or fewest)
+
+
 def _remedy(sizes: DeviceSizes, asked: Choice, budget: int) -> str:
     if (most := sizes.most_experts(asked, budget)) is not None:
         return f"--gpu-experts {most} would fit."
@@ -205,9 +245,16 @@ def _remedy(sizes: DeviceSizes, asked: Choice, budget: int) -> str:
     beside = ", with --gpu-experts 0" if asked.experts else ""
     if chunk := sizes.longest_chunk(fewest, budget):
         return f"--prefill-chunk {chunk} would fit{beside}."
+    if sizes.asked_cache:
+        pages = pages_for(sizes.asked_cache) + (budget - sizes.total(fewest)) // max(sizes.page_bytes, 1)
+        if (tokens := pages * PAGE_TOKENS) >= asked.context:
+            return f"--cache-tokens {tokens} would fit{beside}."
+        if tokens > 0:
+            return f"--cache-tokens {tokens} and --max-model-len {tokens} would fit{beside}."
     if context := sizes.longest_context(fewest, budget):
         return f"--max-model-len {context} would fit{beside}."
-    lacking = sizes.total(Choice(0, PAGE_TOKENS, PAGE_TOKENS)) - budget
+    shortest = Choice(0, PAGE_TOKENS, PAGE_TOKENS)
+    lacking = sizes.total(shortest) - (sizes.pages(shortest) - 2) * sizes.page_bytes - budget  # one page, and padding
     if lacking <= 0:
         return "Lower --prefill-chunk and --max-model-len."
     return f"Even the shortest context takes {lacking / GB:.1f} GB more memory. Free some, or lower --max-num-seqs."

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ktlite.config import Config
@@ -13,6 +13,7 @@ from ktlite.plan.cores import NODE_FILL, Cores
 from ktlite.plan.machine import GB, Machine
 
 _BESIDE_EXPERTS = 6 * 10**9  # by default, the processes and the prefix cache stay within this
+_IDLE_SHARE = 0.5  # of the RAM that nothing else needs, what the prefix cache may grow into
 _SYSTEM_SHARE = 0.03  # of the RAM is never planned: page tables, and the file cache that loading reads through
 # Resident sizes of the server with the scheduler, and of a pool.
 _PROCESSES_WITH_GPU = 2800 << 20
@@ -43,6 +44,7 @@ class HostPlan:
     class_gpu_only: tuple[int, ...]  # of each size class, how many hot experts have no copy here
     class_on_disk: tuple[int, ...]  # and how many are only in the files
     cache_ram: int
+    idle_cache_ram: int  # the part of that which it has only because the RAM is idle
     parts: dict[str, int]  # bytes
 
     @property
@@ -71,6 +73,8 @@ class HostSizes:
         processes = _PROCESSES_WITH_GPU if machine.gpu else _PROCESSES_WITHOUT_GPU
         self._processes = processes + len(cores.pools) * _POOL_PROCESS + mailbox
         self._asked_cache = 0 if config.cache_ram == "auto" else int(config.cache_ram * GB)
+        self._sizes_cache = config.cache_ram == "auto" and config.prefix_cache and machine.gpu is not None
+        self._usual_cache = max(_BESIDE_EXPERTS - self._processes, 0) if self._sizes_cache else 0
         self._usable = int(machine.topology.available_memory * (1 - _SYSTEM_SHARE))
         self._vision = vision
         self._fixed = self._processes + vision
@@ -106,14 +110,14 @@ class HostSizes:
 
     def plan(self, hot: HotSlots, cpu_device: int = 0) -> HostPlan:
         ram_experts = self._choose_ram_experts(hot, cpu_device)
+        if self._config.ram_experts == "auto":
+            ram_experts = self._with_room_for_cache(ram_experts, hot)
         places = self._places(ram_experts, hot)
         lacking = [each.count - kept for each, (kept, _) in zip(self._shape.classes, places, strict=True)]
         gpu_only = tuple(map(min, lacking, hot.of_classes))
         on_disk = self._on_disk(places, hot)
         taken = self._bytes(ram_experts, hot)
-        cache = self._asked_cache
-        if self._config.cache_ram == "auto" and self._config.prefix_cache and self._machine.gpu:
-            cache = max(min(_BESIDE_EXPERTS - self._processes, self._room - taken), 0)
+        cache = self._asked_cache or max(min(self._usual_cache, self._room - taken), 0)
         experts = self._store_bytes(places)
         parts = {
             "experts": experts,
@@ -124,7 +128,26 @@ class HostSizes:
         }
         if self._vision:
             parts["vision encoder"] = self._vision
-        return HostPlan(self._machine.topology.available_memory, ram_experts, places, gpu_only, on_disk, cache, parts)
+        budget = self._machine.topology.available_memory
+        return HostPlan(budget, ram_experts, places, gpu_only, on_disk, cache, 0, parts)
+
+    def with_idle_ram(self, plan: HostPlan, most_cache: int) -> HostPlan:
+        """Once all else is planned. The cache takes that RAM only as it fills."""
+        if not self._sizes_cache:
+            return plan
+        idle = max(min(int(_IDLE_SHARE * (self._usable - plan.total)), most_cache - plan.cache_ram), 0)
+        cache = plan.cache_ram + idle
+        return replace(plan, cache_ram=cache, idle_cache_ram=idle, parts=plan.parts | {"prefix cache": cache})
+
+    def _with_room_for_cache(self, ram_experts: int, hot: HotSlots) -> int:
+        """Where some hot experts lack a second copy anyway, a few more do without. None goes to the drive for it."""
+        if ram_experts == self._shape.per_layer:
+            return ram_experts
+        while ram_experts and self._room - self._bytes(ram_experts, hot) < self._usual_cache:
+            if any(self._on_disk(self._places(ram_experts - 1, hot), hot)):
+                break
+            ram_experts -= 1
+        return ram_experts
 
     def _choose_ram_experts(self, hot: HotSlots, cpu_device: int) -> int:
         per_layer = self._shape.per_layer

@@ -26,6 +26,6 @@ class Machine:
 @dataclass(frozen=True)
 class Assumed:
     machine: Machine
-    gpu_bandwidth: float  # bytes per second, nominal
+    gpu_bandwidth: float  # bytes per second, nominal; 0 without a GPU
     assumptions: tuple[str, ...]
     cpu_known: bool = True  # false for a machine that is made up

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.config import Config
 from ktlite.family.contract import Architecture
 from ktlite.family.experts import ExpertShape
 from ktlite.plan import GB, Plan, make_plan
 from ktlite.plan.cores import format_cpu_list
-from ktlite.plan.estimate import estimate_decode
+from ktlite.plan.dense import DenseWork
+from ktlite.plan.estimate import assume_bandwidths, estimate_decode, estimate_prefill
 from ktlite.plan.kv_cache import choose_numerics
 from ktlite.plan.machine import Assumed, Machine
 
@@ -18,15 +20,17 @@ log = logging.getLogger(__name__)
 SUMMARY_VERSION = 1
 
 
-def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str, Any]:
+def summarize(
+    model: Architecture, dense: DenseWork, file_bytes: int, config: Config, assumed: Assumed
+) -> dict[str, Any]:
     """Sizes are in bytes."""
     machine = assumed.machine
     shape = model.experts
     plan = make_plan(model, choose_numerics(model, config), config, machine)
     device = plan.device
     host = plan.host
-    gpu_bandwidth = assumed.gpu_bandwidth if machine.gpu else None
-    disk_bandwidth = config.disk_rate and config.disk_rate * 1e9
+    bandwidths = assume_bandwidths(config, plan, assumed.gpu_bandwidth)
+    disk = {"model": file_bytes, "prefix cache": _folder_bytes(config)}
     pools = [
         {
             "node": pool.node,
@@ -45,6 +49,7 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
         "gpu": machine.gpu.name if machine.gpu else None,
         "device": {"budget": device.budget, "total": device.total, "parts": device.parts},
         "ram": {"budget": host.budget, "total": host.total, "parts": host.parts},
+        "disk": {"total": sum(disk.values()), "parts": disk},
         "lookup_tables": _tables(plan),
         "pools": pools,
         "cpu_tier": plan.tier if assumed.cpu_known or config.precision == "reference" else config.cpu_tier,
@@ -56,10 +61,12 @@ def summarize(model: Architecture, config: Config, assumed: Assumed) -> dict[str
         "ram_experts": host.ram_experts,
         "tiers": _tiers(shape, plan),
         "max_model_len": device.max_model_len,
+        "cache_tokens": _cache_tokens(config, plan),
         "prefill_chunk": device.chunk,
         "kv_cache": config.kv_cache,
         "fp8_gain": vars(plan.fp8_gain) if plan.fp8_gain else None,
-        "decode_estimate": vars(estimate_decode(model, plan, gpu_bandwidth, disk_bandwidth)),
+        "decode_estimate": vars(estimate_decode(model, dense, plan, bandwidths)),
+        "prefill_estimate": vars(estimate_prefill(model, dense, plan, bandwidths)),
         "notices": plan.notices,
     }
 
@@ -80,6 +87,7 @@ def log_plan(architecture: Architecture, config: Config, machine: Machine, plan:
     for line in _left_on_disk(_tables(plan)):
         log.info("%s", line)
     log.info("The context is %d tokens, prefilled %d at a time", device.max_model_len, device.chunk)
+    log.info("%s", _cache(_cache_tokens(config, plan), machine.gpu is not None))
     if config.kv_cache == "fp8":
         log.info("The KV cache is FP8")
     elif plan.fp8_gain:
@@ -100,11 +108,13 @@ def as_text(summary: dict[str, Any]) -> str:
         heading,
         _memory(f"On {summary['gpu'] or 'the CPU device'}", summary["device"]),
         _memory("In RAM", summary["ram"]),
+        _memory("On disk", summary["disk"]),
         _left_on_disk(summary["lookup_tables"]),
         _where_experts_are(summary),
+        [_cache(summary["cache_tokens"], summary["gpu"] is not None)],
         _pools(summary),
         _settings(summary),
-        _estimate(summary["decode_estimate"]),
+        _estimates(summary["decode_estimate"], summary["prefill_estimate"]),
         [f"Note: {notice}" for notice in summary["notices"]],
     ]
     return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
@@ -133,6 +143,26 @@ def _size_classes(shape: ExpertShape, plan: Plan) -> list[dict[str, Any]]:
         }
         for each, hot in zip(shape.classes, plan.device.class_slots, strict=True)
     ]
+
+
+def _folder_bytes(config: Config) -> int:
+    return int(config.cache_dir_size * GB) if config.cache_dir and config.prefix_cache else 0
+
+
+def _cache_tokens(config: Config, plan: Plan) -> dict[str, int]:
+    """Of each tier. Below the device, snapshots take some of that room."""
+    device = plan.device
+    page_bytes = device.parts["cache"] // device.pages
+    lower = {"ram": plan.host.cache_ram if config.prefix_cache else 0, "folder": _folder_bytes(config)}
+    return {"device": device.cache_tokens} | {tier: size // page_bytes * PAGE_TOKENS for tier, size in lower.items()}
+
+
+def _cache(tokens: dict[str, int], on_gpu: bool) -> str:
+    text = f"All running requests share a KV cache of {tokens['device']} tokens{' on the GPU' if on_gpu else ''}"
+    places = {"ram": "RAM", "folder": "--cache-dir"}
+    if lower := [f"{tokens[tier]} in {place}" for tier, place in places.items() if tokens[tier]]:
+        text += f". Cached prompts get up to {' and '.join(lower)}"
+    return text
 
 
 def _tables(plan: Plan) -> dict[str, int]:
@@ -166,7 +196,8 @@ def _size_class(each: dict[str, Any]) -> str:
 
 
 def _memory(title: str, memory: dict[str, Any]) -> Iterator[str]:
-    yield f"{title}: {memory['total'] / GB:.2f} of {memory['budget'] / GB:.2f} GB"
+    budget = f" of {memory['budget'] / GB:.2f}" if "budget" in memory else ""
+    yield f"{title}: {memory['total'] / GB:.2f}{budget} GB"
     yield from (f"  {part:<22}{size / GB:8.2f} GB" for part, size in memory["parts"].items() if size)
 
 
@@ -199,6 +230,7 @@ def _settings(summary: dict[str, Any]) -> Iterator[str]:
     )
     yield f"  --ram-experts {summary['ram_experts']}"
     yield f"  --max-model-len {summary['max_model_len']}"
+    yield f"  --cache-tokens {summary['cache_tokens']['device']}"
     yield f"  --prefill-chunk {summary['prefill_chunk']}"
     if summary["kv_cache"] == "fp8":
         yield "  --kv-cache fp8"
@@ -213,11 +245,16 @@ def _fp8_gain(gain: dict[str, int]) -> str:
     )
 
 
-def _estimate(estimate: dict[str, float]) -> Iterator[str]:
-    speed = estimate["tokens_per_second"]
+def _rounded(value: float) -> str:
+    """To two significant digits."""
+    return f"{float(f'{value:.2g}'):g}"
+
+
+def _estimates(estimate: dict[str, float], prefill: dict[str, float]) -> Iterator[str]:
+    speed = _rounded(estimate["tokens_per_second"])
     pools = estimate["pool_bandwidth"] / 1e9
     gpu = f"a GPU of {estimate['gpu_bandwidth'] / 1e9:.0f} GB/s, " if estimate["gpu_bandwidth"] else ""
-    yield f"Decode estimate, not a measurement: about {float(f'{speed:.2g}'):g} tokens/s for one stream, without drafts"
+    yield f"Decode estimate, not a measurement: about {speed} tokens/s for one stream, without drafts"
     yield f"  It assumes {gpu}cores that read {pools:.0f} GB/s, and {estimate['hit_rate']:.0%} hits."
     if estimate["disk_share"]:
         yield (
@@ -228,3 +265,8 @@ def _estimate(estimate: dict[str, float]) -> Iterator[str]:
             f"  The drive then takes {1000 * estimate['disk_seconds']:.0f} ms of a token, and "
             f"{estimate['chunk_disk_seconds']:.1f} s for each chunk of a long prompt."
         )
+    pcie = f", with uploads at {prefill['pcie_bandwidth'] / 1e9:.0f} GB/s" if prefill["pcie_bandwidth"] else ""
+    yield (
+        f"Prefill estimate: about {_rounded(prefill['seconds'])} s for {prefill['tokens']} tokens "
+        f"({_rounded(prefill['tokens'] / prefill['seconds'])} tokens/s){pcie}"
+    )

@@ -55,6 +55,21 @@ def test_in_process_starts_no_other_python(servers):
     assert [sum("python" in each.exe() for each in server.family()) for server in servers] == [3, 1]
 
 
+def test_sleep_is_behind_the_key_and_any_request_ends_it(servers):
+    def state():
+        health = http.get("/health")
+        assert (health.status_code, health.json()["status"]) == (200, "ready")
+        return "asleep" in health.json()["detail"], "ktlite_asleep 1.0" in http.get("/metrics").text
+
+    answer = complete(servers[0], 0)
+    with servers[0].http() as http:
+        assert [http.post(path).status_code for path in ("/sleep", "/wake_up")] == [401, 401]
+        assert http.post("/sleep", headers=KEY).json() == {"asleep": True} and state() == (True, True)
+        assert http.post("/wake_up", headers=KEY).json() == {"asleep": False} and state() == (False, False)
+        assert http.post("/sleep", headers=KEY).status_code == 200
+        assert complete(servers[0], 0) == answer and state() == (False, False)
+
+
 def test_the_key_is_required(servers):
     with servers[0].http() as http:
         assert [http.get("/v1/models", headers=headers).status_code for headers in ({}, KEY)] == [401, 200]
@@ -94,7 +109,7 @@ def test_the_log_has_names_and_request_ids_but_no_secret(servers):
 def test_schemathesis_finds_no_server_error(servers, mode):
     plain, statuses = servers[0], set()
     schema = schemathesis.openapi.from_url(f"{plain.url}/openapi.json", headers=KEY)
-    for path in (path for path, operations in schema.raw_schema["paths"].items() if "post" in operations):
+    for path in (path for path, each in schema.raw_schema["paths"].items() if "requestBody" in each.get("post", {})):
 
         @BOUNDED
         @given(schema[path]["POST"].as_strategy(generation_mode=mode))

@@ -49,7 +49,9 @@ def example(description, schema, rng, depth=0):
 
 
 def test_bodies_are_described(description):
-    assert sorted(path for path, operations in description["paths"].items() if "post" in operations) == sorted(POSTS)
+    posts = {path: each["post"] for path, each in description["paths"].items() if "post" in each}
+    assert sorted(posts) == sorted([*POSTS, "/sleep", "/wake_up"])
+    assert sorted(path for path, post in posts.items() if "requestBody" in post) == sorted(POSTS)
     chat = resolve(description, body_schema(description, "/v1/chat/completions"))
     assert chat["required"] == ["messages"]
     assert {"type": "number", "minimum": 0, "maximum": 1} in chat["properties"]["top_p"]["anyOf"]

@@ -163,6 +163,10 @@ class PrefixCache:
             self._residency.remove(top, save=False)
         self._delete_saved(doomed)
 
+    def clear_device(self) -> None:
+        """Moves all entries to the lower tiers, as far as those have room. No sequence may hold any."""
+        self._residency.clear_device()
+
     def idle(self) -> bool:
         """Spends a few milliseconds on saving to the folder. Returns False once all that can be saved is in files."""
         return self._write_behind is not None and self._write_behind.step()

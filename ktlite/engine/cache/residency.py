@@ -40,6 +40,11 @@ class Residency:
             self._evict(self.policy.device_snapshots.lowest())
         return self.snapshots.free.pop() if self.snapshots.free else None
 
+    def clear_device(self) -> None:
+        for queue in (self.policy.device_snapshots, self.policy.device_pages):
+            while queue:
+                self._evict(queue.lowest())
+
     def hold(self, slot: int) -> None:
         self.pages.hold(slot)
         self.policy.device_pages.discard(self.pages.published[slot])

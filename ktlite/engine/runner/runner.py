@@ -1,10 +1,11 @@
 """The device's side of the engine, in one place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import FEW_TOKENS, PADDING_LANE, PAGE_TOKENS
@@ -38,23 +39,54 @@ class Runner:
         max_sequences: int,
         tile_tokens: int,
         speculate: str,
+        reload: Callable[["Runner"], None],
     ) -> None:
+        """`reload` fills the lasting tensors, and gives `load` a model."""
         self.state = state
         self.experts = experts
         self._uploader = uploader
         self.speculate = speculate
+        self._reload = reload
+        self._kernels = kernels
+        self._look_ups = look_ups
+        self._vocabulary = vocabulary
+        self._tile_tokens = tile_tokens
         step_tokens = min(max_sequences, FEW_TOKENS) if speculate == "off" else FEW_TOKENS
-        sizes = _batch_sizes(step_tokens, uploader.device)
-        graphs = Graphs()
-        self.sampler = Sampler(vocabulary, sizes, len(state.page_table), uploader, graphs)
-        head = model.draft_head
-        inputs = partial(Inputs, state.page_table, experts.decode, uploader)
-        self.drafting = Drafting(head, experts, kernels, inputs(), sizes, graphs) if head else None
-        look_up = look_ups.decode if look_ups else None
-        self.decoder = Decoder(model, experts, look_up, self.sampler, self.drafting, inputs(), sizes, graphs)
+        self._sizes = _batch_sizes(step_tokens, uploader.device)
         encoder = encoder_of(model)
         self.images = Images(encoder) if encoder else None
-        self.prefiller = Prefiller(model, state, experts, look_ups, self.images, uploader, tile_tokens)
+        self.load(model)
+
+    def load(self, model: Model) -> None:
+        """Nothing else may keep these parts, or they could not be unloaded."""
+        state = self.state
+        experts = self.experts
+        uploader = self._uploader
+        sizes = self._sizes
+        graphs = Graphs()
+        self.sampler = Sampler(self._vocabulary, sizes, len(state.page_table), uploader, graphs)
+        head = model.draft_head
+        inputs = partial(Inputs, state.page_table, experts.decode, uploader)
+        self.drafting = Drafting(head, experts, self._kernels, inputs(), sizes, graphs) if head else None
+        look_up = self._look_ups.decode if self._look_ups else None
+        self.decoder = Decoder(model, experts, look_up, self.sampler, self.drafting, inputs(), sizes, graphs)
+        self.prefiller = Prefiller(model, state, experts, self._look_ups, self.images, uploader, self._tile_tokens)
+
+    def unload(self) -> None:
+        """Wait for all queued work, and drop the model and its graphs, or what a failed `reload` has made of them."""
+        self.experts.decode.end_burst()
+        self.experts.slots.wait_until_queued()
+        torch.get_device_module(self._uploader.device).synchronize()
+        for part in ("sampler", "drafting", "decoder", "prefiller"):
+            vars(self).pop(part, None)
+
+    def reload(self) -> None:
+        self._reload(self)
+
+    @property
+    def lasting_tensors(self) -> list[Tensor]:
+        """The large ones that `unload` leaves, and that `reload` fills again."""
+        return [self.experts.slots.memory, *self.state.tensors]
 
     def map_pages(self, lane: int, first: int, pages: Sequence[int]) -> None:
         """Page 0 follows them, so that a draft head that writes beyond a sequence's pages spoils no other's."""

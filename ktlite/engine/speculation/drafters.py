@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gpu_attention.tokens import STEP_TOKENS
+from ktlite.engine.runner.drafting import Drafting
 from ktlite.engine.runner.runner import Runner
 from ktlite.engine.scheduler.sequence import Sequence
 
@@ -36,10 +37,14 @@ class Drafter(Protocol):
 class HeadDrafter:
     def __init__(self, runner: Runner, ahead: bool) -> None:
         """Drafting `ahead` pays only on a device that works while the host does."""
-        assert runner.drafting is not None
-        self._most_ahead = runner.drafting.most_sequences if ahead else 0
-        self._drafting = runner.drafting
-        self._last_step = runner.decoder.inputs.table, runner.sampler.drawn
+        self._runner = runner
+        self._most_ahead = self._drafting.most_sequences if ahead else 0
+
+    @property
+    def _drafting(self) -> Drafting:
+        """The runner has another after each sleep."""
+        assert self._runner.drafting is not None
+        return self._runner.drafting
 
     def may_propose(self, sequence: Sequence) -> bool:
         return True
@@ -58,7 +63,8 @@ class HeadDrafter:
     def propose_ahead(self, sequences: list[Sequence]) -> Pending | None:
         if len(sequences) > self._most_ahead:
             return None
-        wait = self._drafting.start([(each.lane, each.computed + 1, 0) for each in sequences], self._last_step)
+        last_step = self._runner.decoder.inputs.table, self._runner.sampler.drawn
+        wait = self._drafting.start([(each.lane, each.computed + 1, 0) for each in sequences], last_step)
         return lambda: _proposals(wait())
 
 

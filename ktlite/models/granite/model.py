@@ -27,6 +27,7 @@ class Granite:
         # Some writers keep a tied head's copy.
         checkpoint.verify(dense | expert_tensors(config, self._stacked), skipped=("lm_head.weight",))
         self._dense_bytes = sum(checkpoint.tensors[name].size for name in dense)
+        self.full_attention_width = config.num_hidden_layers * config.num_attention_heads * config.head_dim
         self.vocab_size = config.vocab_size
         self.max_positions = config.max_position_embeddings
         first_experts = [self._first_expert(layer) for layer in range(config.num_hidden_layers)]

@@ -25,6 +25,7 @@ class MiniMaxM2:
         checkpoint.verify(expected_tensors(config), skipped=("lm_head.weight",))  # some writers keep a tied head's copy
         self._checkpoint = checkpoint
         self._shapes = Shapes(config)
+        self.full_attention_width = config.num_hidden_layers * config.num_attention_heads * config.head_dim
         self.vocab_size = config.vocab_size
         self.max_positions = config.rope.context(config.max_position_embeddings)
         self.experts = self._shapes.routed.describe(checkpoint)

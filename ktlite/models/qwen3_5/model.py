@@ -42,6 +42,7 @@ class Qwen:
         checkpoint.verify(expected, skipped=_SKIPPED if self._with_mtp else (*_SKIPPED, "mtp."))
         self._dense_bytes = sum(tensors[name].size for name in dense)
         self.vision = Vision(checkpoint, (VISUAL,), QwenTower)
+        self.full_attention_width = len(config.full_layers) * config.num_attention_heads * config.head_dim
         self.vocab_size = config.vocab_size
         self.max_positions = config.rope.context(config.max_position_embeddings)
         first_experts = [self._first_expert(layer) for layer in layers]

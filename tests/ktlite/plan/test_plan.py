@@ -47,18 +47,46 @@ def test_the_published_checkpoints(shared_data, tmp_path, release, gpu, ram, exp
 
 
 @pytest.mark.parametrize("nodes", [1, 4, 8])
-def test_flash_fills_a_small_card_and_takes_one_copy_and_six_gigabytes_of_ram(model, nodes):
+def test_flash_fills_a_small_card_and_takes_one_copy_and_six_gigabytes_beside_idle_ram(model, nodes):
     plan = plan_of(model("flash"), machine(24, 192, nodes))
     assert plan.device.max_model_len >= 131072
     assert plan.device.total > 24 * GB - 43 * EXPERT
     assert plan.host.parts["experts"] == 11008 * EXPERT
-    assert plan.host.cache_ram > 0 and plan.host.total <= 11008 * EXPERT + 6e9
+    assert plan.host.cache_ram > 0 and plan.host.total - plan.host.idle_cache_ram <= 11008 * EXPERT + 6e9
 
 
 def test_where_ram_and_the_card_together_hold_the_experts_none_is_left_on_the_drive(model):
     plan = plan_of(model("flash"), machine(96, 128))
-    assert 120 * GB < plan.host.parts["experts"] == (11008 - plan.host.gpu_only + 32) * EXPERT
-    assert not plan.host.on_disk and not plan.notices
+    assert 117 * GB < plan.host.parts["experts"] == (11008 - plan.host.gpu_only + 32) * EXPERT
+    assert not plan.host.on_disk and not plan.notices and plan.host.cache_ram > 2 * GB
+
+
+def test_a_large_card_holds_several_long_conversations_for_a_few_experts(model):
+    settings = {"max_model_len": "256K", "max_num_seqs": 32}
+    alone = plan_of(model("flash"), machine(96, 512), **settings, cache_tokens="256K").device
+    several = plan_of(model("flash"), machine(96, 512), **settings).device
+    assert alone.cache_tokens == 262144 and several.cache_tokens >= 8 * 111_000
+    assert 0.94 * alone.hot_slots < several.hot_slots < alone.hot_slots
+
+
+@pytest.mark.parametrize(("gpu", "ram"), [(16, 192), (24, 192), (32, 192), (48, 192), (96, 64), (160, 192)])
+def test_no_expert_makes_way_on_a_small_card_beside_the_drive_or_where_all_fit(model, gpu, ram):
+    alone = plan_of(model("flash"), machine(gpu, ram), max_model_len="256K", cache_tokens="256K")
+    automatic = plan_of(model("flash"), machine(gpu, ram), max_model_len="256K")
+    assert automatic.device.hot_slots == alone.device.hot_slots
+
+
+@pytest.mark.parametrize(("tokens", "context"), [(2 << 20, 1 << 20), (65536, 65536), (1000, 1000)])
+def test_cache_tokens_are_met_and_bound_the_context(model, tokens, context):
+    device = plan_of(model("flash"), machine(32), cache_tokens=tokens).device
+    assert tokens <= device.cache_tokens < tokens + 128 and device.max_model_len == context
+
+
+def test_the_ram_tier_grows_with_idle_ram_unless_it_is_set(model):
+    sizes = [plan_of(model("flash"), machine(24, ram)).host.cache_ram / GB for ram in (148, 160, 512)]
+    assert 2 < sizes[0] < 4 and 7 < sizes[1] < 10 and sizes[2] > 25
+    assert plan_of(model("flash"), machine(24, 512), cache_ram=1).host.cache_ram == GB
+    assert plan_of(model("flash"), machine(24, 512), prefix_cache=False).host.cache_ram == 0
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -174,6 +202,9 @@ def test_the_most_experts_is_exactly_the_most(model):
         (machine(12), {"max_model_len": "1M"}, "max_model_len"),
         (machine(12), {"max_model_len": "1M", "gpu_experts": 8}, "max_model_len"),
         (machine(12), {"max_model_len": "64K", "prefill_chunk": "32K"}, "prefill_chunk"),
+        (machine(24), {"cache_tokens": "8M", "max_model_len": "128K"}, "cache_tokens"),
+        (machine(12), {"cache_tokens": "2M", "max_model_len": "1M"}, "max_model_len"),
+        (machine(24), {"cache_tokens": "64K", "max_model_len": "128K"}, "cache_tokens"),
         (machine(24, 64), {"ram_experts": 200}, "ram_experts"),
         (machine(96, 192), {"cache_ram": 500}, "cache_ram"),
         (machine(24, 192), {"cache_ram": 182}, "cache_ram"),

@@ -57,9 +57,9 @@ def test_every_tensor_is_accounted_for(real, family, layers, expert_bytes, read_
 
 
 def test_the_vision_encoder_takes_ram_and_no_slot(real, monkeypatch):
-    seeing = plan_of(real("m3"), machine(96, 384))
+    seeing = plan_of(real("m3"), machine(96, 384), cache_ram=2)
     monkeypatch.setattr(real("m3").vision, "tower", None)
-    blind = plan_of(real("m3"), machine(96, 384))
+    blind = plan_of(real("m3"), machine(96, 384), cache_ram=2)
     assert seeing.device == blind.device
     assert seeing.host.total - blind.host.total == seeing.host.parts["vision encoder"] == pytest.approx(2e9, rel=0.01)
 
