@@ -85,7 +85,8 @@ class _Supervisor:
         systemd.notify("STOPPING=1")
         if self._signals == [signal.SIGTERM]:
             await self._drain(drain_seconds, *tasks)
-        failure = self._client.health().detail
+        health = self._client.health()
+        failure = health.detail if health.state == "dead" else ""
         if failure and self._was_ready:
             log.error("%s", failure)
             await self._until_interrupted(serving, timeout=_FAILURE_NOTICE_S)

@@ -128,3 +128,13 @@ def test_a_schema_that_admits_no_reply_is_refused(servers):
     with servers[1].http() as http:
         response = http.post("/v1/chat/completions", json=request)
     assert response.status_code == 400 and "grammar cannot be followed" in response.json()["error"]["message"]
+
+
+def test_a_sleep_lets_a_reply_finish(servers):
+    """It comes last, so that the fixture sees a sleeping server end well."""
+    request = {"prompt": random_ids(5), "max_tokens": 30, "ignore_eos": True, "stream": True}
+    with servers[0].http(headers=KEY) as http, http.stream("POST", "/v1/completions", json=request) as stream:
+        lines = stream.iter_lines()
+        next(lines)
+        assert http.post("/sleep").status_code == 200
+        assert '"finish_reason":"length"' in "".join(lines)

@@ -12,11 +12,16 @@ from safetensors.torch import load_file
 from ktlite.engine.runner.memory import GpuMemory
 from ktlite.engine.sleep import Sleeper
 from ktlite.errors import KtliteError
+from tests.checkpoints import random_ids
+from tests.ktlite.engine import test_expert_tiers
 from tests.ktlite.engine.harness import largest_error, running
 from tests.ktlite.engine.test_expert_tiers import SHORT, assert_golden
 from tests.ktlite.engine.test_speculating import Settled
+from tests.ktlite.models.qwen3_5.checkpoints import write_qwen
 
 THREE_TIERS = SHORT | {"dispatch": "doorbell", "cache_ram": 0.05}
+tiny = test_expert_tiers.tiny
+golden = test_expert_tiers.golden
 
 
 class SpoiltMemory:
@@ -50,17 +55,6 @@ def put_to_sleep(sleeper):
     sleeper.order_sleep("sleep")
     sleeper.sleep_if_due(is_busy=False)
     assert sleeper.is_asleep and [output.finish for output in sleeper.take_outputs()] == ["stop"]
-
-
-@pytest.fixture(scope="module")
-def tiny(shared_data):
-    return shared_data / "deepseek-v4/tiny"
-
-
-@pytest.fixture(scope="module")
-def golden(tiny):
-    expected = load_file(tiny / "expected.safetensors")
-    return expected["input_ids"].tolist(), expected["logits.f32"]
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +122,16 @@ def test_a_draft_head_and_look_up_tables_outlast_a_sleep(shared_data):
         assert head() is None and sleeper.wake_for("request")
         assert harness.generate(prompt, 4) == reply
         assert harness.engine.status().drafted_tokens == 2 * drafted > 0
+
+
+def test_a_running_state_resumes_after_a_sleep(tmp_path):
+    ids = random_ids(134)
+    with sleepy(write_qwen(tmp_path), cache_ram=0.05) as (harness, sleeper, _):
+        before = harness.logits_of(ids, 131)
+        put_to_sleep(sleeper)
+        assert sleeper.wake_for("request")
+        after = harness.logits_of(ids, 131)
+        assert len(after) == 6 and largest_error(after, before[128:]) < 1e-4
 
 
 def test_a_sleep_waits_for_the_requests_in_progress_and_a_wake_calls_it_off():
