@@ -37,3 +37,20 @@ def await_inputs() -> None:
     if tl.target_info.cuda_capability_geq(9, 0):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.constexpr_function
+def is_hopper() -> bool:
+    return tl.target_info.cuda_capability_geq(9, 0) and not tl.target_info.cuda_capability_geq(10, 0)
+
+
+@triton.jit
+def await_product(sums: tl.tensor) -> tl.tensor:
+    """For a `tl.dot` in a loop, whose left operand was computed in registers.
+
+    Hopper's tensor cores read those registers later, and Triton lets the next round overwrite them first (its issue
+    9433). A few products in a hundred are then slightly wrong. Any use of the sums makes Triton wait for the product.
+    """
+    if is_hopper():
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, is_pure=True, pack=1)
+    return sums

@@ -8,6 +8,7 @@ ACTIVATION is None unless the product is gated; then a tile's rows alternate bet
 import triton
 import triton.language as tl
 
+from gpu_attention.card import await_product
 from gpu_attention.dense.activation import activate
 from gpu_attention.formats.unpacking import HEADROOM, expand_scales, fp8_operand, load_columns, load_flat
 
@@ -185,5 +186,7 @@ def matrix_product(
             exponents = load_columns(scales + blocks, blocks * BLOCK[1], IN, STEP)
             weights = fp8_operand(codes, _to_every_row(exponents, PARTS, ALIKE), inputs.dtype)
         sums = add_product(sums, weights, inputs)
+        if values.dtype.element_ty != tl.bfloat16:  # those reach the tensor cores through shared memory
+            sums = await_product(sums)
     FACTOR: tl.constexpr = 1.0 if scales is None else HEADROOM
     store_tile(y + tokens * y_stride + group * OUT, tokens < count, sums, FACTOR, tile, ACTIVATION, OUT)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from gpu_attention.card import await_product
 from gpu_attention.dense.linear_kernels import add_product, load_inputs, store_outputs, store_tile, tile_rows, zero_sums
 from gpu_attention.formats.products import find_rows, multiply_token, operand, row_factors
 
@@ -65,7 +66,7 @@ def quantized_matrix_product(
     sums = zero_sums(ROWS, TOKENS, SPLITS)
     for start in range(0, IN, STEP):
         inputs = load_inputs(x, tokens < count, start, IN, STEP)
-        sums = add_product(sums, operand(planes, grid, start, END, STEP, inputs.dtype, FORMAT), inputs)
+        sums = await_product(add_product(sums, operand(planes, grid, start, END, STEP, inputs.dtype, FORMAT), inputs))
     store_tile(y + tokens * y_stride + group * OUT, tokens < count, sums, factors, tile, ACTIVATION, OUT)
 
 

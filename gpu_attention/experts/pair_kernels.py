@@ -7,6 +7,7 @@ channels are padded with zeros and stand in operand order. A launch serves the b
 import triton
 import triton.language as tl
 
+from gpu_attention.card import await_product
 from gpu_attention.dense.activation import activate
 from gpu_attention.dense.linear_kernels import split_neighbours
 from gpu_attention.experts.slot_layout import PADDING, find_slice, matrix_bytes
@@ -106,7 +107,7 @@ def _multiply_step(
     inputs += tl.arange(0, STEP)[None, :]
     # In a large tile, masking the spare rows costs more than reading them. What comes of them is never stored.
     values = tl.load(inputs, live, 0.0) if inputs.shape[0] <= 8 else tl.load(inputs)
-    return tl.dot(weights, values.T, sums, input_precision="ieee")
+    return await_product(tl.dot(weights, values.T, sums, input_precision="ieee"))
 
 
 @triton.jit

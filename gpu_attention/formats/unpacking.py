@@ -11,6 +11,8 @@ constants. Any index or loop variable in that chain sends it through shared memo
 import triton
 import triton.language as tl
 
+from gpu_attention.card import is_hopper
+
 HEADROOM = tl.constexpr(2.0**64)
 E4M3_MOVED = tl.constexpr(2.0**120)  # an E4M3 whose fields were moved in that way is this many times too small
 GROUP = tl.constexpr(32)  # channels that a thread unpacks at a time
@@ -141,7 +143,7 @@ def fp8_operand(pairs: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> 
 @triton.constexpr_function
 def _lanes_take_pairs(tokens: int) -> bool:
     """In a product with up to so many tokens. For eight, Hopper uses the instructions that other cards have."""
-    return tokens > 8 and tl.target_info.cuda_capability_geq(9, 0) and not tl.target_info.cuda_capability_geq(10, 0)
+    return tokens > 8 and is_hopper()
 
 
 @triton.jit

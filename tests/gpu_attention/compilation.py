@@ -25,6 +25,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from tests.gpu_attention.hazards import overwrites_operands
+
+HOPPER = 90
+OVERWRITES = "overwrites a queued product's operands"
 BLACKWELL = 120
 BLACKWELL_SHARED_BYTES = 101_376
 # Features that are missing on sm_120, depend on Triton's version there, or make results vary from run to run.
@@ -108,6 +112,8 @@ def _describe(kernel):
     constants += [f"warps={kernel.metadata.num_warps}", f"stages={kernel.metadata.num_stages}"]
     code = kernel.asm["ttir"] + kernel.asm["ttgir"] + kernel.asm["ptx"]
     risky = [feature for feature, pattern in RISKY_FEATURES.items() if re.search(pattern, code)]
+    if "wgmma" in code and overwrites_operands(_cuobjdump(kernel, "-sass")):
+        risky.append(OVERWRITES)
     return Variant(kernel.name, " ".join(constants), kernel.metadata.shared, int(registers), int(stack), risky)
 
 
