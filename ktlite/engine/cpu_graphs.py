@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 6  # a sequence with its drafts. A graph keeps every layer's activations, and wider steps gain less
 # Operations whose results last from step to step, unless they make a copy.
-_VIEWS = {"__get__", "__getitem__", "__len__", "flatten", "numel", "numpy", "view"}
+_VIEWS = {"__get__", "__getitem__", "__len__", "flatten", "is_contiguous", "numel", "numpy", "view"}
 
 
 @runtime_checkable
