@@ -147,11 +147,22 @@ def _gated_delta_net(
         return gated_delta_net_twin(projected, weights, memory, tokens)
     bits = f"uint{8 * memory.pending.itemsize}"
     layer = delta_net.Layer(
-        *map(_array, (weights.convolution, weights.decay_rates, weights.decay_bias, weights.norm)),
-        *(float(weights.eps), weights.key_heads, weights.key_dim, weights.group),
-        *(_array(memory.matrices), _array(memory.folded)),
-        *(_array(memory.inputs).view(bits), _array(memory.pending).view(bits), _array(memory.log_decays)),
-        *(UNIT_EPS, PENDING_TOKENS, STEP_TOKENS),
+        convolution=_array(weights.convolution),
+        decay_rates=_array(weights.decay_rates),
+        decay_bias=_array(weights.decay_bias),
+        norm=_array(weights.norm),
+        eps=float(weights.eps),
+        key_heads=weights.key_heads,
+        key_dim=weights.key_dim,
+        group=weights.group,
+        matrices=_array(memory.matrices),
+        folded=_array(memory.folded),
+        inputs=_array(memory.inputs).view(bits),
+        pending=_array(memory.pending).view(bits),
+        log_decays=_array(memory.log_decays),
+        unit_eps=UNIT_EPS,
+        most_pending=PENDING_TOKENS,
+        step_tokens=STEP_TOKENS,
     )
     return _tensor(delta_net.step(crew, _floats(projected), layer, _places(tokens)), projected.dtype)
 

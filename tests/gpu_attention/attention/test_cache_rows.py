@@ -27,7 +27,7 @@ def write_and_read_keys(x, rows, stride, read, rounded):
     tl.debug_barrier()
     one = tl.arange(0, 1)
     tl.store(read + places, row_codec.read_keys(rows + row + one, one == 0, 128, 128).to(tl.float32))
-    tl.store(rounded + places, row_codec.rounded_like_keys(tl.load(x + places)))
+    tl.store(rounded + places, row_codec.rounded_like_keys(tl.load(x + places), True))
 
 
 def packed_by_kernel(x):
@@ -44,8 +44,8 @@ def test_flash_takes_about_three_and_a_half_kilobytes_a_token():
 def test_widths_that_cannot_be_packed_are_refused():
     with pytest.raises(ValueError, match="multiple of 64"):
         cache_rows.vector_row(96, 16, True)
-    with pytest.raises(ValueError, match="32, 64 or 128"):
-        cache_rows.key_row(96, True)
+    with pytest.raises(ValueError, match="32, 64, 96 or 128"):
+        cache_rows.key_row(80, True)
 
 
 def test_vectors_are_packed_to_the_same_bytes():

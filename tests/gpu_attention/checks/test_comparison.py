@@ -25,7 +25,7 @@ RUN = [(7, 9)]
 
 def assert_passes(name, *arguments, examples=None):
     declared = KERNELS[name]
-    pairs = compare_examples(declared, declared.launcher, arguments)
+    pairs = compare_examples(declared, declared.launcher, declared.positional(arguments, {}))
     differences = [declared.check.difference(*pair) for pair in islice(pairs, examples)]
     assert differences
     assert all(difference <= declared.check.tolerance / 2 for difference in differences), (name, differences)

@@ -1,5 +1,6 @@
 """Every key of a config is read, known to be harmless, or refused by name."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from ktlite.errors import CheckpointError
 from ktlite.models import FOLDERS, family_module
 from tests.checkpoints import GRANITE, V4
 from tests.ktlite.models.deepseek_v41.checkpoints import V41
+from tests.ktlite.models.minimax.checkpoints import M2, m3_config
+from tests.ktlite.models.qwen3_5.checkpoints import TEXT as QWEN
 
 YARN = V4["rope_scaling"]
 TABLES = {"main": {"rope_type": "default"}, "compress": YARN}
@@ -22,6 +25,10 @@ EXAMPLES = {
     "deepseek_v4": V4 | {"rope_parameters": TABLES},
     "deepseek_v41": V41,
     "granitemoe": GRANITE | {"rope_parameters": {}},
+    "minimax_m2": M2 | {"rope_parameters": {"rope_type": "default"}},
+    "minimax_m3_vl": m3_config(),
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe", "text_config": QWEN, "vision_config": {"depth": 1}},
+    "qwen3_5_moe_text": QWEN,
 }
 V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 
@@ -39,7 +46,7 @@ def refusal(config):
 def objects_in(config, place=""):
     yield place, config
     for key, value in config.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "vision_config":  # only images depend on it, and they check it
             yield from objects_in(value, f"{place}{key}.")
 
 
@@ -178,11 +185,13 @@ VALUES = st.recursive(
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(data=st.data())
 def test_any_value_is_read_or_refused_in_one_line(model_type, data):
-    config = EXAMPLES[model_type]
-    kind = family_module(config, "config").Config
-    key = data.draw(st.sampled_from([*kind.__struct_encode_fields__, *kind.fixed]))
+    config = copy.deepcopy(EXAMPLES[model_type])
+    changed, view = config, read(config)
+    if "text_config" in config and data.draw(st.booleans()):
+        changed, view = config["text_config"], view.text_config
+    changed[data.draw(st.sampled_from([*view.__struct_encode_fields__, *view.fixed]))] = data.draw(VALUES)
     try:
-        result = read(config | {key: data.draw(VALUES)})
-        assert getattr(result, "text_config", result).vocab_size > 0
+        result = read(config)
+        assert (getattr(result, "text_config", None) or result).vocab_size > 0
     except CheckpointError as error:
         assert "\n" not in str(error)

@@ -13,6 +13,7 @@ from cpu_experts.formats import FORMATS, GGUF_FORMATS
 from cpu_experts.tiers import Tier, best_tier
 from gpu_attention.checks.comparison import tensors_in
 from gpu_attention.checks.differences import relative_difference
+from gpu_attention.dense.activation import swiglu
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.stored import Stored
@@ -96,7 +97,7 @@ def test_products_are_exact_in_the_portable_tier(types, tokens):
         grouped = kernels.linear(torch.cat([*x], 1), file.matrix(), groups=2)
         assert relative_difference(grouped, torch.cat([x[0] @ first.T, x[1] @ second.T], 1)) < 2e-6
         gated = kernels.gated_linear(x[0], file.matrix(), Activation(1.5))
-        assert relative_difference(gated(x[0] @ first.T, x[0] @ second.T, Activation(1.5))) < 2e-6
+        assert relative_difference(gated, swiglu(x[0] @ first.T, x[0] @ second.T, Activation(1.5))) < 2e-6
 
 
 @pytest.mark.parametrize("types", [MIXTURE[:2], MIXTURE])

@@ -138,7 +138,7 @@ def test_each_split_is_held_against_its_sha256(splits, tmp_path, monkeypatch, da
     ("key", "value", "message"),
     [
         ("general.architecture", "llama", "'llama', an unsupported architecture"),
-        ("tokenizer.ggml.pre", "qwen35", "'qwen35', an unknown pre-tokenizer"),
+        ("tokenizer.ggml.pre", "tekken", "'tekken', an unknown pre-tokenizer"),
         ("tokenizer.ggml.model", "llama", "tokenizer.ggml.model is 'llama'"),
         ("granitemoe.attention.clamp_kqv", 8.0, "sets granitemoe.attention.clamp_kqv, which ktlite does not follow"),
         ("granitemoe.rope.scaling.type", "yarn", "granitemoe.rope.scaling.type is 'yarn'"),
