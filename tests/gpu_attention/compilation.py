@@ -12,15 +12,16 @@ From the repository's root, to see shared memory, registers and spills:
 """
 
 import argparse
+import importlib
 import inspect
-import json
+import multiprocessing
 import os
 import re
 import runpy
 import subprocess
-import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -39,6 +40,7 @@ RISKY_FEATURES = {
     "warp specialisation": r"warp_specialize|setmaxnreg",
     "float atomics": r"\b(atom|red)\.\S*\bb?f(16|32|64)",
 }
+_IMPORTS = "tests.gpu_attention.compiler_imports"
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,10 @@ class Variant:
 def compile_launches(function, arch=BLACKWELL):
     """The distinct variants that a module-level launcher function reaches."""
     # In a process of its own, because kernels that were defined for the interpreter cannot be compiled.
-    with tempfile.NamedTemporaryFile() as report:
-        target = f"{inspect.getfile(function)}:{function.__name__}"
-        command = [sys.executable, "-m", "tests.gpu_attention.compilation", target, f"--arch={arch}"]
-        subprocess.run([*command, f"--json={report.name}"], cwd=Path(__file__).parents[2], check=True)
-        return [Variant(**fields) for fields in json.load(report)]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([_IMPORTS])
+    with ProcessPoolExecutor(1, context, importlib.import_module, [_IMPORTS]) as process:
+        return process.submit(_compile, inspect.getfile(function), function.__name__, arch).result()
 
 
 def assert_fits_blackwell(function):
@@ -124,26 +125,27 @@ def _dump(kernel, folder, index):
         (folder / f"{index}-{kernel.name}.{suffix}").write_text(text)
 
 
+def _compile(file, name, arch, dump=None):
+    variants = []
+
+    def record(kernel):
+        if dump:
+            _dump(kernel, dump, len(variants))
+        variants.append(_describe(kernel))
+        print(variants[-1], flush=True)
+
+    _intercept(runpy.run_path(file)[name], arch, record)
+    return variants
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("function", metavar="FILE:FUNCTION")
     parser.add_argument("--arch", type=int, default=BLACKWELL, help="120 for Blackwell, 90 for Hopper")
     parser.add_argument("--dump", type=Path, help="a folder for each variant's TTGIR, PTX and SASS")
-    parser.add_argument("--json", type=Path, help="a file for the variants")
     arguments = parser.parse_args()
     os.environ["TRITON_INTERPRET"] = "0"
-    variants = []
-
-    def record(kernel):
-        if arguments.dump:
-            _dump(kernel, arguments.dump, len(variants))
-        variants.append(_describe(kernel))
-        print(variants[-1], flush=True)
-
-    file, name = arguments.function.rsplit(":", 1)
-    _intercept(runpy.run_path(file)[name], arguments.arch, record)
-    if arguments.json:
-        arguments.json.write_text(json.dumps([asdict(variant) for variant in variants]))
+    _compile(*arguments.function.rsplit(":", 1), arguments.arch, arguments.dump)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Triton's interpreter misrounds bfloat16 and FP8, multiplies bfloat16 matrices as integers, and runs no assembly."""
 
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -51,3 +53,22 @@ def mend_narrow_floats():
     interpreter.InterpreterBuilder.create_fma = _fma
     interpreter.InterpreterBuilder.create_inline_asm = _inline_assembly
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+
+
+def skip_idle_work():
+    """Over half of the interpreter's time goes to two things that change no result."""
+    # It tests integers for overflow, and outside its debug mode ignores the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # It patches `triton.language` at each call of a device function, although the patches last through the launch.
+    patch_language = interpreter._patch_lang = cache(interpreter._patch_lang)
+    launch = interpreter.GridExecutor.__call__
+
+    def launch_and_forget(*arguments, **options):
+        try:
+            return launch(*arguments, **options)
+        finally:
+            patch_language.cache_clear()
+
+    interpreter.GridExecutor.__call__ = launch_and_forget
