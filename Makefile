@@ -8,8 +8,9 @@ install: .venv/.installed
 serve: install
 	$(BIN)/ktlite serve $(MODEL) $(ARGS)
 
+# The tests start many processes, and without cached bytecode each would compile the source again.
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-test
 	$(BIN)/ruff check .

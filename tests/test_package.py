@@ -87,6 +87,8 @@ def test_the_sdist_builds_the_same_wheel(checkout, wheel, tmp_path):
 def test_a_script_with_a_server_py_beside_it_uses_the_wheel(wheel, tmp_path, monkeypatch):
     installed, project = tmp_path / "installed", tmp_path / "project"
     shutil.unpack_archive(wheel, installed, "zip")
+    for cache in ROOT.glob("cpu_experts/**/__pycache__"):  # numba's code for the same source, if other tests made it
+        shutil.copytree(cache, installed / cache.relative_to(ROOT), ignore=shutil.ignore_patterns("*.pyc", "*.tmp*"))
     project.mkdir()
     (project / "server.py").write_text("OWNER = 'the user'")
     (project / "script.py").write_text(SCRIPT)

@@ -1,6 +1,7 @@
 """One matrix at a time, on activations that survive rounding to 8 bits, so that a single wrong weight shows."""
 
 import ctypes
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from cpu_experts.formats import FORMATS, GGUF_FORMATS, MXFP4, Q8_0, Quantized
 from cpu_experts.formats.format import SimpleFormat
 from cpu_experts.kernels import activations, amx
 from cpu_experts.kernels.matrix import Matrix
+from cpu_experts.kernels.products import Product
 from cpu_experts.kernels.routines import build_expand, compile_routines
+from cpu_experts.kernels.rowwise import RowwiseProduct
 from cpu_experts.tiers import Tier
 from tests.cpu_experts.kernels.emulation import every_tier
 from tests.cpu_experts.reference import (
@@ -59,10 +62,16 @@ def tier(request):
         yield request.param
 
 
+def build_tiles(tier, matrix, following):
+    """`build_expand` without its vector products, which take long to compile and are AVX-512's."""
+    with mock.patch.object(Product, "define"), mock.patch.object(RowwiseProduct, "define"):
+        return build_expand(tier, matrix, following)
+
+
 def multiply(tier, weights, x):
     tokens, columns = x.shape
     matrix = Matrix(weights.format, ROWS, columns)
-    engine = compile_routines(build_expand, tier, matrix, matrix)
+    engine = compile_routines(build_tiles if tier is Tier.AMX else build_expand, tier, matrix, matrix)
 
     def call(name, *arguments):
         integers = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
