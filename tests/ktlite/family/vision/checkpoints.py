@@ -126,11 +126,30 @@ def image_inputs(prompt, patch):
     return {"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)} if patches else {}
 
 
+def _mend_old_m3(model):
+    """Unlike 5.27, transformers 5.17 lacks RoPE's third axis, and lets one image's patches see another's."""
+    rope = model.vision_tower.rotary_emb
+    pairs = M3_VISION["hidden_size"] // M3_VISION["num_attention_heads"] // 6
+    rope.inv_freq = rope.config.rope_parameters["rope_theta"] ** (-torch.arange(pairs) / pairs)
+    rope.recomposition_frequencies = lambda angles: angles.flatten(1).repeat(1, 2)
+    encode = model.get_image_features
+
+    def encode_each(pixel_values, image_grid_thw, **_):
+        images = pixel_values.split(image_grid_thw.prod(1).tolist())
+        outputs = [encode(image, grid[None]) for image, grid in zip(images, image_grid_thw, strict=True)]
+        outputs[0].pooler_output = torch.cat([each.pooler_output for each in outputs])
+        return outputs[0]
+
+    model.get_image_features = encode_each
+
+
 class M3Reference:
     side = 28
 
     def __init__(self, folder):
         self.model = transformers_model(folder)
+        if "2D" in self.model.model.vision_tower.rotary_emb.__doc__:
+            _mend_old_m3(self.model.model)
 
     def logits(self, prompt):
         return self.model(input_ids=torch.tensor([prompt.ids]), use_cache=False, **image_inputs(prompt, 14)).logits[0]

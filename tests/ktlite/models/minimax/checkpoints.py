@@ -185,11 +185,15 @@ def write_release(parent, release):
 def transformers_model(folder):
     import transformers
 
-    is_m3 = "text_config" in json.loads((folder / "config.json").read_text())
+    stored = json.loads((folder / "config.json").read_text())
+    is_m3 = "text_config" in stored
     if is_m3:
         pytest.importorskip("transformers.models.minimax_m3_vl")
     kind = transformers.MiniMaxM3SparseForConditionalGeneration if is_m3 else transformers.MiniMaxM2ForCausalLM
-    model, info = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    config = kind.config_class.from_pretrained(folder)
+    if not is_m3:  # transformers 5.17 ignores rotary_dim, and turns every channel
+        config.rope_parameters.setdefault("partial_rotary_factor", stored["rotary_dim"] / stored["head_dim"])
+    model, info = kind.from_pretrained(folder, config=config, dtype=torch.float32, output_loading_info=True)
     assert all("vision" in name or "projector" in name for name in info["missing_keys"])
     assert not info["unexpected_keys"]
     return model.requires_grad_(False)
