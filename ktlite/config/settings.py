@@ -27,11 +27,13 @@ Count = Annotated[int, Meta(ge=1)]
 Tokens = Annotated[int, Meta(ge=1, extra={"unit": "tokens"})]
 Share = Annotated[float, Meta(ge=0, le=1, extra={"unit": "share"})]
 Gigabytes = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GB"})]  # of 2³⁰ bytes, as RAM and cards are sold
-Rate = Annotated[float, Meta(ge=0.001, le=1000)]  # in 10⁹ bytes a second, as drives are sold
-Bandwidth = Annotated[float, Meta(ge=1, le=1e5)]  # of memory, in the same unit
+Rate = Annotated[float, Meta(ge=0.001, le=1000, extra={"unit": "GB/s"})]  # of 10⁹ bytes, as drives are sold
+# Of memory. A smaller number is more likely TB/s, or has a dot for thousands, as 1.792 does.
+Bandwidth = Annotated[float, Meta(ge=10, le=100_000, extra={"unit": "GB/s"})]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 EffortName = Literal["auto", "minimal", "low", "medium", "high", "xhigh", "max"]
 _PATH = Meta(extra={"unit": "path"})
+_SECONDS = Meta(extra={"unit": "seconds"})
 
 
 def _help(text: str) -> Meta:
@@ -65,9 +67,12 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     allowed_host: Annotated[tuple[str, ...], _help("A further name that clients may reach the server by.")] = ()
     allowed_origin: Annotated[tuple[str, ...], _help("A web origin whose pages may call the server.")] = ()
     max_queue: Annotated[Count, _help("Requests in progress, beyond which more are refused.")] = 256
-    drain_seconds: Annotated[float, Meta(ge=0), _help("How long running replies may take after SIGTERM.")] = 30
+    drain_seconds: Annotated[float, Meta(ge=0), _SECONDS, _help("How long running replies may take after SIGTERM.")] = (
+        30
+    )
     idle_sleep: Annotated[
-        Annotated[float, Meta(gt=0)] | None, _help("Seconds without a request, after which the GPU's memory is freed.")
+        Annotated[float, Meta(gt=0), _SECONDS] | None,
+        _help("Seconds without a request, after which the GPU's memory is freed."),
     ] = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("The least that is logged.")] = "info"
 

@@ -11,14 +11,20 @@ from msgspec import inspect
 
 from cpu_experts.topology import parse_cpu_list
 
-_QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z%]*)")
+_QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z%/]*)")
 _BYTES = {"m": 1 / 1024, "g": 1, "t": 1024}
 _SUFFIXES: dict[str | None, dict[str, float]] = {
     "GB": {prefix + ending: size for prefix, size in _BYTES.items() for ending in ("", "b", "ib", "i")},
     "tokens": {"k": 1 << 10, "m": 1 << 20},
     "share": {"%": 0.01},
+    "seconds": {"s": 1, "m": 60, "min": 60, "h": 3600},
+    "GB/s": {"mb/s": 0.001, "gb/s": 1, "tb/s": 1000},
 }
-_EXAMPLES = {"GB": 'a size such as 24 or "24GB"', "tokens": 'a whole number such as 32768 or "32K"'}
+_EXAMPLES = {
+    "GB": 'a size such as 24 or "24GB"',
+    "tokens": 'a whole number such as 32768 or "32K"',
+    "seconds": 'seconds, or a time such as "30m"',
+}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("none", "null", "nil", "off", "no", "false", "disabled")
 _NO_PLACE = ("auto", "default", "on", "yes", "true", "enabled")  # these ask for a path, but name none
@@ -69,6 +75,8 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         return _read_number(repr(value).lower(), kind) if _members(kind, inspect.IntType) else float(value)
     if unit_of(kind) == "path":
         return _read_path(value, optional=bool(_members(kind, inspect.NoneType)))
+    if _may_be_never(kind) and str(value).strip().lower() in ("never", *_NOTHING):
+        return None
     if isinstance(value, bool) and "on" in words_of(kind):
         return "on" if value else "off"
     if not isinstance(value, str):
@@ -80,6 +88,8 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         return word
     if word in _TRUTHS and "on" in words_of(kind):
         return read_value(_TRUTHS[word], kind)
+    if word in _NOTHING and "on" in words_of(kind):
+        return "off"
     if _members(kind, inspect.BoolType):
         return _TRUTHS.get(word, value)
     if is_numeric(kind):
@@ -97,6 +107,8 @@ def advice(value: Any, kind: inspect.Type) -> str:
         options.append('a path such as "/data/name", "./name" or "~/name"')
         if _members(kind, inspect.NoneType):
             options.append('"none"')
+    elif _may_be_never(kind):
+        options.append('"never"')
     elif _members(kind, inspect.BoolType):
         options.append("true or false")
     elif _members(kind, inspect.VarTupleType):
@@ -105,6 +117,10 @@ def advice(value: Any, kind: inspect.Type) -> str:
         options.append((kind.extra_json_schema or {})["description"].rstrip("."))
     nearest = _nearest(value, kind)
     return f"Use {' or '.join(options) or 'text in quotes'}." + (f" The nearest is {nearest}." if nearest else "")
+
+
+def _may_be_never(kind: inspect.Type) -> bool:
+    return unit_of(kind) == "seconds" and bool(_members(kind, inspect.NoneType))
 
 
 def _read_path(value: Any, optional: bool) -> Any:
@@ -143,6 +159,8 @@ def _describe_number(kind: inspect.IntType | inspect.FloatType, unit: str | None
     if unit in _EXAMPLES:
         return _EXAMPLES[unit]
     noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+    if unit == "GB/s":
+        noun = "GB/s"
     if kind.le is not None:
         return f"{noun} from {kind.ge} to {kind.le}"
     return f"{noun} of at least {kind.ge}" if kind.gt is None else f"{noun} above {kind.gt}"
