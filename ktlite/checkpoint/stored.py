@@ -14,11 +14,13 @@ import numpy as np
 
 from cpu_experts.linux import round_up
 from ktlite.checkpoint.files import Stamp, damaged, unchanged
+from ktlite.checkpoint.served import ServedFiles
 
 _LARGE_BYTES = 1 << 20
 _SECTOR = 4096  # a direct read's offset, length and buffer are multiples of it
 
 _is_uncached = ContextVar("is_uncached", default=False)
+_served: ContextVar[ServedFiles | None] = ContextVar("served", default=None)
 
 
 class Stored(NamedTuple):
@@ -45,6 +47,16 @@ def uncached_reads() -> Iterator[None]:
         _is_uncached.reset(token)
 
 
+@contextmanager
+def reads_through(files: ServedFiles) -> Iterator[None]:
+    """The calling thread's reads leave it to `files` to open a file, and to judge whether it has changed."""
+    token = _served.set(files)
+    try:
+        yield
+    finally:
+        _served.reset(token)
+
+
 def read_bytes(name: str, stored: Stored, index: int | None) -> np.ndarray:
     """Reading, where mapping would do, keeps the files out of the process's memory and gives aligned data.
 
@@ -57,7 +69,9 @@ def read_bytes(name: str, stored: Stored, index: int | None) -> np.ndarray:
         size //= shape[0]
         shape = shape[1:]
         offset += index * size
-    with unchanged(stored.file, stored.stamp) as stream:
+    served = _served.get()
+    open_file = served.open if served else unchanged
+    with open_file(stored.file, stored.stamp) as stream:
         data = _read_directly(stream.fileno(), offset, size) if _is_uncached.get() else None
         if data is None:
             # An expert's buffer is soon freed, and malloc hands it out again without a page fault.

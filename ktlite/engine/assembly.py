@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ktlite.checkpoint import Checkpoint
+from ktlite.checkpoint.served import ServedFiles
 from ktlite.config import Config
 from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.cache.adoption import adopt_entries
@@ -53,8 +54,9 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
     with ExitStack() as resources, torch.no_grad():
         if machine.gpu and config.gpu_memory is not None:
             resources.enter_context(_held_to(machine.gpu.memory, device))
-        experts = resources.enter_context(open_experts(path, architecture, config, plan, earlier, device, sockets))
-        runner = load_runner(checkpoint, architecture, numerics, config, plan, experts)
+        files = resources.enter_context(closing(ServedFiles(checkpoint.weight_files)))
+        experts = resources.enter_context(open_experts(files, architecture, config, plan, earlier, device, sockets))
+        runner = load_runner(checkpoint, files, architecture, numerics, config, plan, experts)
 
         needs_snapshots = runner.state.snapshots.shape[1] > 0
         tiers = _cache_tiers(runner.state, config, plan, identity)
@@ -67,6 +69,7 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
             resources.enter_context(confined_to(plan.cores.spare))
         sizes = DeviceSizes(architecture, numerics, config, machine.gpu is not None, plan.cores.widths)
         can_see = runner.images is not None
+        files.is_serving = True
         yield Engine(
             runner,
             Scheduler(cache, runner, config.max_num_seqs, needs_snapshots),

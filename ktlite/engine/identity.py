@@ -26,7 +26,7 @@ class Identity(msgspec.Struct, frozen=True):
 def identify(checkpoint: Checkpoint, numerics: Numerics, conversion: str) -> Identity:
     """`conversion` says how weights are changed while they load, and is empty if they are used as stored.
 
-    It holds for every byte that `checkpoint.read` gives, since that refuses a file whose stamp has changed.
+    It holds for every byte that `checkpoint.read` gives, since that refuses a file that has changed.
     """
     config = checkpoint.config
     stamps = checkpoint.weight_files

@@ -20,7 +20,8 @@ from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import pages_for
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
-from ktlite.checkpoint.stored import uncached_reads
+from ktlite.checkpoint.served import ServedFiles
+from ktlite.checkpoint.stored import reads_through, uncached_reads
 from ktlite.config import Config
 from ktlite.engine.compiling import compiling
 from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
@@ -61,7 +62,7 @@ class ExpertTiers(NamedTuple):
 
 @contextmanager
 def open_experts(
-    path: Path,
+    files: ServedFiles,
     architecture: Architecture,
     config: Config,
     plan: Plan,
@@ -69,7 +70,6 @@ def open_experts(
     device: torch.device,
     sockets: Path,
 ) -> Iterator[ExpertTiers]:
-    """`path` is the checkpoint's."""
     shape = architecture.experts
     threads = len(os.sched_getaffinity(0))
     quotas = [
@@ -92,7 +92,7 @@ def open_experts(
             for size_class, (kept, spare) in enumerate(plan.host.places)
         ],
     )
-    read_expert = architecture.read_expert if host.holds_all else partial(_read_uncached, architecture)
+    read_expert = architecture.read_expert if host.holds_all else partial(_read_uncached, architecture, files)
     with closing(host), ExitStack() as resources:
         host.fill(read_expert, threads)
         if device.type == "cuda":
@@ -101,7 +101,8 @@ def open_experts(
         ram = None
         reads = None
         if not host.holds_all:
-            ram = Ram(host, placement, resources.enter_context(closing(Disk(host, read_expert, path))))
+            files.keep_open()
+            ram = Ram(host, placement, resources.enter_context(closing(Disk(host, read_expert, files.oldest_read))))
             reads = resources.enter_context(closing(DecodeReads(host, ram)))
         slots = resources.enter_context(closing(Slots(host, placement, plan.device.staging_slots, device, ram)))
 
@@ -115,8 +116,8 @@ def open_experts(
         yield ExpertTiers(host, slots, reads, read_into_slots)
 
 
-def _read_uncached(architecture: Architecture, layer: int, expert: int) -> list[Quantized]:
-    with uncached_reads():
+def _read_uncached(architecture: Architecture, files: ServedFiles, layer: int, expert: int) -> list[Quantized]:
+    with uncached_reads(), reads_through(files):
         return architecture.read_expert(layer, expert)
 
 
@@ -128,6 +129,7 @@ def _use_huge_pages(memory: np.ndarray) -> None:
 
 def load_runner(
     checkpoint: Checkpoint,
+    files: ServedFiles,
     architecture: Architecture,
     numerics: Numerics,
     config: Config,
@@ -148,7 +150,7 @@ def load_runner(
     state = State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
 
     def load_model() -> Model:
-        with progress("Loading dense weights", plan.parts["dense weights"]) as advance:
+        with progress("Loading dense weights", plan.parts["dense weights"]) as advance, reads_through(files):
             model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
         checker.count_layers(model)
         return model

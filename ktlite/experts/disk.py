@@ -22,10 +22,11 @@ _SILENT_S = 120  # a drive that ends no read for so long is gone. The kernel its
 class Disk:
     """Reads that somebody waits for have threads of their own, so that they pass those that are only read ahead."""
 
-    def __init__(self, host: HostExperts, read_expert: ExpertReader, model: Path) -> None:
+    def __init__(self, host: HostExperts, read_expert: ExpertReader, oldest_read: Callable[[], Path | None]) -> None:
+        """`oldest_read` gives the file of the read that has been under way for longest, if there is one."""
         self._host = host
         self._read_expert = read_expert
-        self._model = model
+        self._oldest_read = oldest_read
         # The scheduler will be confined to a few cores, and the pools' cores have nothing to do during a read.
         on_any_core = partial(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         self._now, self._ahead, self._copiers = (
@@ -44,7 +45,8 @@ class Disk:
         while unfinished := futures.wait(reads, _TICK_S).not_done:
             silent_s = silent_s + _TICK_S if len(unfinished) == len(reads) else 0
             if silent_s >= _SILENT_S:
-                raise ExpertReadError(f"The drive that holds {self._model} has not answered for {_SILENT_S} s.")
+                file = self._oldest_read() or "the model"
+                raise ExpertReadError(f"The drive that holds {file} has not answered for {_SILENT_S} s.")
             reads = unfinished
             if on_tick:
                 on_tick()

@@ -137,11 +137,11 @@ def test_a_drive_that_is_slower_than_the_deadline_is_waited_for(short, golden, c
 def test_a_drive_that_hangs_fails_the_request(short, tiny, golden, monkeypatch):
     monkeypatch.setattr(disk, "_SILENT_S", 0.5)
     is_back = threading.Event()
-    with reading(short, lambda *expert: is_back.wait()):
-        name = short.add(golden[0][:40], use_cache=False)
-        short.run()
+    monkeypatch.setattr("ktlite.checkpoint.stored._read_directly", lambda *arguments: is_back.wait() and None)
+    name = short.add(golden[0][:40], use_cache=False)
+    short.run()
     is_back.set()
-    assert f"The drive that holds {tiny} has not answered" in short.outputs[name][-1].error
+    assert f"The drive that holds {tiny / 'model.safetensors'} has not answered" in short.outputs[name][-1].error
     monkeypatch.undo()
     assert_golden(short, golden)
 
@@ -179,9 +179,10 @@ def copy(tiny, tmp_path, shared_engine):
     return shutil.copytree(tiny, tmp_path / "model", copy_function=shutil.copyfile)
 
 
-def test_a_pool_that_is_killed_in_mid_read_and_then_a_file_that_changes(copy, golden, device, caplog):
+def test_a_backup_a_pool_that_is_killed_in_mid_read_and_then_a_file_that_changes(copy, golden, device, caplog):
     ids, expected = golden
     with running(copy, device=device, **SHORT, dispatch="doorbell", in_process=False) as harness:
+        os.link(copy / "model.safetensors", copy / "backup")
         victims = list(harness.engine.runner.experts.host.pools.pids)
         name = start_decoding(harness, ids[:30])
         with reading(harness, lambda *expert: victims and os.kill(victims.pop(), signal.SIGKILL)):

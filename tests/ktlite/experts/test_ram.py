@@ -3,7 +3,6 @@
 from collections import Counter
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,7 +62,7 @@ class Rig:
 @contextmanager
 def rigged(*arguments):
     rig = Rig(*arguments)
-    with closing(Disk(rig, None, Path("model.gguf"))) as disk:
+    with closing(Disk(rig, None, lambda: None)) as disk:
         rig.ram = Ram(rig, rig.placement, disk)
         yield rig
 
