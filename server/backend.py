@@ -275,6 +275,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     name: str  # as served
     root: str  # the folder or Hugging Face id
     max_model_len: int | None = None  # None while loading
+    can_see: bool = False  # it is shown the images in `Message.parts`
 
 
 class Health(Struct, frozen=True):

@@ -14,6 +14,7 @@ from ktlite.server.defaults import RequestDefaults
 from ktlite.server.dialects.chat_reply import ChatReply
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.completions import CompletionBody, CompletionReply
+from ktlite.server.dialects.content import notes_for
 from ktlite.server.dialects.messages_reply import MessagesReply
 from ktlite.server.dialects.messages_request import MESSAGES_DEFAULTS, MessagesBody, MessagesPrompt
 from ktlite.server.dialects.reply import ReplyWriter
@@ -177,9 +178,11 @@ async def _read(
 ) -> Result:
     takes_images = body_type not in (CompletionBody, DetokenizeBody)
     raw = await read_json(request, MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES)
+    can_see = _backend(request).model().can_see
 
     def understand() -> Result:
-        result = translate(decode(raw, body_type, request.app.state.ignored_fields.log))
+        with notes_for(can_see):
+            result = translate(decode(raw, body_type, request.app.state.ignored_fields.log))
         images = [image for each in prompts_of(result) if isinstance(each, Conversation) for image in each.images]
         check_size_without_images(len(raw) - sum(len(image.data) for image in images))
         return result

@@ -86,7 +86,10 @@ class EngineClient:
 
     def model(self) -> ModelInfo:
         ready = self._link.ready
-        return ModelInfo(name=self._name, root=self._root, max_model_len=ready.max_model_len if ready else None)
+        if ready is None:
+            return ModelInfo(name=self._name, root=self._root)
+        can_see = ready.can_see and self._prompter.pictures is not None
+        return ModelInfo(name=self._name, root=self._root, max_model_len=ready.max_model_len, can_see=can_see)
 
     def health(self) -> Health:
         if self._link.down:

@@ -42,6 +42,10 @@ class Background:
             self.close()
             raise
 
+    @property
+    def can_see(self) -> bool:
+        return self._client.model().can_see
+
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended already
             self._loop.call_soon_threadsafe(self._closing.set)

@@ -67,8 +67,8 @@ class LLM:
     def chat(self, messages: Any, **options: Unpack[ChatOptions]) -> Reply | list[Reply]:
         """Answer a user's text, or messages in OpenAI's form. A list of either runs as a batch."""
         if _is_batch(messages):
-            return self._run([chat_job(each, options) for each in messages])
-        return self._run([chat_job(messages, options)])[0]
+            return self._run([chat_job(each, options, self._engine.can_see) for each in messages])
+        return self._run([chat_job(messages, options, self._engine.can_see)])[0]
 
     def stream_generate(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Closing or dropping the stream stops the reply."""
@@ -77,7 +77,7 @@ class LLM:
 
     def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
         """Closing or dropping the stream stops the reply."""
-        job = chat_job(messages, options)
+        job = chat_job(messages, options, self._engine.can_see)
         job = replace(job, requests=(replace(job.requests[0], stream_calls=True),))
         return self._stream(self._engine.prepare(job), job.seed_of(0))
 

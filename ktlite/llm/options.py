@@ -11,6 +11,7 @@ from ktlite.errors import KtliteError
 from ktlite.server.backend import Effort, InvalidRequest
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.completions import CompletionBody
+from ktlite.server.dialects.content import notes_for
 from ktlite.server.generation import GenerationJob
 
 Prompt = str | list[int]
@@ -51,13 +52,14 @@ def completion_job(prompt: Prompt, options: Options) -> GenerationJob:
     return _job(CompletionBody, {**options, "prompt": [prompt], "logprobs": 0 if options.get("logprobs") else None})
 
 
-def chat_job(messages: Messages, options: ChatOptions) -> GenerationJob:
+def chat_job(messages: Messages, options: ChatOptions, can_see: bool = False) -> GenerationJob:
     _check_names(options, ChatOptions)
     body: dict[str, Any] = {**options, "messages": messages}
     if isinstance(messages, str):
         body["messages"] = [{"role": "user", "content": messages}]
     body["chat_template_kwargs"] = {"thinking": body.pop("thinking", None)}
-    return _job(ChatBody, body)
+    with notes_for(can_see):
+        return _job(ChatBody, body)
 
 
 def _check_names(options: Mapping[str, Any], known: type) -> None:

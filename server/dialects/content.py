@@ -6,6 +6,8 @@ fields, whatever its kind, and a note stands for what is neither text nor an ima
 
 import base64
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -28,6 +30,8 @@ _IMAGES = ("image", "image_url", "input_image", "output_image", "image_file", "c
 _IMAGE_DATA = ("image_url", "source", "image", "data", "base64", "url")
 _MEDIA_WORDS = ("image", "audio", "video", "screenshot", "redacted", "encrypted")
 _FERNET_START = "gAAAAA"  # of what OpenAI has really encrypted
+
+_can_see = ContextVar("can_see", default=False)
 
 
 def parts_of(content: Any, place: str) -> Iterator[Shown]:
@@ -90,8 +94,19 @@ def join_texts(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+@contextmanager
+def notes_for(can_see: bool) -> Iterator[None]:
+    """Words the notes in the bodies that the calling thread translates meanwhile."""
+    token = _can_see.set(can_see)
+    try:
+        yield
+    finally:
+        _can_see.reset(token)
+
+
 def omission(kind: str | None) -> str:
-    return f"[{(kind or 'unknown')[:40]} content omitted: this model reads only text]"
+    readable = "text, and images sent by the user or a tool" if _can_see.get() else "only text"
+    return f"[{(kind or 'unknown')[:40]} content omitted: this model reads {readable}]"
 
 
 def unless_encrypted(text: Any, kind: str | None) -> str:

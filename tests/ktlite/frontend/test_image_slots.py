@@ -172,3 +172,18 @@ def test_every_route_shows_and_refuses_the_same(tmp_path):
     assert [(each.prompt, each.spans) for each in others] == [(first.prompt, first.spans)] * 2
     assert answers["/tokenize"]["tokens"] == first.prompt
     assert answers["/v1/messages/count_tokens"]["input_tokens"] == len(first.prompt)
+
+
+@pytest.mark.parametrize(
+    ("can_see", "readable"), [(True, "text, and images sent by the user or a tool"), (False, "only text")]
+)
+def test_a_note_says_what_the_model_can_read(tmp_path, can_see, readable):
+    quoted = "[file content omitted: this model reads only text]"
+    pdf = {"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERi0x"}}
+    turns = [("system", [image_url(RED)]), ("user", [pdf]), ("assistant", [image_url(RED)]), ("user", f"Why {quoted}")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    with scripted_server(seeing_v41(tmp_path), None, vocab_size(tmp_path), can_see=can_see) as (url, _):
+        tokens = httpx.post(f"{url}/tokenize", json={"messages": messages}, timeout=60).json()["tokens"]
+    prompt = tokenizer_of(tmp_path).decode(tokens)
+    assert prompt.count(f"[image_url content omitted: this model reads {readable}]") == 2
+    assert f"[file content omitted: this model reads {readable}]" in prompt and f"Why {quoted}" in prompt
