@@ -3,10 +3,12 @@
 The front end owns text: prompts arrive here as token ids, and stop strings become an `Abort`.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
+from msgspec.structs import replace
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -33,7 +35,7 @@ class Picture(Struct, frozen=True, kw_only=True):
 
     width: int
     height: int
-    pixels: bytes  # uint8 [height, width, RGB]
+    pixels: memoryview  # uint8 [height, width, RGB]
 
 
 class Span(Struct, frozen=True, kw_only=True):
@@ -170,6 +172,28 @@ MAX_LOGPROBS = 20
 
 ToEngine = Generate | Abort | Sleep | WakeUp | Shutdown
 FromEngine = Outputs | Ready | Status | FirstProfile | Steps | Failed
+
+_decode_to_engine = msgpack.Decoder(ToEngine).decode
+
+
+def to_frames(message: ToEngine) -> list[bytes | memoryview]:
+    """Each picture's pixels follow as a frame of their own. Copying a conversation's would stall every stream."""
+    if not isinstance(message, Generate):
+        return [msgpack.encode(message)]
+    without_pixels = replace(message, spans=[_with_pixels(span, memoryview(b"")) for span in message.spans])
+    return [msgpack.encode(without_pixels), *(span.picture.pixels for span in message.spans)]
+
+
+def from_frames(frames: Sequence[memoryview]) -> ToEngine:
+    """Its pictures are views of the frames."""
+    message: ToEngine = _decode_to_engine(frames[0])
+    if isinstance(message, Generate):
+        message.spans = [_with_pixels(span, pixels) for span, pixels in zip(message.spans, frames[1:], strict=True)]
+    return message
+
+
+def _with_pixels(span: Span, pixels: memoryview) -> Span:
+    return replace(span, picture=replace(span.picture, pixels=pixels))
 
 
 class Addresses(Struct, frozen=True):

@@ -18,7 +18,7 @@ from ktlite.engine.intake import Intake
 from ktlite.engine.runner.memory import GpuMemory
 from ktlite.engine.sleep import Sleeper
 from ktlite.errors import KtliteError
-from ktlite.messages import Abort, Addresses, Failed, FromEngine, Generate, Outputs, Sleep, ToEngine, WakeUp
+from ktlite.messages import Abort, Addresses, Failed, FromEngine, Generate, Outputs, Sleep, WakeUp, from_frames
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,6 @@ def run_engine(config: Config, folder: Path, sockets: Path) -> None:
 
 
 def _serve(engine: Engine, intake: Intake, sleeper: Sleeper, requests: zmq.Socket, replies: zmq.Socket) -> None:
-    decoder = msgspec.msgpack.Decoder(ToEngine)
     reported = 0.0
     was_asleep = False
     while True:
@@ -71,7 +70,7 @@ def _serve(engine: Engine, intake: Intake, sleeper: Sleeper, requests: zmq.Socke
             timeout_ms = _COMPILING_POLL_MS if intake.is_compiling else _IDLE_POLL_MS
         while requests.poll(timeout_ms):
             timeout_ms = 0
-            message = decoder.decode(requests.recv())
+            message = from_frames([frame.buffer for frame in requests.recv_multipart(copy=False)])
             if isinstance(message, Generate):
                 if sleeper.wake_for(message.id):
                     intake.add(message)

@@ -23,6 +23,7 @@ from ktlite.messages import (
     Status,
     Steps,
     ToEngine,
+    to_frames,
 )
 from ktlite.profile.keeper import Keeper
 from ktlite.server.backend import BackendError, InvalidRequest, Unavailable
@@ -110,7 +111,7 @@ class Link:
         if self._requests.closed:
             return False
         try:
-            self._requests.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)
+            self._requests.send_multipart(to_frames(message), zmq.NOBLOCK, copy=False)
         except zmq.Again:
             return False
         return True

@@ -74,7 +74,7 @@ class Pictures:
     def _fit(self, part: ImagePart, key: bytes) -> tuple[Measure, _Fitted]:
         image = image_files.decode(part)
         canvas = self._format.fit(image)
-        pixels = canvas.tobytes()
+        pixels = memoryview(canvas.tobytes())
         digest = hashlib.sha256(struct.pack("<II", *canvas.size))
         digest.update(pixels)
         fitted = _Fitted(Picture(width=canvas.width, height=canvas.height, pixels=pixels), digest.digest())

@@ -60,7 +60,7 @@ class Images:
         """On a GPU, so that the first picture does not wait for torch's kernels to load."""
         shape = self.encoder.tower.shape
         side = _WARM_UP_CELLS * shape.cell * shape.patch
-        exhaust(self._encode(Picture(width=side, height=side, pixels=bytes(side * side * CHANNELS))))
+        exhaust(self._encode(Picture(width=side, height=side, pixels=memoryview(bytes(side * side * CHANNELS)))))
 
     def _encode(self, picture: Picture) -> Generator[Waiting, None, Tensor]:
         pieces = self.encoder.encode(picture)

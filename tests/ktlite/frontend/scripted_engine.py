@@ -15,7 +15,7 @@ import zmq
 
 from ktlite.checkpoint import open_checkpoint
 from ktlite.frontend.engine_client import EngineClient
-from ktlite.messages import Abort, Addresses, Generate, Logprob, Output, Outputs, Ready, ToEngine
+from ktlite.messages import Abort, Addresses, Generate, Logprob, Output, Outputs, Ready, from_frames
 from ktlite.server import ServerSettings, create_app
 
 
@@ -67,7 +67,7 @@ class ScriptedEngine(threading.Thread):
                 while self._outbox:
                     outward.send(msgspec.msgpack.encode(self._outbox.popleft()))
                 if inward.poll(5):
-                    self._handle(msgspec.msgpack.decode(inward.recv(), type=ToEngine))
+                    self._handle(from_frames([frame.buffer for frame in inward.recv_multipart(copy=False)]))
 
     def _handle(self, message):
         if isinstance(message, Abort):
