@@ -33,10 +33,13 @@ _nested: ContextVar[list[_Wait] | None] = ContextVar("nested", default=None)  # 
 
 
 @contextmanager
-def waiting(title: str, detail: Callable[[], str] = lambda: "") -> Iterator[None]:
-    """`detail` says how far the work is, and is called from another thread. Of nested waits, the innermost is shown."""
+def waiting(title: str, detail: Callable[[], str] = lambda: "", quiet_s: float = 0) -> Iterator[None]:
+    """`detail` says how far the work is, and is called from another thread. Of nested waits, the innermost is shown.
+
+    For the outermost one's first `quiet_s`, nothing at all is written.
+    """
     outer = _nested.get()
-    with _reporting() if outer is None else nullcontext(outer) as waits:
+    with _reporting(quiet_s) if outer is None else nullcontext(outer) as waits:
         waits.append(_Wait(title, detail, time.monotonic()))
         try:
             yield
@@ -59,13 +62,17 @@ def log_wait(text: str) -> None:
 
 
 @contextmanager
-def _reporting() -> Iterator[list[_Wait]]:
+def _reporting(quiet_s: float) -> Iterator[list[_Wait]]:
     waits: list[_Wait] = []
     ended = threading.Event()
+    shown = threading.Event()
     interval, show = (_REDRAW_INTERVAL_S, _draw) if sys.stderr.isatty() else (LOG_INTERVAL_S, log_wait)
 
     def report() -> None:
-        while not ended.wait(interval):
+        pause = max(quiet_s, interval)
+        while not ended.wait(pause):
+            pause = interval
+            shown.set()
             for innermost in waits[-1:]:
                 show(str(innermost))
 
@@ -78,7 +85,8 @@ def _reporting() -> Iterator[list[_Wait]]:
         _nested.reset(token)
         ended.set()
         reporter.join()
-        _draw("")
+        if shown.is_set():
+            _draw("")
 
 
 def _draw(text: str) -> None:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain, islice
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
@@ -17,8 +18,11 @@ from ktlite.llm.options import ChatOptions, Messages, Options, Prompt, chat_job,
 from ktlite.llm.replies import CallPiece, Piece, Reply
 from ktlite.server.backend import CallAbandoned, CallArguments, CallStart, Delta, Event, Finish, Prepared
 from ktlite.server.generation import GenerationJob
+from ktlite.waiting import waiting
 
 Stream = Generator[Piece, None, None]
+
+_QUIET_S = 5  # a shorter wait leaves the program's terminal alone
 
 
 class LLM:
@@ -83,13 +87,23 @@ class LLM:
 
     def _stream(self, prepared: Prepared, seed: int | None) -> Stream:
         with self._engine.generating(prepared, seed) as events:
-            yield from _pieces(events)
+            with waiting("Waiting for the first token", quiet_s=_QUIET_S):
+                first = list(islice(events, 1))
+            yield from _pieces(chain(first, events))
 
     def _run(self, jobs: list[GenerationJob]) -> list[Reply]:
-        requests = [(self._engine.prepare(job), job.seed_of(0)) for job in jobs]  # a bad one stops all before any runs
-        with ExitStack() as running:
+        replies: list[Reply] = []
+
+        def progress() -> str:
+            return f"{len(replies)} of {len(jobs)} replies" if len(jobs) > 1 else ""
+
+        with waiting("Generating", progress, _QUIET_S), ExitStack() as running:
+            # A bad one stops all before any runs.
+            requests = [(self._engine.prepare(job), job.seed_of(0)) for job in jobs]
             streams = [running.enter_context(self._engine.generating(*request)) for request in requests]
-            return [piece.reply for events in streams for piece in _pieces(events) if piece.reply]
+            for events in streams:
+                replies += [piece.reply for piece in _pieces(events) if piece.reply]
+        return replies
 
 
 def _is_batch(prompt: object) -> bool:

@@ -2,6 +2,7 @@ import io
 import logging
 import re
 import sys
+import time
 
 import numba
 import pytest
@@ -69,6 +70,14 @@ def test_a_terminal_has_one_line_that_gives_way_to_output_and_is_gone_after_an_e
         wait_until(lambda: terminal.screen()[1].startswith("Measuring: "))
         raise KeyboardInterrupt
     assert terminal.screen() == ["ok", ""]
+
+
+def test_a_quiet_wait_leaves_a_half_written_line_alone(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(waits, "_REDRAW_INTERVAL_S", 0.001)
+    with waiting("Generating", quiet_s=60):
+        time.sleep(0.02)
+    assert not sys.stderr.getvalue()
 
 
 def test_what_numba_and_triton_compile_is_counted(until_logged):

@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 import ktlite
 from ktlite.llm.local import _pieces
 from ktlite.server.backend import CallAbandoned
+from tests.ktlite.test_waiting import Terminal
 from tests.server.live_server import wait_until
 from tests.server.scripted_backend import TWO_CALLS, finish
 
@@ -70,6 +72,33 @@ def test_a_stream_ends_with_the_whole_reply(llm):
     *pieces, last = llm.stream_chat("w100", max_tokens=4)
     assert [(piece.reasoning.strip(), piece.text.strip()) for piece in pieces][2:] == [("", "w8"), ("", "w9")]
     assert last.reply.text == "".join(piece.text for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    ("ask", "line"),
+    [
+        (lambda llm: llm.generate(["w10", "w20"], max_tokens=1), "Generating: 0 of 2 replies, "),
+        (lambda llm: list(llm.stream_chat("w10", max_tokens=1)), "Waiting for the first token: "),
+    ],
+)
+def test_a_long_wait_shows_on_stderr_alone(llm, monkeypatch, capsys, ask, line):
+    terminal = Terminal()
+    is_shown = threading.Event()
+    submit = llm._engine._client._link.submit
+
+    async def submit_late(request):
+        await asyncio.to_thread(is_shown.wait, 30)
+        await submit(request)
+
+    monkeypatch.setattr(llm._engine._client._link, "submit", submit_late)
+    monkeypatch.setattr("ktlite.llm.local._QUIET_S", 0)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(ask, llm)
+        wait_until(lambda: terminal.screen()[0].startswith(line))
+        is_shown.set()
+        assert len(answer.result()) == 2
+    assert terminal.screen() == [""] and not capsys.readouterr().out
 
 
 def test_tool_calls_are_gathered():

@@ -100,6 +100,14 @@ def test_it_goes_on_after_ctrl_c_and_after_an_error(terminal, backend):
     assert heard(backend) == ["Be brief.", "Story", "Once upon", "More"]
 
 
+def test_a_long_prefill_is_not_silent(terminal, backend):
+    prefilled = threading.Event()
+    backend.script = [prefilled, *ANSWER]
+    terminal.type("Capital?\n", until="Waiting for the first token: 1 s so far")
+    prefilled.set()
+    assert "Paris" in terminal.read()
+
+
 def test_piped_input_gets_only_the_answer(url, backend):
     flags = ["--no-think", "--temperature", "0", "--max-tokens", "9"]
     result = CliRunner().invoke(command, [f"{url}/v1/", *flags], input="One\nmessage\n")
