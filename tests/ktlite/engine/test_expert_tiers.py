@@ -183,6 +183,9 @@ def test_a_backup_a_pool_that_is_killed_in_mid_read_and_then_a_file_that_changes
     ids, expected = golden
     with running(copy, device=device, **SHORT, dispatch="doorbell", in_process=False) as harness:
         os.link(copy / "model.safetensors", copy / "backup")
+        harness.engine.runner.unload()  # as for a sleep, after which the dense weights are read again
+        harness.engine.runner.reload()
+        harness._record()
         victims = list(harness.engine.runner.experts.host.pools.pids)
         name = start_decoding(harness, ids[:30])
         with reading(harness, lambda *expert: victims and os.kill(victims.pop(), signal.SIGKILL)):
