@@ -78,8 +78,9 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     if machine.tiers == (Tier.PORTABLE,):
         notices.append("This CPU has no AVX2, so the pools use the portable kernels, which are several times slower.")
     if host.on_disk:
+        cause = "RAM is short" if config.ram_experts == "auto" else f"--ram-experts is {config.ram_experts}"
         short = (
-            f"RAM is short, so {host.on_disk} of the {shape.count} experts are only in the model's files at any time. "
+            f"{cause}, so {host.on_disk} of the {shape.count} experts are only in the model's files at any time. "
             "A token that chooses one waits for the drive, which should be a fast SSD."
         )
         remedies = (host_sizes.why_short(), host_sizes.cache_remedy()) if config.ram_experts == "auto" else ()

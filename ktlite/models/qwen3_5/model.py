@@ -46,7 +46,8 @@ class Qwen:
         self.vocab_size = config.vocab_size
         self.max_positions = config.rope.context(config.max_position_embeddings)
         first_experts = [self._first_expert(layer) for layer in layers]
-        self.conversion = conversion_of(checkpoint, first_experts)
+        # Quantised releases leave the MTP block's experts in floats, but those change neither replies nor the cache.
+        self.conversion = conversion_of(checkpoint, first_experts[: shapes.mtp_layer])
         self.experts = ExpertShape(
             formats=tuple(formats_of(checkpoint, names) for names in first_experts),
             per_layer=config.num_experts,

@@ -111,8 +111,10 @@ def test_v41_fits_with_the_drive(shared_data, tmp_path):
     [(43, 85, (1020, 32), 1552), (128, 128, (1552, 32), 0), (43, 0, (288, 32), 2284), (0, 256, (3072, 0), 0)],
 )
 def test_ram_experts_are_places_for_each_layer(model, hot, asked, places, on_disk):
-    host = plan_of(model("flash", 12), machine(140), gpu_experts=hot, ram_experts=asked).host
-    assert (host.places, host.on_disk) == ((places,), on_disk)
+    plan = plan_of(model("flash", 12), machine(140), gpu_experts=hot, ram_experts=asked)
+    assert (plan.host.places, plan.host.on_disk) == ((places,), on_disk)
+    if on_disk:
+        assert plan.notices[0].startswith(f"--ram-experts is {asked}, so {on_disk} of")
 
 
 def test_without_a_gpu_the_experts_get_most_of_a_short_ram(model):

@@ -60,6 +60,7 @@ def test_the_397b_in_nvfp4(shared_data, tmp_path):
     assert_every_byte_has_a_place(checkpoint, model)
     main, draft = model.experts.classes
     assert (main.count, draft.count) == (60 * 512, 512)
+    assert (str(draft.formats), model.conversion) == ("Q8_0", "")
     assert main.expert_bytes == pytest.approx(7_077_888, rel=0.005)
     layout = model.state_layout(FAST)
     assert layout.page_bytes == 128 * (30_720 + 2048)
