@@ -98,6 +98,12 @@ def test_a_script_with_a_server_py_beside_it_uses_the_wheel(wheel, tmp_path, mon
     assert output.strip().splitlines() == ["w502 w503", "the user", str(installed / "ktlite/__init__.py")]
 
 
+def test_the_servers_own_process_starts_without_torch():
+    """It would take seconds and hundreds of megabytes, and only the scheduler needs it."""
+    script = "import sys, ktlite.cli, ktlite.launch.serve; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
 def imported_modules(file):
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):

@@ -12,7 +12,6 @@ from msgspec import inspect
 
 from ktlite.config import SERVE_ONLY, Config
 from ktlite.frontend.engine_client import EngineClient
-from ktlite.plan.machine import GB
 from ktlite.profile.format import decode
 from ktlite.version import __version__
 
@@ -40,7 +39,7 @@ async def describe_server(config: Config, client: EngineClient) -> dict[str, Any
             "pcie_gb_s": _gigabytes_a_second(profile.shape.expert_bytes, setup.upload_seconds),
             "cpu": cpu_name(),
             "cores": psutil.cpu_count(logical=False),
-            "ram_gb": round(psutil.virtual_memory().total / GB, 1),
+            "ram_gb": round(psutil.virtual_memory().total / 2**30, 1),
             "pools_gb_s": _gigabytes_a_second(profile.shape.expert_bytes, setup.pool_seconds),
         },
         "libraries": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
