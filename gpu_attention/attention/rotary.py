@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE). A vector's rotary channels are its tail, and those before them are NoPE."""
+"""Rotary position embeddings (RoPE). `rotate_tail` takes a vector's last channels, and those before are NoPE."""
 
 import torch
 import triton

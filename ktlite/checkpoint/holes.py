@@ -43,7 +43,7 @@ _BAND_BYTES = 1 << 24  # of rows judged at once. For more, numpy would ask for h
 def holds_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data: np.ndarray) -> bool:
     """`data` has just been read, by this name and index."""
     stored = tensors[name]
-    may_be_zero = is_expert(name, stored) or bool(_ROUTER.search(name))
+    may_be_zero = _may_be_zero(name, stored)
     block_bytes = sum(FORMATS[stored.dtype].planes) if stored.dtype in FORMATS else 0
     if has_hole(name, data, may_be_zero, block_bytes):
         return True
@@ -52,9 +52,13 @@ def holds_hole(tensors: Mapping[str, Stored], name: str, index: int | None, data
     return has_zero_scale and _lacks_scales(data, read_bytes(codes, tensors[codes], index))
 
 
+def _may_be_zero(name: str, stored: Stored) -> bool:
+    return is_expert(name, stored) or bool(_ROUTER.search(name))
+
+
 def codes_have_hole(name: str, stored: Stored, codes: np.ndarray, scales: np.ndarray) -> bool:
     """Of a quantised safetensors matrix. `scales` are [rows, blocks], as floats or as bytes."""
-    may_be_zero = is_expert(name, stored) or bool(_ROUTER.search(name))
+    may_be_zero = _may_be_zero(name, stored)
     block_bytes = codes.shape[1] // scales.shape[1]
     if not has_hole(name, codes, may_be_zero, block_bytes):
         return False

@@ -86,10 +86,8 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         return [] if word == "none" else [value]
     if word in words_of(kind):
         return word
-    if word in _TRUTHS and "on" in words_of(kind):
-        return read_value(_TRUTHS[word], kind)
-    if word in _NOTHING and "on" in words_of(kind):
-        return "off"
+    if word in (*_TRUTHS, *_NOTHING) and "on" in words_of(kind):
+        return "on" if _TRUTHS.get(word) else "off"
     if _members(kind, inspect.BoolType):
         return _TRUTHS.get(word, value)
     if is_numeric(kind):

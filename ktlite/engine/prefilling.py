@@ -21,10 +21,10 @@ from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.engine.scheduler.sequence import Sequence
 from ktlite.errors import ExpertReadError
 from ktlite.family.batch import SnapshotOrder
+from ktlite.waiting import LOG_INTERVAL_S
 
 log = logging.getLogger(__name__)
 
-_LOG_INTERVAL_S = 5
 _SHORT_SHARE = 3  # while both run, short prompts get this many times a long one's time
 
 Snapshots = dict[SnapshotOrder, SnapshotKind]
@@ -249,7 +249,7 @@ class Prefilling:
         sequence, start, end = job.chunks[0]
         if job.layers_done == 1 and start == sequence.cached_tokens:
             self._logged_at = now
-        elif now - self._logged_at > _LOG_INTERVAL_S:
+        elif now - self._logged_at > LOG_INTERVAL_S:
             self._logged_at = now
             done = start + (end - start) * job.layers_done // self._runner.experts.host.shape.layers
             log.info("%s: prefilled %d of %d tokens", sequence.request.id, done, len(sequence.tokens))

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
-from urllib.parse import unquote
 
-from ktlite.family.chat.schema import properties, required_names
+from ktlite.family.chat.schema import properties, required_names, target_of
 
 Schema = dict[str, Any]
 
@@ -103,14 +102,7 @@ def _target(schema: Schema, named: Mapping[str, Schema]) -> Schema | None:
     document, _, pointer = reference.partition("#")
     if pointer and not pointer.startswith("/"):
         return named.get(f"#{pointer}")
-    found: Any = named.get(document)
-    for step in unquote(pointer).split("/")[1:]:
-        if isinstance(found, list) and step.isdecimal() and len(step) < 9 and int(step) < len(found):
-            found = found[int(step)]
-        elif isinstance(found, Mapping):
-            found = found.get(step.replace("~1", "/").replace("~0", "~"))
-        else:
-            return None
+    found = target_of(f"#{pointer}", named[document]) if document in named else None
     return found if isinstance(found, dict) else None
 
 

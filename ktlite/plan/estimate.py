@@ -85,7 +85,7 @@ def estimate_decode(model: Architecture, dense: DenseWork, plan: Plan, bandwidth
         disk_bandwidth=bandwidths.disk,
         disk_share=disk_share,
         disk_seconds=disk_seconds,
-        chunk_disk_seconds=_read_seconds(model, shape.bytes_of(plan.host.class_on_disk), bandwidths),
+        chunk_disk_seconds=_chunk_disk_seconds(model, plan, bandwidths),
     )
 
 
@@ -98,7 +98,7 @@ def estimate_prefill(model: Architecture, dense: DenseWork, plan: Plan, bandwidt
     routed_parameters = shape.main_layers * shape.top_k * 3 * shape.hidden * shape.inter
     uploaded = shape.total_bytes - shape.bytes_of(device.class_slots) if bandwidths.gpu else 0
     pcie_bandwidth = min(_PCIE_BANDWIDTH, bandwidths.pools)
-    disk_seconds = _read_seconds(model, shape.bytes_of(plan.host.class_on_disk), bandwidths)
+    disk_seconds = _chunk_disk_seconds(model, plan, bandwidths)
 
     seconds = 0.0
     for start in range(0, tokens, device.chunk):
@@ -116,6 +116,11 @@ def _threads(plan: Plan) -> int:
 
 def _hit_rate(share_of_experts: float) -> float:
     return float(np.interp(share_of_experts, _HOT_SHARES, _HIT_RATES))
+
+
+def _chunk_disk_seconds(model: Architecture, plan: Plan, bandwidths: Bandwidths) -> float:
+    """A chunk of a prompt reads every expert that is on disk."""
+    return _read_seconds(model, model.experts.bytes_of(plan.host.class_on_disk), bandwidths)
 
 
 def _read_seconds(model: Architecture, expert_bytes: float, bandwidths: Bandwidths) -> float:

@@ -61,6 +61,8 @@ class TableReader:
         """What to tell each token's request, if anything. `faults` [tables, tokens] are of rows read by now."""
         if changed := self._changed_file():
             return dict.fromkeys(range(faults.shape[1]), changed)
+        if not faults.any():
+            return {}
         kinds = {(table, int(fault)) for table, row in enumerate(faults) for fault in np.unique(row[row > 0])}
         messages = {kind: self._explain(*kind) for kind in kinds}
         return {token: messages[table, faults[table, token]] for table, token in np.argwhere(faults).tolist()}

@@ -9,6 +9,8 @@ import msgspec
 
 from ktlite.errors import CheckpointError
 
+USE_USUAL_FILE = "Use a file that llama.cpp's own converter made of the publisher's release."
+
 _REQUIRED: Any = object()
 
 
@@ -49,11 +51,10 @@ class Metadata:
         if unknown := sorted(self._unread - {self._prefix + key for key in harmless}):
             raise CheckpointError(
                 f"{self._file} sets {', '.join(unknown)}, which ktlite does not follow, so replies could be wrong. "
-                "Use a file that llama.cpp's own converter made of the publisher's release."
+                f"{USE_USUAL_FILE}"
             )
 
     def refusal(self, key: str, fault: str) -> CheckpointError:
         return CheckpointError(
-            f"{self._file} does not describe a model that ktlite runs: {self._prefix}{key} {fault}. "
-            "Use a file that llama.cpp's own converter made of the publisher's release."
+            f"{self._file} does not describe a model that ktlite runs: {self._prefix}{key} {fault}. {USE_USUAL_FILE}"
         )

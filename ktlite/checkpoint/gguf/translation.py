@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta
 
 from ktlite.checkpoint.files import damaged
-from ktlite.checkpoint.gguf.metadata import Metadata
+from ktlite.checkpoint.gguf.metadata import USE_USUAL_FILE, Metadata
 from ktlite.checkpoint.gguf.splits import Splits
 from ktlite.checkpoint.stored import Stored
 from ktlite.errors import CheckpointError, ConfigError
@@ -50,8 +50,7 @@ def layer_and_name(name: str) -> tuple[int | None, str]:
 
 def unknown_tensor(name: str, stored: Stored) -> CheckpointError:
     return CheckpointError(
-        f"{stored.file} holds {name}, for which the model has no use, so its dialect is unknown. "
-        "Use a file that llama.cpp's own converter made of the publisher's release."
+        f"{stored.file} holds {name}, for which the model has no use, so its dialect is unknown. {USE_USUAL_FILE}"
     )
 
 
@@ -61,6 +60,11 @@ def unstack(name: str, stack: Stored, count: int) -> list[Stored]:
         raise damaged(stack.file, f"has {name} in the shape {list(stack.shape)}, which is not {count} experts")
     size = stack.size // count
     return [stack._replace(shape=stack.shape[1:], offset=stack.offset + at * size, size=size) for at in range(count)]
+
+
+def unstack_parts(name: str, stack: Stored, count: int, parts: int) -> list[list[Stored]]:
+    """Each expert's matrices, where the stack joins `parts` of one height."""
+    return [cut_rows(name, joined, [joined.shape[0] // parts] * parts) for joined in unstack(name, stack, count)]
 
 
 def cut_rows(name: str, matrix: Stored, heights: Sequence[int]) -> list[Stored]:

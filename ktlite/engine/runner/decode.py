@@ -23,7 +23,7 @@ class Forward(NamedTuple):
     """A pass that has been queued."""
 
     tokens: int
-    record: Download  # of its routing, and of whether a pool failed it
+    record: Download  # of its routing, and of whether a pool or a read failed it
     lanes: list[int]  # of each token
     # Waits, and says by token why rows of look-up tables could not be read. None means that they came too late.
     row_failures: Callable[[], dict[int, str] | None]
@@ -68,7 +68,7 @@ class Decoder:
         return Forward(count, next(self._records).start(), lanes, self.look_up.end_step() if self.look_up else dict)
 
     def finish(self, forward: Forward) -> bool:
-        """Wait for the pass, and learn from its routing. False means that a pool failed it."""
+        """Wait for the pass, and learn from its routing. False means that a pool or a read failed it."""
         routing = self._experts.decode.read(forward.record.wait()[0], forward.tokens)
         if routing is not None:
             self._experts.observe(*routing)

@@ -46,7 +46,7 @@ class Drafting:
 
         `behind` are the inputs and the draws of a step that the host has not read. The device then moves each sequence
         on by its right drafts. The function returned waits for the tokens and their log-odds, each [sequences, width],
-        and gives None if a pool failed the pass.
+        and gives None if a pool or a read failed the pass.
         """
         count = self.inputs.send([Feed(lane, position, self.head.inputs(token)) for lane, position, token in newest])
         self._lanes = [lane for lane, _, _ in newest]

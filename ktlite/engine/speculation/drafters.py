@@ -28,7 +28,7 @@ class Drafter(Protocol):
         """A quick guess, made while the newest token may still be on the device."""
 
     def propose(self, sequences: list[Sequence]) -> list[Proposal] | None:
-        """What follows each sequence's tokens. None means that an expert pool missed its deadline."""
+        """What follows each sequence's tokens. None means that a pool or a read failed the pass."""
 
     def propose_ahead(self, sequences: list[Sequence]) -> Pending | None:
         """The same after the step whose draws have just been queued, if the device can do that without the host."""

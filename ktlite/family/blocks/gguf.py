@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from ktlite.checkpoint.gguf.metadata import Metadata
 from ktlite.checkpoint.gguf.splits import Splits
-from ktlite.checkpoint.gguf.translation import ExpertCount, GgufTranslation, Size, cut_rows, unstack
+from ktlite.checkpoint.gguf.translation import ExpertCount, GgufTranslation, Size, cut_rows, unstack_parts
 from ktlite.checkpoint.stored import Stored
 
 # GGUF's key, and the config's with its type.
@@ -93,8 +93,8 @@ class MoeTranslation(GgufTranslation):
             return {}
         tensors = {}
         matrices = _STACKS[name]
-        for expert, joined in enumerate(unstack(whole_name, stored, self.common["num_local_experts"])):
-            parts = cut_rows(whole_name, joined, [joined.shape[0] // len(matrices)] * len(matrices))
+        experts = unstack_parts(whole_name, stored, self.common["num_local_experts"], len(matrices))
+        for expert, parts in enumerate(experts):
             for matrix, part in zip(matrices, parts, strict=True):
                 tensors[f"{module}.block_sparse_moe.experts.{expert}.{matrix}.weight"] = part
         return tensors

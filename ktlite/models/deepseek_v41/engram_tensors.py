@@ -1,6 +1,7 @@
 """The tensors of the Engram layers."""
 
 from ktlite.checkpoint.checkpoint import Expected
+from ktlite.models.deepseek.tensors import fp8
 from ktlite.models.deepseek_v41.config import FP8_BLOCK, TextConfig
 
 
@@ -24,8 +25,7 @@ def engram_tensors(config: TextConfig) -> dict[str, Expected]:
         tensors |= {
             codes: Expected((rows, width), ("F8_E4M3",)),
             scales: Expected((rows, width // FP8_BLOCK), ("F8_E8M0",)),
-            f"{name}.wkv.weight": Expected((outputs, inputs), ("F8_E4M3",)),
-            f"{name}.wkv.scale": Expected((outputs // FP8_BLOCK, inputs // FP8_BLOCK), ("F8_E8M0",)),
+            **fp8(config, f"{name}.wkv", outputs, inputs),
             f"{name}.q_weight": Expected((config.hc_mult, config.hidden_size)),
             f"{name}.k_weight": Expected((config.hc_mult, config.hidden_size)),
         }

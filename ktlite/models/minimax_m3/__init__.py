@@ -1,1 +1,1 @@
-"""MiniMax-M3, for text: a few dense layers, and then block-sparse attention with a mixture of experts."""
+"""MiniMax-M3: a few dense layers, and then block-sparse attention with a mixture of experts."""

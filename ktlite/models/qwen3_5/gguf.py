@@ -17,10 +17,9 @@ from ktlite.checkpoint.gguf.translation import (
     ExpertCount,
     GgufTranslation,
     Size,
-    cut_rows,
     layer_and_name,
     unknown_tensor,
-    unstack,
+    unstack_parts,
 )
 from ktlite.checkpoint.stored import Stored
 from ktlite.errors import CheckpointError
@@ -123,8 +122,7 @@ class Translation(GgufTranslation):
         tensors = {}
         whole_name = f"blk.{layer}.{name}"
         parts = _STACKS[stem]
-        for expert, matrix in enumerate(unstack(whole_name, stored, self.config["num_experts"])):
-            pieces = cut_rows(whole_name, matrix, [matrix.shape[0] // len(parts)] * len(parts))
+        for expert, pieces in enumerate(unstack_parts(whole_name, stored, self.config["num_experts"], len(parts))):
             for part, piece in zip(parts, pieces, strict=True):
                 tensors[f"{module}.mlp.experts.{expert}.{part}_proj.weight"] = piece
         return tensors

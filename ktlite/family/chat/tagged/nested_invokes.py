@@ -47,7 +47,7 @@ class _Element:
 
     def value(self) -> Any:
         types = self.schema.types
-        if len(self.names) == 1 and self._is_item(min(self.names)):
+        if self._is_list():
             return [child.value() for _, child in self.children]
         if self.children:
             return self.members()
@@ -66,9 +66,11 @@ class _Element:
         return members | dict.fromkeys(self.schema.omitted_nulls(self.names))
 
     def has_duplicates(self) -> bool:
-        is_list = len(self.names) == 1 and self._is_item(min(self.names))
-        repeats_a_name = len(self.names) < len(self.children) and not is_list
+        repeats_a_name = len(self.names) < len(self.children) and not self._is_list()
         return repeats_a_name or any(child.has_duplicates() for _, child in self.children)
+
+    def _is_list(self) -> bool:
+        return len(self.names) == 1 and self._is_item(min(self.names))
 
     def _is_item(self, name: str) -> bool:
         types = self.schema.types

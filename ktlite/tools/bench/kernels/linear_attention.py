@@ -25,12 +25,9 @@ def linear_attention_cases(counts: Sequence[int]) -> Cases:
     return {f"gated_delta_net, {count} tokens": partial(delta_net_work, count) for count in counts}
 
 
-def delta_net_work(count: int, length: int = 1) -> Work:
-    """Few tokens are runs of this `length`, in a step that does not fold. Many begin one sequence."""
-    start = _POSITION
-    if count > FEW_TOKENS:
-        start = 0
-        length = count
+def delta_net_work(count: int) -> Work:
+    """Few tokens are one for each sequence, in a step that does not fold. Many begin one sequence."""
+    start, length = (0, count) if count > FEW_TOKENS else (_POSITION, 1)
     lanes = count // length
     numbers = torch.arange(count, dtype=torch.int32)
     starts = torch.full_like(numbers, start)
