@@ -27,21 +27,15 @@ def split_scratch(like: Tensor, heads: int, splits: int) -> tuple[Tensor, Tensor
     return like.new_empty((*shape, like.shape[-1])), like.new_empty(shape, dtype=torch.float32)
 
 
-def join_splits(
-    means: Tensor,
-    log_sums: Tensor,
-    sinks: Tensor | None = None,
-    frequencies: Tensor | None = None,
-    positions: Tensor | None = None,
-) -> Tensor:
-    """[T, H, d]. A head's sink is one more score. With frequencies, the RoPE of `positions` is undone."""
+def join_splits(means: Tensor, log_sums: Tensor, sinks: Tensor, frequencies: Tensor, positions: Tensor) -> Tensor:
+    """[T, H, d]. A head's sink is one more score, and the RoPE of `positions` is undone."""
     count, heads, splits, width = means.shape
     out = means.new_empty((count, heads, width))
     split_block = _FEW_SPLITS if splits <= _FEW_SPLITS else MOST_SPLITS
     block = min(_JOINED_VALUES // split_block, triton.next_power_of_2(width))
     _join_kernel[(heads, count, triton.cdiv(width, block))](
-        means, log_sums, sinks, frequencies, positions, out, splits, heads, width,
-        0 if frequencies is None else 2 * len(frequencies), block, split_block, num_warps=2,
+        means, log_sums, sinks, frequencies, positions, out, splits, heads, width, 2 * len(frequencies), block,
+        split_block, num_warps=2,
     )  # fmt: skip
     return out
 
@@ -77,16 +71,14 @@ def _join_kernel(
     row = token * HEADS + head
     places = tl.arange(0, SPLITS)[:, None]
     columns = first + tl.arange(0, BLOCK)[None, :]
-    if frequencies is not None:
-        position = tl.load(positions + token)
-        pair_frequencies = tail_frequencies(frequencies, BLOCK, WIDTH - first, ROTARY)
-    sink = NO_SCORE if sinks is None else tl.load(sinks + head) * LOG2_E
+    position = tl.load(positions + token)
+    pair_frequencies = tail_frequencies(frequencies, BLOCK, WIDTH - first, ROTARY)
+    sink = tl.load(sinks + head) * LOG2_E
     parts = tl.load(means + (row * splits + places) * WIDTH + columns, (places < splits) & (columns < WIDTH), 0.0)
     logs = tl.load(log_sums + row * splits + places, places < splits, NO_SCORE)
     max_score = tl.max(logs, 0, keep_dims=True)
     exp_sums = tl.exp2(logs - max_score)
     exp_sum = tl.sum(exp_sums, 0, keep_dims=True) + tl.exp2(sink - max_score)
     mean = tl.sum(exp_sums * parts.to(tl.float32), 0, keep_dims=True) / exp_sum
-    if frequencies is not None:
-        mean = rotated(mean, -position, pair_frequencies)
+    mean = rotated(mean, -position, pair_frequencies)
     tl.store(out + row * WIDTH + columns, mean, columns < WIDTH)
