@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 HOPPER = 90
+LEAST_SIDE = 16  # of a matrix that tensor cores take
 
 
 @cache
@@ -25,6 +26,11 @@ def capability() -> int:
 def multiprocessors(device: torch.device) -> int:
     """Triton's interpreter counts as a card with four."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def block_for(size: int) -> int:
+    """The side of a `tl.dot`'s operand that holds so many rows or columns."""
+    return max(triton.next_power_of_2(size), LEAST_SIDE)
 
 
 def starts_early() -> bool:

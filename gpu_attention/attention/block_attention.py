@@ -14,7 +14,7 @@ from gpu_attention.attention.kv_cache import as_floats, random_pages, unlike_sca
 from gpu_attention.attention.kv_softmax import as_operand, attend_tile, cache_factors, join_splits
 from gpu_attention.attention.paged_attention import paged_attention
 from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
-from gpu_attention.card import await_inputs, multiprocessors, starts_early
+from gpu_attention.card import LEAST_SIDE, await_inputs, block_for, multiprocessors, starts_early
 from gpu_attention.checks.inputs import PREFILL_TOKENS, RandomInputs
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
@@ -29,7 +29,6 @@ class _Tile(NamedTuple):
 _TILE = _Tile(8192, 4, 3)
 _FLOAT32_TILE = _Tile(2048, 4, 1)
 _TWIN_TOKENS = 8  # whose blocks it gathers at a time
-_LEAST_SIDE = 16  # of what tensor cores take
 _PROGRAMS = 2  # for each multiprocessor, up to which the chosen blocks are split
 # From here on sorting by block pays.
 _SORTED_TOKENS = 256
@@ -94,15 +93,15 @@ def attend_blocks(
         return block_prefill.attend_by_block(queries, pages, scales, scale, chosen, block_tokens, tokens)
 
     tile = _FLOAT32_TILE if queries.dtype == torch.float32 else _TILE
-    block = max(triton.next_power_of_2(width), _LEAST_SIDE)
-    step = min(max(tile.values // block, _LEAST_SIDE), block_tokens)
+    block = block_for(width)
+    step = min(max(tile.values // block, LEAST_SIDE), block_tokens)
     splits = min(max(_PROGRAMS * multiprocessors(queries.device) // (count * groups), 1), top_k * block_tokens // step)
     means, log_sums = split_scratch(queries, heads, splits)
     _attend_kernel[(count, splits, groups)](
         queries, float(scale), means, log_sums, chosen, pages, *pages.stride()[:2], scales, tokens.page_table,
         tokens.page_table.stride(0), tokens.lanes, tokens.positions, PAGE_ROWS=PAGE_TOKENS, BLOCK_TOKENS=block_tokens,
         TOP_K=top_k, GROUPS=groups, MEMBERS=heads // groups, WIDTH=width, BLOCK=block, STEP=step,
-        KEYS=max(step, _LEAST_SIDE), ROWS=max(triton.next_power_of_2(heads // groups), _LEAST_SIDE),
+        KEYS=max(step, LEAST_SIDE), ROWS=block_for(heads // groups),
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
     )  # fmt: skip
     return means.squeeze(2) if splits == 1 else join_splits(means, log_sums, None, None)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.attention.cache_rows import paged_rows
-from gpu_attention.card import await_inputs, multiprocessors, starts_early
+from gpu_attention.card import LEAST_SIDE, await_inputs, block_for, multiprocessors, starts_early
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.kernels import Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Run, Tokens
@@ -32,7 +32,6 @@ class _Tile(NamedTuple):
 _DECODE_TILE = _Tile(32, 4, 3)
 _PREFILL_TILE = _Tile(128, 4, 3)
 _FLOAT32_TILE = _Tile(16, 4, 1)
-_LEAST_KEYS = 16  # that tensor cores take
 _PROGRAMS = 2  # for each multiprocessor
 _SEGMENT = 512  # scores that are searched at a time
 _MOST_SCORES = 1 << 23  # that are kept at a time. A long context takes its tokens in several passes
@@ -106,7 +105,7 @@ def select_blocks(queries: Tensor, keys: Tensor, selection: Selection, tokens: T
         _score_kernel[(tiles, splits)](
             queries, keys, *keys.stride()[:2], tokens.page_table, tokens.page_table.stride(0), tokens.lanes,
             tokens.positions, tokens.ends, scores, blocks, first, last, *selection, PAGE_ROWS=PAGE_TOKENS, HEADS=heads,
-            WIDTH=width, BLOCK=max(triton.next_power_of_2(width), 16), KEYS=max(selection.block_tokens, _LEAST_KEYS),
+            WIDTH=width, BLOCK=block_for(width), KEYS=max(selection.block_tokens, LEAST_SIDE),
             TOKENS=tile_tokens, ROWS=rows, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
         )  # fmt: skip
         _choose_kernel[(last - first, heads)](

@@ -28,7 +28,7 @@ from gpu_attention.attention.indexer import (
 )
 from gpu_attention.attention.row_codec import page_rows, read_keys
 from gpu_attention.attention.top_entries import SEGMENT, Shortlists, keep_best, top_entries_twin
-from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.card import await_inputs, block_for, starts_early
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import Arguments, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
@@ -169,7 +169,7 @@ def select_among_candidates(
         queries, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), blocks, blocks.stride(0),
         tokens.positions, tokens.lanes, tokens.page_table, tokens.page_table.stride(0), scores, scores.shape[1],
         last_place, **shape, PAGE_ROWS=keys.shape[1], HEADS=heads, WIDTH=width,
-        HEAD_BLOCK=max(triton.next_power_of_2(heads), 16), BLOCK=triton.next_power_of_2(width), KEYS=tile.keys,
+        HEAD_BLOCK=block_for(heads), BLOCK=triton.next_power_of_2(width), KEYS=tile.keys,
         num_warps=tile.warps, num_stages=1, launch_pdl=starts_early(),
     )  # fmt: skip
     keep_best(best, scores, 0, last_place, 1, decoding)

@@ -13,7 +13,7 @@ from gpu_attention.attention.cache_rows import hadamard, load_keys, paged_rows, 
 from gpu_attention.attention.rotary import rotate_tail, rotated, tail_frequencies
 from gpu_attention.attention.row_codec import page_rows, read_keys, rounded_like_keys
 from gpu_attention.attention.top_entries import SEGMENT, Shortlists, keep_best, top_entries_twin
-from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.card import await_inputs, block_for, starts_early
 from gpu_attention.checks.differences import share_of_other_choices
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.kernels import Arguments, Check, kernel
@@ -183,7 +183,7 @@ def _score(
         queries, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), tokens.positions,
         tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out, len(tokens), first, out.shape[1],
         TOP_K=top_k, PAGE_ROWS=keys.shape[1], RATIO=PAGE_TOKENS // keys.shape[1], HEADS=heads, WIDTH=width,
-        HEAD_BLOCK=max(triton.next_power_of_2(heads), 16), BLOCK=max(triton.next_power_of_2(width), 16), KEYS=tile.keys,
+        HEAD_BLOCK=block_for(heads), BLOCK=block_for(width), KEYS=tile.keys,
         GROUP=group, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
     )  # fmt: skip
 

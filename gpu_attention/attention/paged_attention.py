@@ -24,7 +24,7 @@ from gpu_attention.attention.kv_softmax import (
     used_splits,
 )
 from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
-from gpu_attention.card import HOPPER, await_inputs, capability, multiprocessors, starts_early
+from gpu_attention.card import HOPPER, await_inputs, block_for, capability, multiprocessors, starts_early
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
@@ -45,7 +45,6 @@ _LONE_KEYS = {64: 128, 128: 64, 256: 32}
 _PREFILL_TILES = {64: _Tile(128, 64, 4, 3), 128: _Tile(128, 64, 8, 3), 256: _Tile(64, 16, 4, 4)}
 _HOPPER_PREFILL_TILES = {64: _Tile(128, 64, 4, 3), 128: _Tile(128, 128, 8, 3), 256: _Tile(128, 64, 8, 2)}
 _FLOAT32_TILE = _Tile(16, 16, 4, 1)
-_LEAST_ROWS = 16  # that tensor cores take
 _DECODE_PROGRAMS = 2  # for each multiprocessor
 _LEAST_PREFILL_SPLIT = 2048  # keys. For fewer, joining would cost what splitting gains
 _CHECKED_CONTEXT = 4500
@@ -101,9 +100,9 @@ def paged_attention(
         raise ValueError(f"paged attention takes heads of up to {WIDEST_HEAD} channels, not {width}")
     groups = pages.shape[2] // width // 2
     members = heads // groups
-    block = max(triton.next_power_of_2(width), 16)
+    block = block_for(width)
     tile = _choose_tile(queries, block)
-    lone_rows = max(triton.next_power_of_2(members), _LEAST_ROWS)  # for one token
+    lone_rows = block_for(members)  # for one token
     cache = pages, *pages.stride()[:2], scales, tokens.page_table, tokens.page_table.stride(0), tokens.lanes
     options = {
         "PAGE_ROWS": PAGE_TOKENS, "GROUPS": groups, "MEMBERS": members, "WIDTH": width, "BLOCK": block,

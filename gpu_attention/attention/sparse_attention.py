@@ -25,7 +25,7 @@ from gpu_attention.attention.softmax import (
     split_scratch,
 )
 from gpu_attention.attention.top_entries import top_entries_twin
-from gpu_attention.card import HOPPER, await_inputs, capability
+from gpu_attention.card import HOPPER, await_inputs, block_for, capability
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.dense.norm import rms
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
@@ -142,7 +142,7 @@ def choose_tile(queries: Tensor) -> _Tile:
     tile = _HOPPER_PREFILL_TILE if capability() == HOPPER and count > FEW_TOKENS else _TILE
     if queries.dtype == torch.float32:
         tile = _FLOAT32_TILE
-    return tile._replace(heads=min(tile.heads, max(triton.next_power_of_2(heads), 16)))
+    return tile._replace(heads=min(tile.heads, block_for(heads)))
 
 
 def make_outputs(queries: Tensor, tile: _Tile, key_tiles: int) -> tuple[Tensor, Tensor | None, int]:

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.card import await_inputs, block_for, starts_early
 from gpu_attention.dense.norm import normed
 from gpu_attention.linear_attention.convolution import convolve
 from gpu_attention.linear_attention.memory import DeltaMemory, DeltaWeights
-from gpu_attention.linear_attention.pieces import block_for, inverted, log_decay, with_pending, within_chunk
+from gpu_attention.linear_attention.pieces import inverted, log_decay, with_pending, within_chunk
 from gpu_attention.tokens import Tokens
 
 CHUNK = 64

@@ -5,9 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.attention.rings import recalled_rows, remember
-from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.card import await_inputs, block_for, starts_early
 from gpu_attention.linear_attention.memory import UNIT_EPS, DeltaMemory, DeltaWeights
-from gpu_attention.linear_attention.pieces import block_for
 from gpu_attention.tokens import FEW_TOKENS, Tokens
 
 _ROWS = 16  # tokens of a prompt for each program

@@ -14,11 +14,6 @@ from gpu_attention.linear_attention.memory import PENDING_TOKENS
 _PENDING_TOKENS = tl.constexpr(PENDING_TOKENS)
 
 
-def block_for(width: int) -> int:
-    """A product takes no fewer than 16 columns."""
-    return max(triton.next_power_of_2(width), 16)
-
-
 @triton.jit
 def load_early(sources: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Zero where masked. It passes the L1 cache by, which may hold stale lines until `await_inputs`."""
