@@ -1,6 +1,6 @@
 """Asking the host for rows from inside a CUDA graph, and unpacking rows.
 
-A row arrives as a *record*: its FP8 codes, an E8M0 scale for each 32 of them, and padding.
+A row arrives as a *record*, laid out as an FP8 row of `scaled_rows`: codes, an E8M0 scale for each 32, and padding.
 """
 
 import time
@@ -12,19 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpu_attention.attention.scaled_rows import WINDOW_BLOCK, fp8_row, load_fp8_rows
 from gpu_attention.checks.inputs import RandomInputs
-from gpu_attention.formats.numbers import unpack_fp8
 from gpu_attention.formats.unpacking import expand_scales
 from gpu_attention.kernels import Arguments, Check, kernel
 from gpu_attention.tickets import load_acquire, nanoseconds, system_fence
 from gpu_attention.tokens import FEW_TOKENS
 
-SCALE_BLOCK = 32
 # The words of `RowBell.state`. EXPIRED stays set, and skips every later ring and wait, until the host clears it.
 # From FAULTS on it is [tables, FEW_TOKENS]: the largest fault among each token's rows.
 TICKET, EXPIRED, FAULTS = 0, 1, 2
 _TICKET, _EXPIRED = tl.constexpr(TICKET), tl.constexpr(EXPIRED)
-_SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
+_SCALE_BLOCK = tl.constexpr(WINDOW_BLOCK)
 _ROWS = tl.constexpr(8)  # for each program
 
 
@@ -42,7 +41,7 @@ class RowBell:
 
 
 def record_bytes(width: int) -> int:
-    return triton.cdiv(width + width // SCALE_BLOCK, 16) * 16
+    return fp8_row(width, packed=True)[1]
 
 
 def post_rows_twin(rows: Tensor, bell: RowBell) -> None:
@@ -69,8 +68,7 @@ def collect_rows_twin(bell: RowBell, table: int, tokens: int, width: int, dtype:
 
 def unpack_rows_twin(records: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """From [T, rows per token, bytes] to [T, rows per token × width]."""
-    scales = records[..., width : width + width // SCALE_BLOCK]
-    return unpack_fp8(records[..., :width], scales).flatten(1).to(dtype)
+    return load_fp8_rows(records, width).flatten(1).to(dtype)
 
 
 def _faults_of(bell: RowBell, table: int) -> Tensor:
@@ -150,7 +148,7 @@ def unpack_rows(records: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 def _record_shape(records: Tensor, width: int) -> dict[str, int]:
     _, per_token, size = records.shape
-    blocks = triton.next_power_of_2(width // SCALE_BLOCK)
+    blocks = triton.next_power_of_2(width // WINDOW_BLOCK)
     return {"PER_TOKEN": per_token, "RECORD": size, "WIDTH": width, "BLOCKS": blocks}
 
 
