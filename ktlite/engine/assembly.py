@@ -10,6 +10,8 @@ import torch
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.served import ServedFiles
 from ktlite.config import Config
+from ktlite.engine.ahead.compilers import Compilers
+from ktlite.engine.ahead.dry_run import compile_ahead
 from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.cache.adoption import adopt_entries
 from ktlite.engine.cache.entry_file import digest_identity
@@ -19,7 +21,9 @@ from ktlite.engine.loading import load_runner, open_experts
 from ktlite.engine.machine import choose_device, confined_to, read_machine
 from ktlite.engine.profiling import EarlierUsage, first_profile
 from ktlite.engine.scheduler.scheduler import Scheduler
+from ktlite.experts.host import HostExperts
 from ktlite.experts.pinning import PinnedMemory
+from ktlite.experts.placement import Placement
 from ktlite.family.chat.constraint import Constraints
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import State
@@ -55,8 +59,16 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
         if machine.gpu and config.gpu_memory is not None:
             resources.enter_context(_held_to(machine.gpu.memory, device))
         files = resources.enter_context(closing(ServedFiles(checkpoint.weight_files)))
-        experts = resources.enter_context(open_experts(files, architecture, config, plan, earlier, device, sockets))
-        runner = load_runner(checkpoint, files, architecture, numerics, config, plan, experts)
+        # The prefix cache's RAM is not yet in use.
+        compilers = resources.enter_context(closing(Compilers(sockets, plan.host.cache_ram)))
+        load = partial(load_runner, checkpoint, files, architecture, numerics, config, plan, compilers=compilers)
+
+        def before_filling(host: HostExperts, placement: Placement) -> None:
+            if _runs_triton(device):
+                compile_ahead(compilers, partial(load, dry=True), host, placement, plan.device.staging_slots, device)
+
+        opening = open_experts(files, architecture, config, plan, earlier, device, sockets, before_filling)
+        runner = load(resources.enter_context(opening))
 
         needs_snapshots = runner.state.snapshots.shape[1] > 0
         tiers = _cache_tiers(runner.state, config, plan, identity)
@@ -79,6 +91,10 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
             config.prefix_cache,
             partial(first_profile, earlier, config, machine, plan, sizes, runner),
         )
+
+
+def _runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.served import ServedFiles
 from ktlite.checkpoint.stored import reads_through, uncached_reads
 from ktlite.config import Config
+from ktlite.engine.ahead.compilers import Compilers
 from ktlite.engine.compiling import compiling
 from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
 from ktlite.engine.machine import confined_to
@@ -40,6 +41,7 @@ from ktlite.experts.ram import Ram
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import Rates
 from ktlite.experts.without_gpu import with_cpu_kernels
+from ktlite.family.blank_weights import BlankWeights
 from ktlite.family.contract import Architecture, Model, Numerics
 from ktlite.family.state import State
 from ktlite.family.tables import tables_of
@@ -69,6 +71,7 @@ def open_experts(
     earlier: EarlierUsage,
     device: torch.device,
     sockets: Path,
+    before_filling: Callable[[HostExperts, Placement], None],
 ) -> Iterator[ExpertTiers]:
     shape = architecture.experts
     threads = len(os.sched_getaffinity(0))
@@ -94,6 +97,7 @@ def open_experts(
     )
     read_expert = architecture.read_expert if host.holds_all else partial(_read_uncached, architecture, files)
     with closing(host), ExitStack() as resources:
+        before_filling(host, placement)
         host.fill(read_expert, threads)
         if device.type == "cuda":
             with waiting("Pinning the experts for the GPU"):
@@ -135,21 +139,28 @@ def load_runner(
     config: Config,
     whole_plan: Plan,
     tiers: ExpertTiers,
+    compilers: Compilers,
+    dry: bool = False,
 ) -> Runner:
+    """A `dry` one reads no weights, measures nothing and compares nothing. It only calls the kernels' launchers."""
     host, slots, reads, read_into_slots = tiers
     plan = whole_plan.device
     device = slots.table.device
     on_gpu = device.type == "cuda"
     speculate = architecture.draft_head or ("off" if config.speculate == "off" else "lookup")
-    log.info("Speculative decoding: %s", speculate)
+    if not dry:
+        log.info("Speculative decoding: %s", speculate)
     crew = None if on_gpu else Crew(host.pools.threads)
-    checker = KernelChecker(_choose_kernels(host, slots, crew), config.debug_numerics)
+    checker = KernelChecker(_choose_kernels(host, slots, crew), config.debug_numerics and not dry, dry)
     kernels = checker.kernels
     layout = architecture.state_layout(numerics)
     lanes = config.max_num_seqs + 1  # with the one for padding
     state = State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
 
     def load_model() -> Model:
+        if dry:
+            with reads_through(files):  # an image encoder is read now, and kept
+                return architecture.load(BlankWeights(checkpoint, device), kernels, state, numerics)
         with progress("Loading dense weights", plan.parts["dense weights"]) as advance, reads_through(files):
             model = architecture.load(WeightReader(checkpoint, device, advance), kernels, state, numerics)
         checker.count_layers(model)
@@ -158,6 +169,7 @@ def load_runner(
     model = load_model()
     with waiting("Compiling the expert pools' kernels"):
         host.pools.wait_ready()
+    compilers.wait()  # or they would spoil the measured rates
     uploader = Uploader(device, kernels)
     doorbell = host.mailbox_pinned and config.dispatch != "zmq" if on_gpu else config.dispatch == "doorbell"
     experts = HybridExperts(
@@ -166,14 +178,14 @@ def load_runner(
         reads,
         kernels,
         uploader,
-        _rates(host, slots) if on_gpu else Rates(upload=1e9, pool_read=1, pool_pair=1),
+        _rates(host, slots, dry) if on_gpu else Rates(upload=1e9, pool_read=1, pool_pair=1),
         pcie_share=None if config.pcie_share == "auto" else config.pcie_share,
         doorbell=doorbell,
         dynamic=config.placement == "dynamic",
     )
     look_ups = None
     if tables := tables_of(architecture):
-        reader = TableReader(tables, whole_plan.tables.in_ram, checkpoint.checksums)
+        reader = TableReader(tables, () if dry else whole_plan.tables.in_ram, checkpoint.checksums)
         with confined_to(whole_plan.cores.spare):  # which the doorbell's thread inherits, so it takes no pool's core
             look_ups = LookUps(reader, kernels, uploader, doorbell)
     decode_graphs = doorbell and not config.debug_numerics
@@ -204,8 +216,12 @@ def load_runner(
         reload=reload,
     )
     with experts.rehearsal():
+        if dry:
+            runner.images = None  # the encoder has no kernels of ours
+            runner.warm_up()
+            check_kernels(runner, checker, numerics.activations)
+            return runner
         if on_gpu:
-            log.info("Compiling kernels. The first start takes a few minutes; later ones find them in Triton's cache")
             torch.cuda.empty_cache()
             with compiling("Compiling kernels"):
                 runner.warm_up()
@@ -241,7 +257,9 @@ def _choose_kernels(host: HostExperts, slots: Slots, crew: Crew | None) -> Kerne
     return with_cpu_kernels(Kernels.twins(), crew, host.tier, local)
 
 
-def _rates(host: HostExperts, slots: Slots) -> Rates:
+def _rates(host: HostExperts, slots: Slots, dry: bool) -> Rates:
+    if dry:
+        return Rates(1, 1, 1)  # some misses are then fetched, so that kernel is reached too
     if not slots.staging_count:
         return Rates(1, 1, 1)  # every expert is resident, so nothing is ever split
     rates = measure_rates(host, slots.classes[host.commonest_class].staging_memory)

@@ -37,13 +37,13 @@ def run_expert_tiles(experts: HybridExperts, kernels: Kernels, dtype: torch.dtyp
         kernels.grouped_experts(x, pairs, blocks, weights, own.weights, x.new_zeros(tokens * shape.top_k, shape.hidden))
 
 
-def check_experts(experts: HybridExperts, dtype: torch.dtype) -> None:
+def check_experts(experts: HybridExperts, dtype: torch.dtype, is_dry: bool) -> None:
     """The router, the hand-off, the pools' kernels, fetches and hot experts together, on a layer of each size class."""
     for size_class in experts.host.shape.classes:
-        _check_layer(experts, size_class.layers[0], dtype)
+        _check_layer(experts, size_class.layers[0], dtype, is_dry)
 
 
-def _check_layer(experts: HybridExperts, layer: int, dtype: torch.dtype) -> None:
+def _check_layer(experts: HybridExperts, layer: int, dtype: torch.dtype, is_dry: bool) -> None:
     shape = experts.host.shape
     table = experts.slots.table[layer]
     generator = torch.Generator().manual_seed(0)
@@ -63,6 +63,8 @@ def _check_layer(experts: HybridExperts, layer: int, dtype: torch.dtype) -> None
             break
         experts.decode.recover()
     experts.decode.end_burst()
+    if is_dry:
+        return
 
     chosen, places = table.new_empty(2, _TOKENS, shape.top_k_of(layer))
     routing = Routing(chosen, places, logits.new_empty(chosen.shape))

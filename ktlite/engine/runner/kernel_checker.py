@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpu_attention.checks import comparison
+from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import Arguments, Check, Kernels, declared_kernels
 from ktlite.errors import KtliteError
 from ktlite.family.batch import Batch
@@ -33,7 +35,9 @@ class _Progress:
 class KernelChecker:
     """`kernels` is the table to build a model with. Unless a check is on, it only passes calls along."""
 
-    def __init__(self, kernels: Kernels, debug_numerics: bool) -> None:
+    def __init__(self, kernels: Kernels, debug_numerics: bool, is_dry: bool = False) -> None:
+        """In a dry run the kernels do nothing, so each only gets its examples, and no twin runs."""
+        self.is_dry = is_dry
         self._chosen = kernels
         self._debug = debug_numerics
         self._progress: _Progress | None = None
@@ -83,6 +87,9 @@ class KernelChecker:
         pairs: list[comparison.Pair] = []
         if self._progress is None or function is declared.twin:
             result = function(*arguments)
+        elif self.is_dry:
+            self._run_examples(name, arguments, self._progress)
+            result = function(*arguments)
         else:
             result, pairs = self._compare(name, arguments, self._progress)
         if self._layer is not None:
@@ -112,6 +119,17 @@ class KernelChecker:
         if pairs:  # a call that writes nothing, such as one whose experts all miss, proves nothing
             progress.on_a_call.add(variant)
         return result, pairs
+
+    def _run_examples(self, name: str, arguments: Arguments, progress: _Progress) -> None:
+        """Those that `_compare` would take."""
+        examples = self._declared[name].check.examples
+        variant = name, comparison.variant_of(arguments)
+        if examples is None or progress.long or variant in progress.on_examples:
+            return
+        devices = (each.device for each in comparison.tensors_in(arguments) if each.is_cuda)
+        for example in examples(RandomInputs(next(devices, torch.device("cpu"))), *arguments):
+            getattr(self._chosen, name)(*example)
+            progress.on_examples.add(variant)
 
     def _require_close(self, name: str, pairs: Iterable[comparison.Pair]) -> None:
         for got, want in pairs:

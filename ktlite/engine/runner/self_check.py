@@ -33,7 +33,7 @@ def check_kernels(runner: Runner, checker: KernelChecker, dtype: torch.dtype) ->
     step_sizes = [size for size in runner.decoder.sizes if on_gpu or size in (1, 4, runner.decoder.sizes[-1])]
 
     with checker.comparing():
-        check_experts(runner.experts, dtype)
+        check_experts(runner.experts, dtype, checker.is_dry)
         run_expert_tiles(runner.experts, checker.kernels, dtype)
         _prefill(runner, _SHORT_PROMPT)
         position = _SHORT_PROMPT
