@@ -108,4 +108,6 @@ class Batch:
         return parts[0] if len(self.tiles) == 1 else torch.cat(parts)
 
     def split(self, whole: Tensor) -> list[Tensor]:
+        if len(self.tiles) == 1:
+            return [whole]
         return list(whole.split([len(tile.ids) for tile in self.tiles]))

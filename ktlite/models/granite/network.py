@@ -73,9 +73,8 @@ class Network:
         config = self._config
         kernels = self._kernels
         heads = kernels.linear(x, layer.heads).view(x.shape[0], -1, config.head_dim)
-        parts = [heads] if len(batch.tiles) == 1 else batch.split(heads)
         attended = []
-        for part, tile in zip(parts, batch.tiles, strict=True):
+        for part, tile in zip(batch.split(heads), batch.tiles, strict=True):
             queries = kernels.store_heads(part, self._transform, layer.pages, None, tile.tokens)
             attended.append(
                 kernels.paged_attention(queries, layer.pages, None, config.attention_multiplier, tile.tokens)
