@@ -24,9 +24,9 @@ class Codes:
         self._signs[:, _MISLEADS] = rng.random(sizes.vocabulary) >= draft_accuracy
         self._signs += self._signs - 1  # from 0 and 1 to -1 and +1, in place
 
-    def rows(self, tokens: np.ndarray) -> np.ndarray:
+    def rows(self, tokens: np.ndarray, filler: float) -> np.ndarray:
         """[tokens, hidden], with the codes in the last channels."""
-        rows = np.zeros((len(tokens), self._hidden), np.float32)
+        rows = np.full((len(tokens), self._hidden), filler, np.float32)
         rows[:, -self._size :] = self._signs[tokens]
         return rows
 

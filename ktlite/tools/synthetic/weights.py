@@ -95,7 +95,7 @@ class Weights:
             case Role.EMBEDDING:
                 return map(self._embedding, blocks)
             case Role.HEAD:
-                return (codes.rows(tokens - 1) for tokens in blocks)
+                return (codes.rows(tokens - 1, _NEARLY_ZERO) for tokens in blocks)
             case Role.ROUTER:
                 return [self._router(part.layer, part.shape[0], rng)]
             case Role.DRAFT_EMBEDDING:
@@ -111,7 +111,7 @@ class Weights:
         return [np.full(part.shape, _CONSTANTS[part.role], np.float32)]
 
     def _embedding(self, tokens: np.ndarray) -> np.ndarray:
-        rows = self._codes.rows(tokens)
+        rows = self._codes.rows(tokens, _NEARLY_ZERO)
         chosen = self._trace[tokens % len(self._trace)]
         channels = chosen + self._sizes.experts * np.arange(chosen.shape[1])[:, None]
         np.put_along_axis(rows, channels.reshape(len(tokens), -1), _CHOSEN, axis=1)
