@@ -10,8 +10,6 @@ import torch
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.served import ServedFiles
 from ktlite.config import Config
-from ktlite.engine.ahead.compilers import Compilers
-from ktlite.engine.ahead.dry_run import compile_ahead
 from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.cache.adoption import adopt_entries
 from ktlite.engine.cache.entry_file import digest_identity
@@ -19,6 +17,8 @@ from ktlite.engine.engine import Engine
 from ktlite.engine.identity import Identity, identify
 from ktlite.engine.loading import load_runner, open_experts
 from ktlite.engine.machine import choose_device, confined_to, read_machine
+from ktlite.engine.precompile.compilers import Compilers
+from ktlite.engine.precompile.dry_run import compile_ahead
 from ktlite.engine.profiling import EarlierUsage, first_profile
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.experts.host import HostExperts

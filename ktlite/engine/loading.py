@@ -23,10 +23,10 @@ from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.served import ServedFiles
 from ktlite.checkpoint.stored import reads_through, uncached_reads
 from ktlite.config import Config
-from ktlite.engine.ahead.compilers import Compilers
 from ktlite.engine.compiling import compiling
 from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
 from ktlite.engine.machine import confined_to
+from ktlite.engine.precompile.compilers import Compilers
 from ktlite.engine.profiling import EarlierUsage
 from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.engine.runner.runner import Runner

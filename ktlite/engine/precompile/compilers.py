@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ktlite.engine.ahead.variants import Variant
+from ktlite.engine.precompile.variants import Variant
 from ktlite.waiting import waiting
 
 log = logging.getLogger(__name__)

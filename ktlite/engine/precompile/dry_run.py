@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cpu_experts.pool.pools import Pools
-from ktlite.engine.ahead.compilers import Compilers
-from ktlite.engine.ahead.variants import Variant, noting_launches
 from ktlite.engine.loading import ExpertTiers
+from ktlite.engine.precompile.compilers import Compilers
+from ktlite.engine.precompile.variants import Variant, noting_launches
 from ktlite.experts.host import HostExperts
 from ktlite.experts.placement import Placement
 from ktlite.experts.slots import Slots

@@ -3,10 +3,10 @@ import weakref
 from unittest.mock import patch
 
 from ktlite.engine import assembly, loading
-from ktlite.engine.ahead.variants import Variant
+from ktlite.engine.precompile.variants import Variant
 from tests.checkpoints import random_ids, transformers_logits, write_v4
-from tests.ktlite.engine.ahead.stand_in_card import in_compiling_process, insert_card, started
 from tests.ktlite.engine.harness import largest_error, running
+from tests.ktlite.engine.precompile.stand_in_card import in_compiling_process, insert_card, started
 from tests.ktlite.engine.runner.test_self_check import INDEXER, WITH_DSPARK
 
 

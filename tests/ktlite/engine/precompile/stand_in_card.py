@@ -15,7 +15,7 @@ from cpu_experts.pool.pools import Pools
 from gpu_attention.checks.comparison import tensors_in
 from gpu_attention.kernels import Kernels, declared_kernels
 from ktlite.engine import assembly, loading
-from ktlite.engine.ahead.compilers import Compilers
+from ktlite.engine.precompile.compilers import Compilers
 from tests.ktlite.engine.harness import running
 
 _IMPORTS = "tests.gpu_attention.compiler_imports"

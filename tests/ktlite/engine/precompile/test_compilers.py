@@ -9,10 +9,10 @@ import triton
 from cpu_experts.formats import FORMATS
 from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.experts.transfer import _copy_words
-from ktlite.engine.ahead import compilers as module
-from ktlite.engine.ahead.compilers import Compilers
-from ktlite.engine.ahead.variants import noting_launches
-from tests.ktlite.engine.ahead.stand_in_card import in_compiling_process, insert_card
+from ktlite.engine.precompile import compilers as module
+from ktlite.engine.precompile.compilers import Compilers
+from ktlite.engine.precompile.variants import noting_launches
+from tests.ktlite.engine.precompile.stand_in_card import in_compiling_process, insert_card
 
 
 def _compile_ahead_and_again(folder):
