@@ -14,8 +14,9 @@ from ktlite.engine.cache import PrefixCache, Tiers
 from ktlite.engine.cache.adoption import adopt_entries
 from ktlite.engine.cache.entry_file import digest_identity
 from ktlite.engine.engine import Engine
+from ktlite.engine.expert_tiers import open_experts
 from ktlite.engine.identity import Identity, identify
-from ktlite.engine.loading import load_runner, open_experts
+from ktlite.engine.loading import RunnerLoader
 from ktlite.engine.machine import choose_device, confined_to, read_machine
 from ktlite.engine.precompile.compilers import Compilers
 from ktlite.engine.precompile.dry_run import compile_ahead
@@ -61,14 +62,14 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
         files = resources.enter_context(closing(ServedFiles(checkpoint.weight_files)))
         # The prefix cache's RAM is not yet in use.
         compilers = resources.enter_context(closing(Compilers(sockets, plan.host.cache_ram)))
-        load = partial(load_runner, checkpoint, files, architecture, numerics, config, plan, compilers=compilers)
+        loader = RunnerLoader(checkpoint, files, architecture, numerics, config, plan)
 
         def before_filling(host: HostExperts, placement: Placement) -> None:
             if _runs_triton(device):
-                compile_ahead(compilers, partial(load, dry=True), host, placement, plan.device.staging_slots, device)
+                compile_ahead(compilers, loader.run_dry, host, placement, plan.device.staging_slots, device)
 
         opening = open_experts(files, architecture, config, plan, earlier, device, sockets, before_filling)
-        runner = load(resources.enter_context(opening))
+        runner = loader.load(resources.enter_context(opening), compilers)
 
         needs_snapshots = runner.state.snapshots.shape[1] > 0
         tiers = _cache_tiers(runner.state, config, plan, identity)

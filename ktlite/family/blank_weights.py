@@ -9,7 +9,7 @@ from cpu_experts.dense.quantized import memory_bytes
 from cpu_experts.formats import FORMATS
 from gpu_attention.dense.quantized import QuantizedMatrix
 from ktlite.checkpoint import Checkpoint
-from ktlite.family.weights import _DTYPES, WeightReader
+from ktlite.family.weights import TORCH_TYPES, WeightReader
 
 
 class BlankWeights(WeightReader):
@@ -20,7 +20,7 @@ class BlankWeights(WeightReader):
 
     def tensor(self, name: str) -> Tensor:
         stored = self._checkpoint.tensors[name]
-        dtype = torch.float32 if stored.dtype in FORMATS else _DTYPES[stored.dtype]
+        dtype = torch.float32 if stored.dtype in FORMATS else TORCH_TYPES[stored.dtype]
         return torch.zeros(stored.shape, dtype=dtype, device=self._device)
 
     def _quantized(self, names: list[str]) -> QuantizedMatrix:

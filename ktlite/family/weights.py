@@ -15,7 +15,7 @@ from ktlite.checkpoint.checkpoint import FLOATS
 from ktlite.checkpoint.files import damaged
 from ktlite.errors import CheckpointError
 
-_DTYPES = {
+TORCH_TYPES = {
     "F32": torch.float32,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -37,7 +37,7 @@ class WeightReader:
         stored = self._checkpoint.tensors[name]
         if stored.dtype in FORMATS:
             return torch.from_numpy(self._read_blocks(name).decode()).view(stored.shape).to(self._device)
-        tensor = torch.from_numpy(self._checkpoint.read(name)).to(self._device).view(_DTYPES[stored.dtype])
+        tensor = torch.from_numpy(self._checkpoint.read(name)).to(self._device).view(TORCH_TYPES[stored.dtype])
         if not _is_finite(tensor):
             raise not_finite(self._checkpoint, name)
         self._advance(stored.size)

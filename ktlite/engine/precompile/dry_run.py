@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cpu_experts.pool.pools import Pools
-from ktlite.engine.loading import ExpertTiers
+from ktlite.engine.expert_tiers import ExpertTiers
 from ktlite.engine.precompile.compilers import Compilers
 from ktlite.engine.precompile.variants import Variant, noting_launches
 from ktlite.experts.host import HostExperts
@@ -51,7 +51,7 @@ class _IdlePools:
 
 def compile_ahead(
     compilers: Compilers,
-    run_dry: Callable[[ExpertTiers], object],
+    run_dry: Callable[[ExpertTiers], None],
     host: HostExperts,
     placement: Placement,
     staging: int,

@@ -11,6 +11,7 @@ import pytest
 from ktlite.checkpoint import open_checkpoint
 from ktlite.engine import assembly
 from ktlite.engine.identity import Identity, identify
+from ktlite.engine.loading import RunnerLoader
 from ktlite.errors import CheckpointError
 from ktlite.family.contract import PRECISIONS
 from tests.checkpoints import random_ids
@@ -96,11 +97,11 @@ def test_old_entries_do_not_serve_files_that_changed_after_one_of_them(model, tm
 
 
 def test_a_file_that_changes_between_the_experts_and_the_dense_weights_stops_the_start(model):
-    def change_and_load(*arguments, load=assembly.load_runner, **options):
+    def change_and_load(*arguments, load=RunnerLoader.load, **options):
         flip_last_bit(model / SHARD)
         return load(*arguments, **options)
 
-    with patch.object(assembly, "load_runner", change_and_load), pytest.raises(CheckpointError, match="changed while"):
+    with patch.object(RunnerLoader, "load", change_and_load), pytest.raises(CheckpointError, match="changed while"):
         cached(model)
 
 

@@ -11,7 +11,6 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cpu_experts.pool.pools import Pools
 from gpu_attention.checks.comparison import tensors_in
 from gpu_attention.kernels import Kernels, declared_kernels
 from ktlite.engine import assembly, loading
@@ -52,8 +51,6 @@ def started(folder, **settings):
         return run(function, *arguments, **options | {"warmup": True})
 
     def choose_kernels(host, slots, crew):
-        if not isinstance(host.pools, Pools):
-            return Kernels.triton()
         return Kernels(**{name: partial(_with_twin, each) for name, each in declared_kernels().items()})
 
     with (

@@ -65,7 +65,7 @@ def test_a_dry_run_that_fails_costs_only_a_warning(granite_folder, caplog):
     ids = random_ids(20)
     with (
         patch.object(assembly, "_runs_triton", lambda device: True),
-        patch.object(loading, "Crew", side_effect=[MemoryError("no room"), loading.Crew(1)]),
+        patch.object(loading, "BlankWeights", side_effect=MemoryError("no room")),
         running(granite_folder) as harness,
     ):
         assert largest_error(harness.logits_of(ids, 15), transformers_logits(granite_folder, ids)) < 1e-4
