@@ -60,8 +60,8 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
         if machine.gpu and config.gpu_memory is not None:
             resources.enter_context(_held_to(machine.gpu.memory, device))
         files = resources.enter_context(closing(ServedFiles(checkpoint.weight_files)))
-        # The prefix cache's RAM is not yet in use.
-        compilers = resources.enter_context(closing(Compilers(sockets, plan.host.cache_ram)))
+        spare_ram = plan.host.budget - plan.host.total + plan.host.cache_ram  # the prefix cache's is not yet in use
+        compilers = resources.enter_context(closing(Compilers(sockets, spare_ram)))
         loader = RunnerLoader(checkpoint, files, architecture, numerics, config, plan)
 
         def before_filling(host: HostExperts, placement: Placement) -> None:
