@@ -2,17 +2,17 @@
 
 import errno
 import fcntl
-import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from cpu_experts.linux import round_up
+from ktlite.checkpoint.buffers import Buffers
 from ktlite.checkpoint.files import Stamp, damaged, unchanged
 from ktlite.checkpoint.served import ServedFiles
 
@@ -21,6 +21,9 @@ _SECTOR = 4096  # a direct read's offset, length and buffer are multiples of it
 
 _is_uncached = ContextVar("is_uncached", default=False)
 _served: ContextVar[ServedFiles | None] = ContextVar("served", default=None)
+_buffers: ContextVar[Buffers | None] = ContextVar("buffers", default=None)
+
+Value = TypeVar("Value")
 
 
 class Stored(NamedTuple):
@@ -37,24 +40,19 @@ def is_expert(name: str, stored: Stored) -> bool:
     return ".experts." in name or len(stored.shape) == 3
 
 
-@contextmanager
-def uncached_reads() -> Iterator[None]:
+def uncached_reads() -> AbstractContextManager[None]:
     """The calling thread's reads bypass the page cache, which would only copy what the caller keeps itself."""
-    token = _is_uncached.set(True)
-    try:
-        yield
-    finally:
-        _is_uncached.reset(token)
+    return _setting(_is_uncached, True)
 
 
-@contextmanager
-def reads_through(files: ServedFiles) -> Iterator[None]:
+def reads_through(files: ServedFiles) -> AbstractContextManager[None]:
     """The calling thread's reads leave it to `files` to open a file, and to judge whether it has changed."""
-    token = _served.set(files)
-    try:
-        yield
-    finally:
-        _served.reset(token)
+    return _setting(_served, files)
+
+
+def reads_reusing_memory() -> AbstractContextManager[None]:
+    """For a thread that drops each large tensor before it reads the next. New memory takes longer than the read."""
+    return _setting(_buffers, Buffers())
 
 
 def read_bytes(name: str, stored: Stored, index: int | None) -> np.ndarray:
@@ -74,13 +72,21 @@ def read_bytes(name: str, stored: Stored, index: int | None) -> np.ndarray:
     with open_file(stored.file, stored.stamp) as stream:
         data = _read_directly(stream.fileno(), offset, size) if _is_uncached.get() else None
         if data is None:
-            # An expert's buffer is soon freed, and malloc hands it out again without a page fault.
-            data = np.empty(size, np.uint8) if is_expert(name, stored) else _without_huge_pages(size)
+            data = _buffer_for(name, stored, size)
             stream.seek(offset)
             data = data[: stream.readinto(data.data)]
     if len(data) != size:
         raise damaged(stored.file, f"is cut short, inside {name}")
     return data.reshape(*shape[:-1], -1)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _read_directly(descriptor: int, offset: int, size: int) -> np.ndarray | None:
@@ -104,9 +110,8 @@ def _read_directly(descriptor: int, offset: int, size: int) -> np.ndarray | None
     return sectors[:length][lead : lead + size]
 
 
-def _without_huge_pages(size: int) -> np.ndarray:
-    """numpy asks for them, and once the experts have filled RAM the kernel spends minutes on compacting it."""
-    if size < _LARGE_BYTES:
+def _buffer_for(name: str, stored: Stored, size: int) -> np.ndarray:
+    # An expert's is soon freed, and malloc hands it out again without a page fault.
+    if size < _LARGE_BYTES or is_expert(name, stored):
         return np.empty(size, np.uint8)
-    # Faulting small pages in one by one would take longer than the read.
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE), np.uint8)
+    return (_buffers.get() or Buffers()).take(size)

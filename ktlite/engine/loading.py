@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,7 @@ from gpu_attention.tokens import pages_for
 from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.progress import progress
 from ktlite.checkpoint.served import ServedFiles
-from ktlite.checkpoint.stored import reads_through
+from ktlite.checkpoint.stored import reads_reusing_memory, reads_through
 from ktlite.config import Config
 from ktlite.engine.compiling import compiling
 from ktlite.engine.cpu_graphs import CpuGraphs, Replayable
@@ -130,7 +131,8 @@ class RunnerLoader:
 
     def _load_model(self, checker: KernelChecker, state: State) -> Model:
         size = self.plan.device.parts["dense weights"]
-        with progress("Loading dense weights", size) as advance, reads_through(self.files):
+        memory = reads_reusing_memory() if state.pages.is_cuda else nullcontext()  # a CPU keeps what it has read
+        with progress("Loading dense weights", size) as advance, reads_through(self.files), memory:
             weights = WeightReader(self.checkpoint, state.pages.device, advance)
             model = self.architecture.load(weights, checker.kernels, state, self.numerics)
         checker.count_layers(model)
