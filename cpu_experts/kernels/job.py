@@ -14,6 +14,8 @@ from cpu_experts.layout import ExpertLayout, matrix_shapes
 from cpu_experts.tiers import Tier
 
 WORD_PITCH = 32  # int32 words that threads contend for lie this far apart
+MOST_GUESSES = 4  # of the next batch's experts
+PIECES_READ = MOST_GUESSES  # the word that follows them in a row of `PoolJob.warming`
 
 # As numpy integers, constants do not make numba compile a function again for each value.
 GATE, UP, DOWN = np.arange(3)
@@ -35,12 +37,14 @@ _MATRIX = _record(
     "large_group",  # the fewest tokens for which AMX's tiles pay
     *_ROUTINES,
 )
+_PLANE = _record("start", "pitch")  # in a slice, and of a row
 _BATCH = _record(
     "x",  # the address of the float32 tokens
     "tokens",
     "active",  # tokens
     "size_class",
     "groups",
+    "guessed",  # groups, which come first in `PoolJob.order`
     "large_group",  # the size from which a group goes to AMX's tiles
 )
 
@@ -58,8 +62,12 @@ class PoolJob(NamedTuple):
     sizes: np.ndarray  # one record
     classes: np.ndarray  # a record for each size class
     matrices: np.ndarray  # records [size classes, gate or up or down]
+    planes: np.ndarray  # records [size classes, the planes of gate and up]. Empty ones fill a row
+    warming: np.ndarray  # for each thread, the guesses that it last saw, and how far it has read them
     batch: np.ndarray  # one record, of the batch in hand
     progress: np.ndarray  # atomic words
+    shares_taken: np.ndarray  # an atomic word for each thread's share of the guessed groups
+    order: np.ndarray  # the groups, as they are expanded
     chosen: np.ndarray  # a copy of the batch's experts, which their sender cannot change under us
     cursors: np.ndarray  # for sorting
     active: np.ndarray  # the tokens that chose any expert
@@ -85,12 +93,18 @@ def create_job(classes: Sequence[Slices], part: int, tier: Tier, threads: int, t
     panel_bytes = amx.panel_bytes(max(hidden, width)) if has_tiles else 0
     matrices = np.stack([_describe_matrices(slices, part, tier) for slices in classes])
     forms = matrices["form"].max() + 1
+    warming = aligned_zeros((threads, WORD_PITCH), np.int32)
+    warming[:, :MOST_GUESSES] = -1
     return PoolJob(
         sizes=np.array([(hidden, width, threads, has_tiles, x_pitch, h_pitch, activations.block_bytes(tier))], _SIZES),
         classes=_describe_classes(classes),
         matrices=matrices,
+        planes=_describe_planes(classes, part, matrices),
+        warming=warming,
         batch=np.zeros(1, _BATCH),
         progress=aligned_zeros(EXPANDED + choices, np.int32),
+        shares_taken=aligned_zeros(threads, np.int32),
+        order=np.zeros(choices, np.int64),
         chosen=np.zeros(choices, np.int32),
         cursors=np.zeros(sum(len(slices.memory) for slices in classes), np.int32),
         active=np.zeros(tokens, np.int32),
@@ -119,6 +133,21 @@ def _describe_classes(classes: Sequence[Slices]) -> np.ndarray:
         records.append((first, first + len(memory), memory.ctypes.data, memory.strides[0]))
         first += len(memory)
     return np.array(records, _CLASS)
+
+
+def _describe_planes(classes: Sequence[Slices], part: int, matrices: np.ndarray) -> np.ndarray:
+    most = max(len(layout.formats.gate.planes) + len(layout.formats.up.planes) for layout, _ in classes)
+    records = np.zeros((len(classes), most), _PLANE)
+    for size_class, (layout, _) in enumerate(classes):
+        planes = []
+        for index in GATE, UP:
+            matrix = Matrix(layout.formats[index], layout.widths[part], layout.hidden)
+            start = matrices[size_class, index]["start"]
+            for pitch in map(matrix.pitch, range(len(matrix.format.planes))):
+                planes.append((start, pitch))
+                start += matrix.rows * pitch
+        records[size_class, : len(planes)] = planes
+    return records
 
 
 def _describe_matrices(slices: Slices, part: int, tier: Tier) -> np.ndarray:

@@ -4,13 +4,15 @@ The choices are sorted into a group for each expert, so that an expert is read o
 stages: pack the tokens; expand (gate, up and SwiGLU) 32 rows of one expert at a time; contract (down) a range of
 output columns over all experts. There is no barrier: a thread waits only for the data that it needs next. Each output
 has one writer, who adds experts in the order of their indexes, so the result does not depend on who did what.
+
+Experts that were guessed are expanded first, each thread taking the rows that it has in its cache (`warming.py`).
 """
 
 from typing import Any
 
 import numpy as np
 
-from cpu_experts.compiling.intrinsics import address_of, await_value, call, fetch_add, load
+from cpu_experts.compiling.intrinsics import address_of, await_value, call, fetch_add, load, store
 from cpu_experts.compiling.native import inner
 from cpu_experts.formats.format import SUB_BLOCK
 from cpu_experts.kernels import amx
@@ -18,6 +20,7 @@ from cpu_experts.kernels.job import (
     DOWN,
     EXPANDED,
     GATE,
+    MOST_GUESSES,
     NEXT_CONTRACT,
     NEXT_EXPAND,
     NEXT_PACK,
@@ -27,6 +30,7 @@ from cpu_experts.kernels.job import (
     PoolJob,
 )
 from cpu_experts.kernels.products import MAX_TOKENS, ROW_UNIT
+from cpu_experts.kernels.warming import share_of
 
 _LEAST_CLAIM_BYTES = 8192  # of one expert; shorter runs read slowly
 _IDLE_PREFETCH_BYTES = 128 << 10
@@ -70,7 +74,29 @@ def plan(job: PoolJob, x: np.ndarray, experts: np.ndarray, weights: np.ndarray) 
         job.progress[word] = 0
     for group in range(batch.groups):
         job.progress[EXPANDED + group] = 0
+    _put_guessed_first(job)
     return True
+
+
+@inner
+def _put_guessed_first(job: PoolJob) -> None:
+    """By the guesses that the leader last saw. Their units are shared out beforehand, so claims begin behind them."""
+    batch = job.batch[0]
+    size_class = job.classes[batch.size_class]
+    batch.guessed = 0
+    for group in range(batch.groups):
+        job.order[group] = group
+        is_guessed = False
+        for guess in job.warming[0, :MOST_GUESSES]:
+            is_guessed |= job.slices[group] == size_class.base + (guess - size_class.first) * size_class.pitch
+        if is_guessed and batch.large_group == _NEVER:  # tiles need runs of one group's blocks
+            job.order[group] = job.order[batch.guessed]
+            job.order[batch.guessed] = group
+            batch.guessed += 1
+    if batch.guessed:
+        job.progress[NEXT_EXPAND] = batch.guessed * (job.sizes[0].width // SUB_BLOCK)
+        for thread in range(job.sizes[0].threads):
+            job.shares_taken[thread] = 0
 
 
 @inner
@@ -130,6 +156,39 @@ def _claim(job: PoolJob, word: int, total: int, least: int) -> tuple[int, int]:
 
 
 @inner
+def _claim_to_expand(job: PoolJob, thread: int, total: int) -> tuple[int, int]:
+    """The thread's own share of the guessed groups, then the other groups, then the shares of threads that are late."""
+    if job.batch[0].guessed == 0:
+        return _claim(job, NEXT_EXPAND, total, 1)
+    start, end = _claim_share(job, thread)
+    if start == end:
+        start, end = _claim(job, NEXT_EXPAND, total, 1)
+    for owner in range(job.sizes[0].threads):
+        if start < end:
+            break
+        start, end = _claim_share(job, owner)
+    return start, end
+
+
+@inner
+def _claim_share(job: PoolJob, owner: int) -> tuple[int, int]:
+    if load(job.shares_taken, owner) or store(job.shares_taken, owner, 1):
+        return 0, 0
+    start, end = share_of(job, owner)
+    return start * job.batch[0].guessed, end * job.batch[0].guessed
+
+
+@inner
+def _group_and_block(job: PoolJob, unit: int, blocks: int) -> tuple[int, int]:
+    """The guessed groups take turns, so that a thread's share of them all is one range of units."""
+    if unit < job.batch[0].guessed * blocks:
+        block, rank = divmod(unit, job.batch[0].guessed)
+    else:
+        rank, block = divmod(unit, blocks)
+    return job.order[rank], block
+
+
+@inner
 def _matrices(job: PoolJob) -> tuple[Any, Any, Any]:
     """The records of gate, up and down in the batch's size class."""
     size_class = job.batch[0].size_class
@@ -174,9 +233,9 @@ def _expand(job: PoolJob, thread: int) -> None:
     total = batch.groups * blocks
     gates = address_of(job.sums[thread, GATE], 0), address_of(job.identity, 0)
     ups = address_of(job.sums[thread, UP], 0), address_of(job.identity, 0)
-    unit, end = _claim(job, NEXT_EXPAND, total, 1)
+    unit, end = _claim_to_expand(job, thread, total)
     while unit < end:
-        group, block = divmod(unit, blocks)
+        group, block = _group_and_block(job, unit, blocks)
         first = np.int64(job.starts[group])
         count = job.starts[group + 1] - first
         row = block * SUB_BLOCK
@@ -186,13 +245,14 @@ def _expand(job: PoolJob, thread: int) -> None:
         if count >= batch.large_group:
             run = min(end - unit, blocks - block)
             _expand_on_tiles(job, thread, group, block, run)
-            unit, end = (unit + run, end) if unit + run < end else _claim(job, NEXT_EXPAND, total, 1)
+            unit, end = (unit + run, end) if unit + run < end else _claim_to_expand(job, thread, total)
             continue
         tokens = address_of(job.tokens, first)
         _multiply(gate, SUB_BLOCK, (*gate_rows, *up_rows), (address_of(job.x[gate.form], 0), tokens), gates, count)
         # The next unit is claimed before this one ends, so that its first rows can be prefetched.
-        unit, end = (unit + 1, end) if unit + 1 < end else _claim(job, NEXT_EXPAND, total, 1)
-        following = _locate(job, unit // blocks, gate, unit % blocks * SUB_BLOCK) if unit < end else gate_rows
+        unit, end = (unit + 1, end) if unit + 1 < end else _claim_to_expand(job, thread, total)
+        next_group, next_block = _group_and_block(job, unit, blocks) if unit < end else (group, block)
+        following = _locate(job, next_group, gate, next_block * SUB_BLOCK)
         _multiply(up, SUB_BLOCK, (*up_rows, *following), (address_of(job.x[up.form], 0), tokens), ups, count)
         _activate(job, thread, block, first, count)
         fetch_add(job.progress, EXPANDED + group, 1)

@@ -7,6 +7,7 @@ import os
 import numpy as np
 
 from cpu_experts import linux
+from cpu_experts.kernels.job import MOST_GUESSES
 
 ABSENT = -2  # in place of a place, ABSENT - e names an expert e that is not in the store. -1 is no expert at all
 
@@ -22,6 +23,9 @@ class Mailbox:
 
     A request that names absent experts is not answered. The pools write its ticket to `stalled`, wake whoever sleeps
     on that word, and wait until someone has put places there instead.
+
+    `guesses` are places that the next request may name, the likeliest first, or -1. They may change at any time, and
+    change no answer: during a burst, idle pools read those experts into their caches.
     """
 
     def __init__(self, hidden: int, top_k: int, pools: int, capacity: int, descriptor: int | None = None) -> None:
@@ -33,17 +37,20 @@ class Mailbox:
         self.pools = pools
         self.capacity = capacity
         choices = (capacity, top_k)
-        signals = [(1,), (1,), (1,), (pools, _ALIGNMENT // 4)]
+        signals = [(1,), (1,), (1,), (pools, _ALIGNMENT // 4), (MOST_GUESSES,)]
         shapes = [*signals, choices, choices, (capacity, hidden), (pools, capacity, hidden)]
         starts = np.cumsum([0, *(linux.round_up(4 * math.prod(shape), _ALIGNMENT) for shape in shapes)])
+        is_new = descriptor is None
         if descriptor is None:
             descriptor = linux.create_shared("ktlite-mailbox", linux.round_up(int(starts[-1]), mmap.PAGESIZE))
         self.descriptor = descriptor
         self.memory = linux.map_shared(descriptor)
-        self.request, self.tokens, self.stalled, self.done, self.experts, weights, x, out = (
+        self.request, self.tokens, self.stalled, self.done, self.guesses, self.experts, weights, x, out = (
             np.ndarray(shape, np.int32, self.memory, start) for shape, start in zip(shapes, starts, strict=False)
         )
         self.weights, self.x, self.out = (words.view(np.float32) for words in (weights, x, out))
+        if is_new:
+            self.guesses[:] = -1
 
     def close(self) -> None:
         """The memory itself is freed with its last view."""

@@ -2,6 +2,7 @@
 
 Helpers sleep on a futex, except during a burst, when they spin and the leader polls the doorbell. Nobody waits for
 a helper that has not joined, so one that is slow to wake or has lost its core holds nothing up.
+Instead of spinning, all first read any guessed experts into their caches.
 """
 
 import numpy as np
@@ -19,6 +20,7 @@ from cpu_experts.compiling.intrinsics import (
 from cpu_experts.compiling.native import entry, inner
 from cpu_experts.kernels.job import WORD_PITCH, PoolJob, aligned_zeros
 from cpu_experts.kernels.stages import plan, work
+from cpu_experts.kernels.warming import warm
 from cpu_experts.pool.mailbox import ABSENT
 
 RESTING, BURSTING, DISBANDED = range(3)
@@ -58,7 +60,7 @@ def lead(
 
 
 @entry
-def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> None:
+def assist(signals: np.ndarray, job: PoolJob, thread: int, guesses: np.ndarray, out: np.ndarray) -> None:
     """A helper's whole life."""
     seen = np.int32(0)
     spins = np.int64(0)
@@ -76,7 +78,8 @@ def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> N
             seen = current
             spins = np.int64(0)
         elif mode == BURSTING:
-            spins = spin(spins)
+            if not warm(job, thread, guesses):
+                spins = spin(spins)
         else:
             sleep_while(signals, _ROUND, current)
 
@@ -84,13 +87,14 @@ def assist(signals: np.ndarray, job: PoolJob, thread: int, out: np.ndarray) -> N
 @entry
 def answer_doorbell(signals: np.ndarray, job: PoolJob, doorbell: tuple, payload: tuple, out: np.ndarray) -> None:
     """Lead a job for each ticket that differs from the last one answered, until the burst ends."""
-    request, tokens, stalled, done = doorbell
+    request, tokens, stalled, done, guesses = doorbell
     x, experts, weights = payload
     spins = np.int64(0)
     while load(signals, _MODE) == BURSTING:
         ticket = load(request, 0)
         if ticket == done[0]:
-            spins = spin(spins)
+            if not warm(job, np.int64(0), guesses):
+                spins = spin(spins)
             continue
         count = load(tokens, 0)
         is_in_range = 0 <= count <= len(x)

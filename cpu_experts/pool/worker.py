@@ -89,7 +89,8 @@ class _Worker:
         mailbox = Mailbox(layout.hidden, setup.top_k, len(layout.widths), setup.capacity, setup.mailbox)
         self._out = mailbox.out[part]
         self._payload = mailbox.x, mailbox.experts, mailbox.weights
-        self._doorbell = mailbox.request, mailbox.tokens, mailbox.stalled, mailbox.done[part]
+        self._guesses = mailbox.guesses
+        self._doorbell = mailbox.request, mailbox.tokens, mailbox.stalled, mailbox.done[part], mailbox.guesses
         self._signals = team.create_signals()
         self._helpers: list[Thread] = []
         self._burst_leader: Thread | None = None  # answers the doorbell
@@ -99,10 +100,10 @@ class _Worker:
         disbanded = team.create_signals()
         team.set_mode(disbanded, team.DISBANDED)
         self._compute(0)
-        team.assist(disbanded, self._job, 0, self._out)
+        team.assist(disbanded, self._job, 0, self._guesses, self._out)
         team.answer_doorbell(disbanded, self._job, self._doorbell, self._payload, self._out)
         for number, cpu in enumerate(self._cpus[1:], 1):
-            self._helpers.append(_start(team.assist, self._signals, self._job, number, self._out))
+            self._helpers.append(_start(team.assist, self._signals, self._job, number, self._guesses, self._out))
             _pin(self._helpers[-1].native_id or 0, cpu)
         _pin(0, self._cpus[0])
 

@@ -48,6 +48,7 @@ class Fetches:
     share: Tensor  # int32 [T × k + 1]: how many to fetch, by the number of distinct missed experts in the store
     orders: Tensor  # int32 [1 + slots]: how many to fetch now, and then their places in the store
     first_slot: int
+    guessed: Tensor | None = None  # int32: experts that the pools have begun to read, or -1. They are fetched last
 
 
 def post_misses_twin(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, bell: Doorbell) -> Tensor:
@@ -61,6 +62,9 @@ def post_misses_twin(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetche
     home_of = homes.cpu().numpy()
     for_pools = (experts >= 0) & (places < 0)
     missed = list(dict.fromkeys(experts[for_pools & (home_of[experts] >= 0)].tolist()))
+    if fetches.guessed is not None:
+        guessed = fetches.guessed.tolist()
+        missed.sort(key=lambda expert: expert in guessed)
     fetched = int(fetches.share[len(missed)])
     fetches.orders[0] = fetched
     for order, expert in enumerate(missed[:fetched]):
@@ -107,7 +111,7 @@ def collect_answers_twin(bell: Doorbell, out: Tensor) -> None:
 
 @triton.jit(
     do_not_specialize=["tokens", "first_slot"],
-    do_not_specialize_on_alignment=["experts_in", "places_in", "weights_in", "homes", "share"],
+    do_not_specialize_on_alignment=["experts_in", "places_in", "weights_in", "homes", "share", "guessed"],
 )
 def _post_misses(
     x: tl.tensor,
@@ -118,6 +122,7 @@ def _post_misses(
     places_out: tl.tensor,
     share: tl.tensor,
     orders: tl.tensor,
+    guessed: tl.tensor,
     state: tl.tensor,
     request: tl.tensor,
     mail_tokens: tl.tensor,
@@ -130,6 +135,7 @@ def _post_misses(
     PAIR_SPAN: tl.constexpr,
     HIDDEN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
+    GUESSES: tl.constexpr,
 ) -> None:
     pairs = tl.arange(0, PAIR_SPAN)
     real = pairs < tokens * TOP_K
@@ -145,7 +151,10 @@ def _post_misses(
     alike = stored[None, :] & (experts[:, None] == experts[None, :])
     first = tl.min(tl.where(alike, pairs[None, :], PAIR_SPAN), 1)
     leads = stored & (first == pairs)
-    order = tl.sum((leads[None, :] & (pairs[None, :] < first[:, None])).to(tl.int32), 1)
+    turn = first
+    for guess in tl.static_range(GUESSES):
+        turn = tl.where(experts == tl.load(guessed + guess), first + PAIR_SPAN, turn)
+    order = tl.sum((leads[None, :] & (turn[None, :] < turn[:, None])).to(tl.int32), 1)
     fetched = tl.load(share + tl.sum(leads.to(tl.int32)))
     tl.store(orders, fetched)
     tl.store(orders + 1 + order, home, leads & (order < fetched))
@@ -235,7 +244,7 @@ def _post_examples(
 ) -> Iterator[Arguments]:
     """Tokens that share experts. First a third are resident and half the misses fetched, and then all are posted.
 
-    A quarter are not in the store.
+    A quarter are not in the store. Any guesses name the first experts, which would otherwise be fetched.
     """
     tokens, top_k = routing.experts.shape
     experts = random.normal(tokens, min(3 * top_k, len(homes))).topk(top_k).indices.int()
@@ -244,6 +253,10 @@ def _post_examples(
     for places, share in (some_resident, half), (torch.full_like(experts, -1), torch.zeros_like(half)):
         own_routing = Routing(experts, places, random.normal(tokens, top_k))
         own_fetches = Fetches(share, torch.zeros_like(share), first_slot=1000)
+        if fetches.guessed is not None:
+            guessed = torch.full_like(fetches.guessed, -1)
+            guessed[:2] = experts.flatten()[:2]
+            own_fetches = replace(own_fetches, guessed=guessed)
         own_bell = _unheard_bell(random, bell, ticket=7, posted=0)
         yield random.like(x), own_routing, random.like(homes) - 64, own_fetches, own_bell
 
@@ -273,6 +286,7 @@ def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, be
         places,
         fetches.share,
         fetches.orders,
+        fetches.guessed,
         bell.state,
         bell.request,
         bell.tokens,
@@ -285,6 +299,7 @@ def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, be
         triton.next_power_of_2(tokens) * triton.next_power_of_2(top_k),
         hidden,
         triton.next_power_of_2(hidden),
+        0 if fetches.guessed is None else len(fetches.guessed),
         num_warps=8,
     )
     return places

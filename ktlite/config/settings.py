@@ -127,6 +127,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     dispatch: Annotated[Literal["auto", "doorbell", "zmq"], _help("How decode reaches the pools.")] = "auto"
     pcie_share: Annotated[Share | Auto, _help("Share of missed experts sent to the GPU, not to the pools.")] = "auto"
+    prefetch: Annotated[Literal["auto", "off"], _help("Read the next layer's likely experts ahead, where it pays.")] = (
+        "auto"
+    )
     cpu_threads: Annotated[Count | None, _help("Threads of all pools together. By default most cores.")] = None
     cpu_tier: Annotated[Literal["auto", "amx", "avx512", "avx2", "portable"], _help("The pools' kernels.")] = "auto"
     disk_rate: Annotated[Rate | None, _help("GB/s that the model's drive reads, for `plan`'s estimate.")] = None

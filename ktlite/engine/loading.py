@@ -161,6 +161,7 @@ class RunnerLoader:
             pcie_share=None if config.pcie_share == "auto" else config.pcie_share,
             doorbell=doorbell,
             dynamic=config.placement == "dynamic",
+            prefetch=config.prefetch == "auto",
         )
         look_ups = None
         if tables := tables_of(self.architecture):

@@ -9,6 +9,7 @@ from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import FEW_TOKENS
 from ktlite.experts.decode_reads import DecodeReads
+from ktlite.experts.guessing import GUESS_WORDS, Guesser
 from ktlite.experts.host import HostExperts
 from ktlite.experts.slots import Slots
 from ktlite.family.batch import Batch
@@ -27,6 +28,7 @@ class DecodeExperts:
         shares: np.ndarray,
         doorbell: bool,
         reads: DecodeReads | None,
+        prefetch: bool,
     ) -> None:
         """`shares` says how many experts to fetch over PCIe, for each size class and number of tokens and of misses."""
         self._host = host
@@ -39,13 +41,14 @@ class DecodeExperts:
         device = slots.table.device
         self._in_burst = False
 
-        # Everything that the host wants to know of a step, in one piece: the doorbell's state, and the routing.
+        # All that the host wants to know of a step, in one piece: the doorbell's state, the guesses and the routing.
         # A layer with a smaller top-k leaves -1 in its last columns.
         per_layer = (FEW_TOKENS, shape.most_choices)
-        words = _STATE_WORDS + 2 * shape.layers * FEW_TOKENS * shape.most_choices
+        self._routing_start = _STATE_WORDS + shape.layers * GUESS_WORDS
+        words = self._routing_start + 2 * shape.layers * FEW_TOKENS * shape.most_choices
         self.record = torch.full((words,), -1, dtype=torch.int32, device=device)
         self.record[:_STATE_WORDS] = 0
-        self._experts, self._places = self.record[_STATE_WORDS:].view(2, shape.layers, *per_layer)
+        self._experts, self._places = self.record[self._routing_start :].view(2, shape.layers, *per_layer)
         self._weights = torch.zeros(per_layer, device=device)
 
         self._bell = Doorbell(
@@ -68,6 +71,10 @@ class DecodeExperts:
         self._live_homes = host.table.view(shape.layers, -1)
         self._homes = self._live_homes.to(device, copy=True)
         self._regions = [torch.tensor(each, device=device) for each in host.regions]
+        self.guesser: Guesser | None = None
+        if prefetch and doorbell and not slots.holds_all:  # without the doorbell, the pools sleep between layers
+            guesses = self.record[_STATE_WORDS : self._routing_start].view(shape.layers, GUESS_WORDS)
+            self.guesser = Guesser(host, slots, kernels, self._homes, guesses)
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
         tokens = len(x)
@@ -83,11 +90,15 @@ class DecodeExperts:
         if self._slots.holds_all:
             return
         fetches = self._fetches[self._size_class][tokens - 1]
+        if self.guesser:
+            fetches = self.guesser.with_guesses(layer, fetches)
         if self._reads:
             # The host may change them at any time, and the kernel's threads must all see the same.
             self._kernels.copy_words(self._live_homes[layer], self._homes[layer])
         places = self._kernels.post_misses(x, routing, self._homes[layer], fetches, self._bell)
         self._routing = routing._replace(places=places)
+        if self.guesser:
+            self.guesser.guess(layer + 1, x, batch)  # only now, so that the pools need not wait for it
         if not self.doorbell and self._bell.state[POSTED].item():
             if self._reads and not self._reads.resolve():
                 self._bell.state[POSTED] = 0
@@ -122,8 +133,14 @@ class DecodeExperts:
         """A step's experts and places, each [layers, tokens, k], or None if a pool or a read failed it."""
         if record[EXPIRED]:
             return None
-        experts, places = record[_STATE_WORDS:].reshape(2, *self._experts.shape)[:, :, :tokens]
+        experts, places = record[self._routing_start :].reshape(2, *self._experts.shape)[:, :, :tokens]
         return experts, places
+
+    def judge_guesses(self, record: np.ndarray, experts: np.ndarray, places: np.ndarray) -> None:
+        """Of a step that guessed, with what `read` gave for it."""
+        if self.guesser:
+            guesses = record[_STATE_WORDS : self._routing_start].reshape(-1, GUESS_WORDS)
+            self.guesser.judge(guesses, experts, places)
 
     def recover(self) -> None:
         """Steps that are still queued run first, and count for nothing. Then raises any `ExpertReadError`."""

@@ -34,6 +34,7 @@ class HybridExperts:
         pcie_share: float | None,
         doorbell: bool,
         dynamic: bool,
+        prefetch: bool = False,
     ) -> None:
         """`rates` are those of an expert of mean size. `pcie_share` overrides the split that they call for."""
         self.host = host
@@ -58,7 +59,7 @@ class HybridExperts:
         self._first_of_layer = np.arange(shape.layers)[:, None, None] * shape.per_layer
         self._class_rates = [rates.scaled(each.expert_bytes / shape.mean_bytes) for each in shape.classes]
         shares = np.stack([self.fetch_shares(each) for each in self._class_rates])
-        self.decode = DecodeExperts(host, slots, kernels, shares, doorbell, reads)
+        self.decode = DecodeExperts(host, slots, kernels, shares, doorbell, reads, prefetch)
         self._ring = UploadRing(host, slots)
 
     def fetch_shares(self, rates: Rates) -> np.ndarray:

@@ -1,13 +1,14 @@
 """One forward pass's input."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from gpu_attention.attention.kv_cache import RopeLags
+from gpu_attention.dense.linear import AnyMatrix
 from gpu_attention.experts.router import Router
 from gpu_attention.tokens import Tokens
 from ktlite.family.tables import LookUp
@@ -76,6 +77,13 @@ class Upcoming(NamedTuple):
     look_up: LookUp
 
 
+class Gate(NamedTuple):
+    """How a layer chooses its experts: `matrix` makes the router's logits of the layer's input."""
+
+    matrix: AnyMatrix
+    router: Router
+
+
 class RoutedExperts(Protocol):
     """The experts of every layer, wherever they live. Between the two calls a model does its shared expert."""
 
@@ -97,6 +105,8 @@ class Batch:
     first_row: int = 0  # in the record of the routing, where a draft head passes its experts several times
     look_up: LookUp | None = None  # for a model that has look-up tables
     upcoming: Upcoming | None = None  # whose rows it may order too
+    # Each layer of experts enters its own. A pass that is given an earlier pass's can guess a layer ahead.
+    gates: dict[int, Gate] = field(default_factory=dict)
 
     def image_rows(self) -> Iterator[slice]:
         first = 0

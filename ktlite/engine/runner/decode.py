@@ -12,6 +12,7 @@ from ktlite.engine.runner.graphs import Graphs
 from ktlite.engine.runner.inputs import DRAFTED, LATEST, Feed, Inputs
 from ktlite.engine.runner.sampler import Sampler
 from ktlite.experts.hybrid import HybridExperts
+from ktlite.family.batch import Gate
 from ktlite.family.contract import Model
 from ktlite.family.transfer import Download
 from ktlite.tables.look_ups import DecodeLookUp
@@ -27,6 +28,7 @@ class Forward(NamedTuple):
     lanes: list[int]  # of each token
     # Waits, and says by token why rows of look-up tables could not be read. None means that they came too late.
     row_failures: Callable[[], dict[int, str] | None]
+    guesses: bool  # each layer's experts, from the layer before
 
 
 class Decoder:
@@ -49,6 +51,7 @@ class Decoder:
         self.inputs = inputs
         self._graphs = graphs
         self.sizes = sizes
+        self._gates: dict[int, Gate] = {}  # the model's, as the last pass found them
         self._records = cycle([Download(experts.decode.record) for _ in range(2)])  # two steps may be queued
 
     def start(self, feeds: Sequence[Feed], for_drafts: bool = True) -> Forward:
@@ -63,34 +66,44 @@ class Decoder:
         size = next(size for size in self.sizes if size >= count)
         if self.look_up:
             self.look_up.begin_step()
-        self._graphs.run(self._forward, size, for_drafts and self._drafting is not None)
+        guesser = self._experts.decode.guesser
+        guesses = guesser is not None and guesser.policy.next_step_guesses()
+        self._graphs.run(self._forward, size, for_drafts and self._drafting is not None, guesses)
         lanes = [lane for lane, _, ids in feeds for _ in ids]
-        return Forward(count, next(self._records).start(), lanes, self.look_up.end_step() if self.look_up else dict)
+        record = next(self._records).start()
+        return Forward(count, record, lanes, self.look_up.end_step() if self.look_up else dict, guesses)
 
     def finish(self, forward: Forward) -> bool:
         """Wait for the pass, and learn from its routing. False means that a pool or a read failed it."""
-        routing = self._experts.decode.read(forward.record.wait()[0], forward.tokens)
-        if routing is not None:
-            self._experts.observe(*routing)
-        return routing is not None
+        record = forward.record.wait()[0]
+        routing = self._experts.decode.read(record, forward.tokens)
+        if routing is None:
+            return False
+        self._experts.observe(*routing)
+        if forward.guesses:
+            self._experts.decode.judge_guesses(record, *routing)
+        return True
 
     def warm_up(self, capture: bool) -> None:
         """Padding tokens reach every kernel but choose no expert, so the pools are not rung."""
         self.inputs.send([])
+        for_drafts = (True, False) if self._drafting else (False,)
+        guesses = (False, True) if self._experts.decode.guesser else (False,)  # the first pass finds the gates
         # The largest first, whose scratch the others then reuse.
-        for size, for_drafts in product(reversed(self.sizes), (True, False) if self._drafting else (False,)):
-            self._forward(size, for_drafts)
+        for variant in product(reversed(self.sizes), for_drafts, guesses):
+            self._forward(*variant)
             if capture:
-                self._graphs.capture(self._forward, size, for_drafts)
+                self._graphs.capture(self._forward, *variant)
         if self._drafting:
             self._drafting.warm_up(capture)
 
-    def _forward(self, size: int, for_drafts: bool) -> None:
+    def _forward(self, size: int, for_drafts: bool, guesses: bool) -> None:
         ids = self.inputs.ids[:size]
         lanes = self.inputs.lanes[:size]
         ids = torch.where(ids == LATEST, self._sampler.latest.index_select(0, lanes), ids)
-        batch = replace(self.inputs.batch(ids, for_drafts), look_up=self.look_up)
+        batch = replace(self.inputs.batch(ids, for_drafts), look_up=self.look_up, gates=self._gates if guesses else {})
         self._sampler.logits[:size] = self._model.logits(exhaust(self._model.forward(batch)))
+        self._gates = batch.gates
 
 
 def exhaust(steps: Generator[object, None, Result]) -> Result:

@@ -9,7 +9,7 @@ from torch import Tensor
 from cpu_experts.activation import Activation
 from gpu_attention.dense.hyper_connection import STREAMS, Streams
 from gpu_attention.experts.router import Router
-from ktlite.family.batch import Batch
+from ktlite.family.batch import Batch, Gate
 from ktlite.models.deepseek.attention import WindowAttention
 from ktlite.models.deepseek.parts import Parts
 
@@ -84,6 +84,7 @@ class Layer:
     def experts(self, x: Tensor, batch: Batch) -> Tensor:
         """The routed experts start first, so that the pools work while the device computes the shared one."""
         kernels = self._kernels
+        batch.gates[self._layer] = Gate(self._gate, self._router)
         batch.experts.start(self._layer, x, kernels.linear(x, self._gate, torch.float32), self._router, batch)
         out = kernels.linear(
             kernels.gated_linear(x, self._shared_gate_up, self._activation), self._shared_down, torch.float32

@@ -9,7 +9,7 @@ from torch import Tensor
 from gpu_attention.attention.kv_cache import HeadTransform
 from gpu_attention.experts.router import Router
 from gpu_attention.kernels import Kernels
-from ktlite.family.batch import Batch
+from ktlite.family.batch import Batch, Gate
 from ktlite.family.state import State
 from ktlite.family.weights import WeightReader
 from ktlite.models.granite.config import Config
@@ -59,6 +59,7 @@ class Network:
         for index, layer in enumerate(self._layers):
             residual, x = self._add_and_norm(residual, update, scale, layer.attention_norm)
             residual, x = self._add_and_norm(residual, self._attend(layer, x, batch), multiplier, layer.experts_norm)
+            batch.gates[index] = Gate(layer.gate, self._router)
             batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._router, batch)
             update = torch.zeros_like(residual)
             scale = multiplier

@@ -131,6 +131,18 @@ def test_doorbell_takes_tickets_in_any_order(rig):
         rig.answer()
 
 
+def test_guesses_change_no_bit_whether_right_wrong_or_nonsense(rig):
+    rig.pools.open_burst()
+    rng = np.random.default_rng(0)
+    for seed in range(60):
+        rig.mailbox.guesses[:] = rng.integers(-3, 9, len(rig.mailbox.guesses))
+        rig.load(1 + seed % 4, seed)
+        time.sleep(0.001)
+        rig.ring(rig.mailbox.request[0] ^ 1)
+        rig.answer()
+    rig.mailbox.guesses[:] = -1
+
+
 def test_doorbell_answers_zeros_to_tokens_without_experts(rig):
     rig.pools.open_burst()
     rig.load(3)

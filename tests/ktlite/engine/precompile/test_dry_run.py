@@ -25,10 +25,11 @@ def _first_start(folder, cache):
         return state
 
     def leaving_no_trace(compilers, run_dry, host, placement, *rest, compile_ahead=assembly.compile_ahead):
+        mailbox = host.mailbox.memory.tobytes()
         compile_ahead(compilers, run_dry, host, placement, *rest)
         assert [state() for state in states] == [None]
         assert not placement.scores.any()
-        assert not host.mailbox.memory.any()
+        assert host.mailbox.memory.tobytes() == mailbox
         assert not host.mailbox_pinned
 
     with (

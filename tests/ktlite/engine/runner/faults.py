@@ -195,6 +195,11 @@ def the_last_of_many_tokens_is_not_sent(kernel, x, *rest):
     return kernel(zeroed(x, -1) if len(x) > 8 else x, *rest)
 
 
+@fault_in("post_guesses")
+def resident_experts_are_guessed_too(kernel, routing, *rest):
+    kernel(routing._replace(places=torch.full_like(routing.places, -1)), *rest)
+
+
 @fault_in("collect_answers")
 def no_wait(kernel, bell, out):
     kernel(replace(bell, done=None), out)
