@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
 from torch import Tensor
+from triton import JITFunction
 
 import gpu_attention
 from gpu_attention.checks.differences import relative_difference
@@ -76,10 +77,24 @@ def kernel(twin: Callable[..., Any], check: Check, adds_to: str | None = None) -
 
 def declared_kernels() -> dict[str, Kernel]:
     """All of this package's, by name."""
-    found = pkgutil.walk_packages(gpu_attention.__path__, f"{gpu_attention.__name__}.")
-    members = (member for module in found for member in vars(import_module(module.name)).values())
-    declarations = (getattr(member, "declaration", None) for member in members)
+    declarations = (getattr(member, "declaration", None) for member in _members())
     return {each.launcher.__name__: each for each in declarations if isinstance(each, Kernel)}
+
+
+def _members() -> Iterator[Any]:
+    """Of every module of this package, always in the same order."""
+    for module in pkgutil.walk_packages(gpu_attention.__path__, f"{gpu_attention.__name__}."):
+        yield from vars(import_module(module.name)).values()
+
+
+def _settle_cache_keys() -> None:
+    """Triton keeps a function's first cache key, which depends on whether its callees already have theirs.
+
+    In one fixed order they come out alike in every process, so that each finds what another compiled.
+    """
+    for member in _members():
+        if isinstance(member, JITFunction):
+            _ = member.cache_key
 
 
 class Kernels(SimpleNamespace):
@@ -87,6 +102,7 @@ class Kernels(SimpleNamespace):
 
     @classmethod
     def triton(cls) -> Self:
+        _settle_cache_keys()
         return cls(**{name: each.launcher for name, each in declared_kernels().items()})
 
     @classmethod

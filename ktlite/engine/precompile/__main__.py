@@ -16,9 +16,9 @@ def _compile_all(variants: list[bytes], workers: int, marks: int) -> None:
     # Only now, so that the process is tied to its parent while it imports torch. The forks share all of this.
     from triton.runtime.cache import triton_key
 
-    from gpu_attention.kernels import declared_kernels
+    from gpu_attention.kernels import Kernels
 
-    declared_kernels()
+    Kernels.triton()
     triton_key()  # a digest of Triton's whole library
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent, (os.getpid(),)) as pool:
         for variant in variants:
