@@ -1,27 +1,50 @@
 """Memory to read large tensors into."""
 
 import mmap
+import threading
 import weakref
 
 import numpy as np
 
+from cpu_experts import linux
+
 
 class Buffers:
-    """Hands out the same memory again, once nothing refers to the array that had it.
+    """Hands out the same memory again, once nothing refers to the array that had it. Threads may share one.
 
-    It takes no huge pages. numpy would ask for them, and once the experts have filled RAM the kernel spends minutes on
-    compacting it.
+    A direct read into `huge_pages` is several times quicker, since the drive is given a few long runs of memory. They
+    are only for memory of a few experts: once RAM is full, the kernel spends minutes on compacting it for more.
     """
 
-    def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
-        self._holder: weakref.ref[np.ndarray] | None = None
+    def __init__(self, huge_pages: bool = False) -> None:
+        self._allocate = _huge_pages if huge_pages else _small_pages
+        self._lock = threading.Lock()
+        self._blocks: list[tuple[memoryview, weakref.ref[np.ndarray]]] = []  # each with the array that last had it
 
     def take(self, size: int) -> np.ndarray:
-        is_held = self._holder is not None and self._holder() is not None
-        if self._memory is None or is_held or len(self._memory) < size:
-            # Faulting small pages in one by one would take longer than the read.
-            self._memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-        buffer = np.frombuffer(self._memory, np.uint8, size)
-        self._holder = weakref.ref(buffer)
+        with self._lock:
+            self._blocks.sort(key=lambda block: len(block[0]))
+            free = [index for index, (_, holder) in enumerate(self._blocks) if holder() is None]
+            fitting = [index for index in free if len(self._blocks[index][0]) >= size]
+            if fitting:
+                memory, _ = self._blocks.pop(fitting[0])
+            else:
+                if free:
+                    del self._blocks[free[-1]]  # so there are never more than were held at once
+                memory = self._allocate(size)
+            buffer = np.frombuffer(memory, np.uint8, size)
+            self._blocks.append((memory, weakref.ref(buffer)))
         return buffer
+
+
+def _small_pages(size: int) -> memoryview:
+    """Faulting them in one by one would take longer than the read."""
+    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+
+
+def _huge_pages(size: int) -> memoryview:
+    """As many as fit whole, if the system gives them."""
+    room = np.frombuffer(mmap.mmap(-1, size + linux.HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+    memory = room[-room.ctypes.data % linux.HUGE_PAGE :][:size]
+    linux.advise(memory, linux.MADV_HUGEPAGE)
+    return memory.data

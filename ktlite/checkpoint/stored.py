@@ -19,7 +19,7 @@ from ktlite.checkpoint.served import ServedFiles
 _LARGE_BYTES = 1 << 20
 _SECTOR = 4096  # a direct read's offset, length and buffer are multiples of it
 
-_is_uncached = ContextVar("is_uncached", default=False)
+_direct_buffers: ContextVar[Buffers | None] = ContextVar("direct_buffers", default=None)
 _served: ContextVar[ServedFiles | None] = ContextVar("served", default=None)
 _buffers: ContextVar[Buffers | None] = ContextVar("buffers", default=None)
 
@@ -40,9 +40,9 @@ def is_expert(name: str, stored: Stored) -> bool:
     return ".experts." in name or len(stored.shape) == 3
 
 
-def uncached_reads() -> AbstractContextManager[None]:
+def uncached_reads(buffers: Buffers) -> AbstractContextManager[None]:
     """The calling thread's reads bypass the page cache, which would only copy what the caller keeps itself."""
-    return _setting(_is_uncached, True)
+    return _setting(_direct_buffers, buffers)
 
 
 def reads_through(files: ServedFiles) -> AbstractContextManager[None]:
@@ -69,8 +69,9 @@ def read_bytes(name: str, stored: Stored, index: int | None) -> np.ndarray:
         offset += index * size
     served = _served.get()
     open_file = served.open if served else unchanged
+    buffers = _direct_buffers.get()
     with open_file(stored.file, stored.stamp) as stream:
-        data = _read_directly(stream.fileno(), offset, size) if _is_uncached.get() else None
+        data = _read_directly(stream.fileno(), offset, size, buffers) if buffers else None
         if data is None:
             data = _buffer_for(name, stored, size)
             stream.seek(offset)
@@ -89,12 +90,12 @@ def _setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
         variable.reset(token)
 
 
-def _read_directly(descriptor: int, offset: int, size: int) -> np.ndarray | None:
+def _read_directly(descriptor: int, offset: int, size: int, buffers: Buffers) -> np.ndarray | None:
     """Fewer bytes if the file ends, and None if its file system has no O_DIRECT."""
     lead = offset % _SECTOR
-    span = round_up(lead + size, _SECTOR)
-    room = np.empty(span + _SECTOR, np.uint8)
-    sectors = room[-room.ctypes.data % _SECTOR :][:span]
+    room_size = round_up(size, _SECTOR) + 2 * _SECTOR  # enough for any lead and alignment
+    room = np.empty(room_size, np.uint8) if size < _LARGE_BYTES else buffers.take(room_size)
+    sectors = room[-room.ctypes.data % _SECTOR :][: round_up(lead + size, _SECTOR)]
     length = 0
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)

@@ -12,13 +12,14 @@ import torch
 
 from cpu_experts import linux
 from cpu_experts.formats import Quantized
+from ktlite.checkpoint.buffers import Buffers
 from ktlite.checkpoint.served import ServedFiles
 from ktlite.checkpoint.stored import reads_through, uncached_reads
 from ktlite.config import Config
 from ktlite.engine.profiling import EarlierUsage
 from ktlite.experts.decode_reads import DecodeReads
 from ktlite.experts.disk import Disk
-from ktlite.experts.host import HostExperts
+from ktlite.experts.host import ExpertReader, HostExperts
 from ktlite.experts.placement import Placement, Quota
 from ktlite.experts.ram import Ram
 from ktlite.experts.slots import Slots
@@ -67,10 +68,16 @@ def open_experts(
             for size_class, (kept, spare) in enumerate(plan.host.places)
         ],
     )
-    read_expert = architecture.read_expert if host.holds_all else partial(_read_uncached, architecture, files)
+
+    def new_reader() -> ExpertReader:
+        """Its buffers last as long as it does."""
+        if host.holds_all:
+            return architecture.read_expert
+        return partial(_read_uncached, architecture, files, Buffers(huge_pages=True))
+
     with closing(host), ExitStack() as resources:
         before_filling(host, placement)
-        host.fill(read_expert, threads)
+        host.fill(new_reader(), threads)
         if device.type == "cuda":
             with waiting("Pinning the experts for the GPU"):
                 host.pin(plan.host.cache_ram - plan.host.idle_cache_ram)
@@ -78,13 +85,13 @@ def open_experts(
         reads = None
         if not host.holds_all:
             files.keep_open()
-            ram = Ram(host, placement, resources.enter_context(closing(Disk(host, read_expert, files.oldest_read))))
+            ram = Ram(host, placement, resources.enter_context(closing(Disk(host, new_reader(), files.oldest_read))))
             reads = resources.enter_context(closing(DecodeReads(host, ram)))
         slots = resources.enter_context(closing(Slots(host, placement, plan.device.staging_slots, device, ram)))
 
         def read_into_slots() -> None:
             for occupants, own in zip(placement.occupants, slots.classes, strict=True):
-                host.load_into_slots(occupants, read_expert, threads, own.weights.memory)
+                host.load_into_slots(occupants, new_reader(), threads, own.weights.memory)
 
         read_into_slots()
         if device.type == "cpu" and host.store.huge_pages:
@@ -92,8 +99,10 @@ def open_experts(
         yield ExpertTiers(host, slots, reads, read_into_slots)
 
 
-def _read_uncached(architecture: Architecture, files: ServedFiles, layer: int, expert: int) -> list[Quantized]:
-    with uncached_reads(), reads_through(files):
+def _read_uncached(
+    architecture: Architecture, files: ServedFiles, buffers: Buffers, layer: int, expert: int
+) -> list[Quantized]:
+    with uncached_reads(buffers), reads_through(files):
         return architecture.read_expert(layer, expert)
 
 

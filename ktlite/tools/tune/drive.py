@@ -4,6 +4,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from ktlite.checkpoint.buffers import Buffers
 from ktlite.checkpoint.locate import locate_headers
 from ktlite.checkpoint.stored import Stored, read_bytes, uncached_reads
 from ktlite.config import Config
@@ -24,7 +25,7 @@ def drive_bandwidth(config: Config, seconds: float) -> float | None:
     def read_until_the_end(seed: int) -> int:
         chooser = random.Random(seed)
         total = 0
-        with uncached_reads():
+        with uncached_reads(Buffers(huge_pages=True)):
             while not total or time.monotonic() < started + seconds:
                 ((file, stamp),) = chooser.choices(list(files.items()), [each.size for each in files.values()])
                 size = min(_RUN_BYTES, stamp.size)
