@@ -42,8 +42,9 @@ class SchedulerProcess:
         self._heartbeats, heartbeat = os.pipe()
         os.set_blocking(self._heartbeats, False)
         setup = _Setup(config, str(path), str(sockets), os.getpid(), heartbeat, log.getEffectiveLevel())
-        # Ctrl-C reaches the whole group, but the server ends the rest in order. The child inherits the mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        # Ctrl-C and `kill %1` reach the whole group, but the server ends the rest in order. The child inherits the
+        # mask, and hands it on to its pools.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
             self._process = psutil.Popen(
                 [sys.executable, "-P", "-m", __name__, msgspec.json.encode(setup).decode()],

@@ -23,6 +23,11 @@ def terminate(server):
     server.process.terminate()
 
 
+def terminate_group(server):
+    """As a shell's `kill %1` does."""
+    os.killpg(server.process.pid, signal.SIGTERM)
+
+
 def health_before_ready(server):
     connections = psutil.Process(server.process.pid).net_connections()
     (port,) = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
@@ -97,7 +102,7 @@ def test_sigterm_lets_a_running_reply_finish(tiny_flags, tmp_path, second_signal
                 events = events_in(response.iter_lines())
                 next(events)
                 server.scheduler.suspend()  # so that the reply cannot end before the checks
-                terminate(server)
+                terminate_group(server)
                 assert systemd.recv(100) == b"STOPPING=1"
                 wait_until(lambda: http.get("/health").json()["status"] == "stopping")
                 assert http.get("/health").status_code == http.post(CHAT, json=body).status_code == 503
@@ -111,6 +116,7 @@ def test_sigterm_lets_a_running_reply_finish(tiny_flags, tmp_path, second_signal
             else:
                 assert ending["choices"][0]["finish_reason"] == "length"
                 assert ending["timings"]["predicted_n"] == 200 and ending["timings"]["prompt_ms"] > 0
+                assert "starting another" not in server.log  # the pools went on too
             assert server.process.returncode == 0 and "Traceback" not in server.log
 
 
