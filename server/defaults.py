@@ -22,7 +22,9 @@ class RequestDefaults(Struct, frozen=True, kw_only=True):
     def fill(self, request: GenerationRequest) -> GenerationRequest:
         sampling = _filled(request.sampling, **asdict(self.sampling))
         request = replace(request, prompt=self.fill_prompt(request.prompt), sampling=sampling)
-        return _filled(request, max_tokens=self.max_tokens)
+        if self.max_tokens is None:
+            return request
+        return _filled(request, max_tokens=max(self.max_tokens, request.min_tokens))  # a default is no limit
 
     def fill_prompt(self, prompt: Prompt) -> Prompt:
         if not isinstance(prompt, Conversation):

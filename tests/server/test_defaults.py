@@ -24,6 +24,15 @@ def test_a_request_overrides_each_default_by_itself(serve_with, backend, path):
     ]
 
 
+def test_min_tokens_outranks_a_default_length_but_not_the_requests_own(serve_with, backend):
+    path = "/v1/completions"
+    http = serve_with(max_tokens=20)
+    for fields in ({"min_tokens": 5}, {"min_tokens": 40}, {"min_tokens": 40, "max_tokens": 30}):
+        http.post(path, json={"prompt": "Hi", **fields}).raise_for_status()
+    serve_with().post(path, json={"prompt": "Hi", "min_tokens": 40}).raise_for_status()  # the API's default is 16
+    assert [request.max_tokens for request in backend.requests] == [20, 40, 30, 40]
+
+
 @pytest.mark.parametrize("path", CHATS)
 def test_reasoning(serve_with, backend, path):
     def outcome(http, **fields):
