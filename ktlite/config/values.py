@@ -77,6 +77,8 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
         return _read_path(value, optional=bool(_members(kind, inspect.NoneType)))
     if _may_be_never(kind) and str(value).strip().lower() in ("never", *_NOTHING):
         return None
+    if _is_optional_length(kind) and str(value).strip().lower() in ("-1", "none"):  # as in the API, and in vLLM
+        return None
     if isinstance(value, bool) and "on" in words_of(kind):
         return "on" if value else "off"
     if not isinstance(value, str):
@@ -107,6 +109,8 @@ def advice(value: Any, kind: inspect.Type) -> str:
             options.append('"none"')
     elif _may_be_never(kind):
         options.append('"never"')
+    elif is_numeric(kind) and _members(kind, inspect.NoneType):
+        options.append('"auto"')
     elif _members(kind, inspect.BoolType):
         options.append("true or false")
     elif _members(kind, inspect.VarTupleType):
@@ -119,6 +123,10 @@ def advice(value: Any, kind: inspect.Type) -> str:
 
 def _may_be_never(kind: inspect.Type) -> bool:
     return unit_of(kind) == "seconds" and bool(_members(kind, inspect.NoneType))
+
+
+def _is_optional_length(kind: inspect.Type) -> bool:
+    return unit_of(kind) == "tokens" and bool(_members(kind, inspect.NoneType))
 
 
 def _read_path(value: Any, optional: bool) -> Any:
@@ -169,6 +177,8 @@ def _nearest(value: Any, kind: inspect.Type) -> str | None:
         return next((f'"{word}"' for word in difflib.get_close_matches(value.lower(), words_of(kind), 1, 0.5)), None)
     for number in _members(kind, inspect.IntType | inspect.FloatType):
         if type(value) in (int, float) and math.isfinite(value) and number.ge is not None:
+            if unit_of(kind) == "tokens" and value < 1:  # other servers' way to say "auto", and far from one token
+                return None
             rounded = round(value) if isinstance(number, inspect.IntType) else value
             return str(min(max(rounded, number.ge), math.inf if number.le is None else number.le))
     return None

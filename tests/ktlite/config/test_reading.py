@@ -64,6 +64,7 @@ def test_flags_win(read):
         ("max_model_len", "128k", 131072),
         ("max_model_len", "1_000_200", 1000200),
         ("max_model_len", "auto", None),
+        *((key, word, None) for key in ("max_tokens", "max_model_len") for word in ("-1", -1, "none")),
         ("max_model_len", "1.5K", 1536),
         ("max_model_len", "128.0", 128),
         ("gpu_memory", "23.125", 23.125),
@@ -139,6 +140,12 @@ def test_values_as_people_type_them(key, typed, meant):
 def test_a_mistake_is_named_with_its_remedy(read, text, message):
     with pytest.raises(ConfigError, match=r"my\.toml.*" + re.escape(message)):
         read(text)
+
+
+@pytest.mark.parametrize("key", ["max_model_len", "max_tokens", "cache_tokens", "prefill_chunk"])
+def test_no_tokens_leads_to_auto_and_not_to_one_token(key):
+    with pytest.raises(ConfigError, match=r'or "auto"\.$'):
+        load_config(**{key: "0"})
 
 
 def test_a_missing_file(tmp_path):
