@@ -1,15 +1,13 @@
 import logging
-import re
 from collections.abc import Generator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 
 from ktlite.cli.flags import config_flags, given_flags
 from ktlite.config import SERVE_ONLY, load_config
-from ktlite.llm.remote import Remote
+from ktlite.llm.remote import Remote, names_a_server
 from ktlite.llm.replies import Piece
 from ktlite.llm.terminal import Ask, Message, converse
 from ktlite.logs import start_logging
@@ -27,7 +25,6 @@ _OPTIONS = (
     "reasoning",
     "reasoning_effort",
 )
-_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d+(/v1)?/?")
 
 
 @click.command("chat")
@@ -39,9 +36,7 @@ def command(system: str | None, thinking: bool | None, model: str | None, **flag
     settings = given_flags(flags)
     if thinking is not None:
         settings["reasoning"] = "on" if thinking else "off"
-    if model and _HOST_AND_PORT.fullmatch(model) and not Path(model).exists():
-        model = f"http://{model}"
-    if model and "://" in model:
+    if model and names_a_server(model):
         if for_loading := [name for name in settings if name not in _OPTIONS]:
             flag = for_loading[0].replace("_", "-")
             raise click.UsageError(f"--{flag} is for loading a model, and {model} has loaded its own.")

@@ -2,8 +2,10 @@
 
 import http.client
 import os
+import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -14,6 +16,7 @@ from ktlite.errors import KtliteError
 from ktlite.llm.replies import Piece
 
 _QUICK_S = 10  # for what a server answers without its model
+_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d+(/.*)?")
 
 Answer = TypeVar("Answer")
 
@@ -64,12 +67,17 @@ class _Models(Struct):
     data: list[_Model]
 
 
+def names_a_server(text: str) -> bool:
+    """Where a file could be meant too."""
+    return "://" in text or (bool(_HOST_AND_PORT.fullmatch(text)) and not Path(text).exists())
+
+
 class Remote:
-    """Sends KTLITE_API_KEY, if it is set. `timeout_s` limits each silence."""
+    """`url` may be host:port. Sends KTLITE_API_KEY, if it is set. `timeout_s` limits each silence."""
 
     def __init__(self, url: str, timeout_s: float | None = None) -> None:
         try:
-            parts = urlsplit(url)
+            parts = urlsplit(f"http://{url}" if _HOST_AND_PORT.fullmatch(url) else url)
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
                 raise ValueError
             self.host = parts.hostname

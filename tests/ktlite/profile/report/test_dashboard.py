@@ -91,7 +91,7 @@ def test_the_file_ends_with_what_the_server_last_showed(server, path):
     before = decoded(server.url)
     decode(server, 8)
     wait_until(lambda: decoded(f"{server.url}/dashboard") == before + 8)
-    report = figures(server.url)
+    report = figures(server.url.removeprefix("http://"))
     wait_until(lambda: server.metrics()["ktlite_expert_hit_rate"] == pytest.approx(report["decoding"]["hit_rate"]))
     assert report["pools"][0]["bandwidth"] > 0
     server.process.terminate()

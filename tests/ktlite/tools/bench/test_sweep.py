@@ -209,7 +209,8 @@ def test_no_server_and_bad_flags(tmp_path):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert "Connection refused" in str(bench(f"http://{address}", tmp_path).exception)
-        assert "not a server's URL" in str(bench(address, tmp_path).exception)
+        assert f"http://{address}/v1/models: " in str(bench(address, tmp_path).exception)
+        assert "not a server's URL" in str(bench(f"ftp://{address}", tmp_path).exception)
         for flag, value in {"--concurrency": "1,0", "--extra": "[]", "--text": str(tmp_path / "none")}.items():
             assert f"Invalid value for '{flag}'" in bench(f"http://{address}", tmp_path, flag, value).stderr
     assert not list(tmp_path.iterdir())
