@@ -3,23 +3,19 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from ktlite.checkpoint.buffers import Buffers
-from ktlite.checkpoint.locate import locate_headers
 from ktlite.checkpoint.stored import Stored, read_bytes, uncached_reads
-from ktlite.config import Config
 from ktlite.experts.disk import READERS
-from ktlite.models import family_of, open_model
+from ktlite.models import open_model
 
 _RUN_BYTES = 8 << 20
 
 
-def drive_bandwidth(config: Config, seconds: float) -> float | None:
-    """Bytes a second, for long runs from anywhere in the files. None if the model has not been downloaded."""
-    with locate_headers(config.model, family_of) as path:
-        files = open_model(path).weight_files
-    if not path.exists():  # it was a stand-in with only the headers
-        return None
+def drive_bandwidth(model: Path, seconds: float) -> float:
+    """Bytes a second, for long runs from anywhere in its files."""
+    files = open_model(model).weight_files
     started = time.monotonic()
 
     def read_until_the_end(seed: int) -> int:

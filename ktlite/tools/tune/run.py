@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from ktlite.checkpoint.locate import locate_headers
 from ktlite.config import Config, Promotion
-from ktlite.engine.headers import describe_without_weights
+from ktlite.engine.assembly import describe_model
 from ktlite.engine.machine import choose_device, read_machine
+from ktlite.models import family_of, open_model
 from ktlite.plan import make_plan
 from ktlite.plan.kv_cache import choose_numerics
 from ktlite.tools.synthetic.trials import Trials
@@ -20,7 +22,9 @@ _MOST_DRIVE_S = 5
 
 def tune(config: Config, seconds: float, tell: Callable[[str], None]) -> str:
     """The file's text. `tell` hears of each figure as it is measured."""
-    model = describe_without_weights(config)
+    with locate_headers(config.model, family_of) as path:
+        model = describe_model(open_model(path, draft=config.draft), config)
+    is_downloaded = path.exists()  # a stand-in with only the headers is gone by now
     machine = read_machine(config, choose_device(config.device))
     plan = make_plan(model, choose_numerics(model, config), config, machine)  # refuses what `serve` would
     trials = Trials(model.experts, machine)
@@ -42,7 +46,8 @@ def tune(config: Config, seconds: float, tell: Callable[[str], None]) -> str:
         ]
         tell(comments[-2])
     best = findings.best.config
-    if bandwidth := drive_bandwidth(config, min(seconds * _DRIVE_SHARE, _MOST_DRIVE_S)):
+    if is_downloaded:
+        bandwidth = drive_bandwidth(path, min(seconds * _DRIVE_SHARE, _MOST_DRIVE_S))
         comments.append(f"The model's drive: {bandwidth / 1e9:.2f} GB/s.")
         if plan.host.on_disk:
             best = msgspec.structs.replace(best, disk_rate=min(max(round(bandwidth / 1e9, 3), 0.001), 1000))

@@ -10,7 +10,9 @@ from ktlite.config import load_config
 from ktlite.errors import CheckpointError, ConfigError, KtliteError
 from ktlite.tools import doctor
 from tests.checkpoints import write_v4
+from tests.ktlite.checkpoint.conftest import hub  # noqa: F401
 from tests.ktlite.checkpoint.hollow import write_from_config
+from tests.ktlite.checkpoint.stand_in_hub import MODEL
 from tests.ktlite.engine.harness import DEVICES, running
 
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -77,6 +79,14 @@ def test_tune_writes_a_config_that_serves(v4_folder, tmp_path, device):
     assert json.loads(run("plan", "--config", output, "--json"))["pools"][0]["cores"] == config.pools[0].cores
     with pytest.raises(ConfigError, match="--force"):
         run(*words)
+
+
+def test_tune_fetches_each_header_once_and_no_weights(hub, tmp_path):  # noqa: F811
+    output = tmp_path / "tuned.toml"
+    run("tune", MODEL, "--device", "cpu", "--seconds", 1, "--output", output)
+    assert len(hub.range_ends) == sum(name.endswith(".safetensors") for name in hub.files)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    assert "drive was not measured" in output.read_text()
 
 
 @pytest.mark.parametrize("device", DEVICES)
