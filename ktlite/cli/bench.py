@@ -11,6 +11,7 @@ import click
 
 from ktlite.cli.flags import config_flags, config_from, given_flags
 from ktlite.config import Config, load_config
+from ktlite.config.values import read_tokens
 from ktlite.errors import KtliteError
 from ktlite.llm.remote import Remote
 from ktlite.logs import start_logging
@@ -34,6 +35,19 @@ def _counts(text: str) -> list[int]:
     if not all(word.isdecimal() and int(word) for word in words):
         raise click.BadParameter(f"{text!r} is not a list of positive numbers, such as 1,8.")
     return list(dict.fromkeys(map(int, words)))
+
+
+def _length(text: str) -> int:
+    try:
+        return read_tokens(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a number of tokens, such as 512 or 32K.") from None
+
+
+def _lengths(text: str) -> list[int]:
+    if re.search(r",0\d\d", text):
+        raise click.BadParameter(f"A comma parts two lengths, so write {text!r} without one for thousands.")
+    return list(dict.fromkeys(map(_length, text.split(","))))
 
 
 def _expert_sizes(text: str) -> list[int]:
@@ -102,9 +116,9 @@ def _record(measure: Callable[[Path], "Run"], out: Path | None) -> None:
 
 
 @command.command(context_settings={"show_default": True})
-@click.option("--prompt-tokens", type=_counts, default="64,512,4096", metavar="N,N", help="Lengths of prompt.")
+@click.option("--prompt-tokens", type=_lengths, default="64,512,4096", metavar="N,N", help="Lengths of prompt.")
 @click.option("--concurrency", type=_counts, default="1,8", metavar="N,N", help="Requests at once.")
-@click.option("--new-tokens", type=click.IntRange(1), default=128, metavar="N", help="Length of each reply.")
+@click.option("--new-tokens", type=_length, default="128", metavar="N", help="Length of each reply.")
 @click.option("--rounds", type=click.IntRange(1), default=3, metavar="N", help="Timed requests for each stream.")
 @click.option("--warmup", type=click.IntRange(0), default=1, metavar="N", help="Untimed ones before them.")
 @click.option("--sustained", is_flag=True, help="Send a request whenever one ends, and not in bursts.")
@@ -121,10 +135,10 @@ def server(out: Path | None, **flags: Any) -> None:
 
 @command.command(context_settings={"show_default": True})
 @click.option("--agents", type=_counts, default="1,4", metavar="N,N", help="Agents at once.")
-@click.option("--context", type=_counts, default="100000", metavar="N,N", help="Tokens with which each opens.")
+@click.option("--context", type=_lengths, default="100000", metavar="N,N", help="Tokens with which each opens.")
 @click.option("--turns", type=click.IntRange(1), default=3, metavar="N", help="Timed turns of each.")
-@click.option("--turn-tokens", type=click.IntRange(1), default=3800, metavar="N", help="What a turn adds.")
-@click.option("--new-tokens", type=click.IntRange(1), default=580, metavar="N", help="Length of each reply.")
+@click.option("--turn-tokens", type=_length, default="3800", metavar="N", help="What a turn adds.")
+@click.option("--new-tokens", type=_length, default="580", metavar="N", help="Length of each reply.")
 @_server_flags
 def agents(out: Path | None, **flags: Any) -> None:
     """Time coding agents' turns in long conversations, on the OpenAI-compatible server at URL.
@@ -172,9 +186,9 @@ def perplexity(url: str, model: str | None, text: str | None) -> None:
 
 
 @command.command(context_settings={"show_default": True})
-@click.option("--prompt-tokens", type=_counts, default="64", metavar="N,N", help="Lengths of prompt.")
+@click.option("--prompt-tokens", type=_lengths, default="64", metavar="N,N", help="Lengths of prompt.")
 @click.option("--concurrency", type=_counts, default="1", metavar="N,N", help="Requests at once.")
-@click.option("--new-tokens", type=click.IntRange(1), default=512, metavar="N", help="Length of each reply.")
+@click.option("--new-tokens", type=_length, default="512", metavar="N", help="Length of each reply.")
 @click.option("--rounds", type=click.IntRange(1), default=3, metavar="N", help="Timed rounds of each case.")
 @click.option("--warmup", type=click.IntRange(0), default=1, metavar="N", help="Untimed rounds before them.")
 @click.option("--plain-too", is_flag=True, help="Follow each round with one without drafts, and compare them.")
@@ -226,8 +240,10 @@ def checkpoint(folder: Path, **choices: Any) -> None:
 
 
 @command.command(context_settings={"show_default": True})
-@click.option("--tokens", type=_counts, default="1,8,2048", metavar="N,N", help="Sizes of batch. Over 16 is a prefill.")
-@click.option("--context", type=_counts, default="32768", metavar="N,N", help="Lengths that attention reads.")
+@click.option(
+    "--tokens", type=_lengths, default="1,8,2048", metavar="N,N", help="Sizes of batch. Over 16 is a prefill."
+)
+@click.option("--context", type=_lengths, default="32768", metavar="N,N", help="Lengths that attention reads.")
 @click.option("--only", default="", metavar="TEXT", help="Time the cases with this in their name, such as pool.")
 @click.option("--format", "weight_format", default="MXFP4", metavar="NAME", help="The weights' format, such as NVFP4.")
 @click.option(

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from msgspec import inspect
 
 from cpu_experts.topology import parse_cpu_list
+from ktlite.config.settings import Tokens
 
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z%/]*)")
 _BYTES = {"m": 1 / 1024, "g": 1, "t": 1024}
@@ -95,6 +97,11 @@ def read_value(value: Any, kind: inspect.Type) -> Any:
     if is_numeric(kind):
         return None if word == "auto" and _members(kind, inspect.NoneType) else _read_number(word, kind)
     return word if any(each.pattern for each in _members(kind, inspect.StrType)) else value
+
+
+def read_tokens(text: str) -> int:
+    """A count such as 4096 or 128K, for a flag that is no setting. May raise ValueError."""
+    return msgspec.convert(read_value(text, inspect.type_info(Tokens)), Tokens)
 
 
 def advice(value: Any, kind: inspect.Type) -> str:

@@ -6,6 +6,7 @@ import socket
 import threading
 from xml.etree import ElementTree
 
+import click
 import httpx
 import pytest
 from click.testing import CliRunner
@@ -202,6 +203,19 @@ def test_chat_with_a_key_a_text_and_extra_fields(tmp_path, monkeypatch):
 def test_a_broken_stream_is_an_error(tmp_path, chunks, message):
     with other_server(lambda body: chunks) as url:
         assert message in str(bench(url, tmp_path).exception)
+
+
+def test_lengths_are_typed_as_for_serve():
+    def read(name, *flags):
+        return command.commands[name].make_context(name, ["host:1", *flags]).params
+
+    sweep = read("server", "--prompt-tokens", "64,512, 4k", "--new-tokens", "1K")
+    assert (sweep["prompt_tokens"], sweep["new_tokens"]) == ([64, 512, 4096], 1024)
+    agents = read("agents", "--context", "100K")
+    assert (agents["context"], agents["turn_tokens"]) == ([102400], 3800)
+    for typed in ("4,096", "131,072", "32.768", "0", "-1", "1.5", "64,"):
+        with pytest.raises(click.BadParameter):
+            read("server", "--prompt-tokens", typed)
 
 
 def test_no_server_and_bad_flags(tmp_path):
