@@ -72,7 +72,7 @@ class HostSizes:
         mailbox = (1 + len(cores.pools)) * mailbox_tokens * shape.hidden * 4
         processes = _PROCESSES_WITH_GPU if machine.gpu else _PROCESSES_WITHOUT_GPU
         self._processes = processes + len(cores.pools) * _POOL_PROCESS + mailbox
-        self._asked_cache = 0 if config.cache_ram == "auto" else int(config.cache_ram * GB)
+        self._asked_cache = 0 if config.cache_ram == "auto" or not config.prefix_cache else int(config.cache_ram * GB)
         self._sizes_cache = config.cache_ram == "auto" and config.prefix_cache and machine.gpu is not None
         self._usual_cache = max(_BESIDE_EXPERTS - self._processes, 0) if self._sizes_cache else 0
         self._usable = int(machine.topology.available_memory * (1 - _SYSTEM_SHARE))

@@ -153,7 +153,7 @@ def _cache_tokens(config: Config, plan: Plan) -> dict[str, int]:
     """Of each tier. Below the device, snapshots take some of that room."""
     device = plan.device
     page_bytes = device.parts["cache"] // device.pages
-    lower = {"ram": plan.host.cache_ram if config.prefix_cache else 0, "folder": _folder_bytes(config)}
+    lower = {"ram": plan.host.cache_ram, "folder": _folder_bytes(config)}
     return {"device": device.cache_tokens} | {tier: size // page_bytes * PAGE_TOKENS for tier, size in lower.items()}
 
 

@@ -89,6 +89,11 @@ def test_the_ram_tier_grows_with_idle_ram_unless_it_is_set(model):
     assert plan_of(model("flash"), machine(24, 512), prefix_cache=False).host.cache_ram == 0
 
 
+def test_a_prefix_cache_that_is_off_takes_no_ram_from_the_experts(model):
+    host = plan_of(model("flash"), machine(24, 192), prefix_cache=False, cache_ram=100).host
+    assert (host.cache_ram, host.ram_experts, host.on_disk) == (0, 256, 0)
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_flash_fits_a_small_card_and_64_gigabytes(model, nodes):
     plan = plan_of(model("flash"), machine(24, 64, nodes))
