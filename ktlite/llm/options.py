@@ -12,6 +12,7 @@ from ktlite.server.backend import Effort, InvalidRequest
 from ktlite.server.dialects.chat_request import ChatBody
 from ktlite.server.dialects.completions import CompletionBody
 from ktlite.server.dialects.content import notes_for
+from ktlite.server.foreign import respell
 from ktlite.server.generation import GenerationJob
 
 Prompt = str | list[int]
@@ -70,6 +71,7 @@ def _check_names(options: Mapping[str, Any], known: type) -> None:
 
 
 def _job(kind: type[ChatBody | CompletionBody], body: dict[str, Any]) -> GenerationJob:
+    respell(body, kind.__struct_fields__)
     try:
         json.dumps([body.get("tools"), body.get("response_format")])  # their schemas would pass with any Python object
         return msgspec.convert(body, kind, str_keys=True).job()
