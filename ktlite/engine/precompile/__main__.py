@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -40,6 +41,7 @@ def _compile(variant: bytes, marks: int) -> None:
 if __name__ == "__main__":
     parent, workers, marks = map(int, sys.argv[1:])
     die_with_parent(parent)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # with which a broken pool ends its workers
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if RAM runs out, these processes are the ones to go
     _compile_all(pickle.load(sys.stdin.buffer), workers, marks)
