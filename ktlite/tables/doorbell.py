@@ -56,8 +56,9 @@ class DoorbellLookUp:
         closed = np.ones_like(signals)
         native.answer_doorbell(closed, *arguments)
         native.signal(closed, 0)
-        Thread(target=_answer, args=(reader, signals, *arguments), name="rows", daemon=True).start()
-        weakref.finalize(self, _close, signals)
+        thread = Thread(target=_answer, args=(reader, signals, *arguments), name="rows", daemon=True)
+        thread.start()
+        weakref.finalize(self, _close, signals, thread)
 
     def start(self, rows: Tensor) -> None:
         self._kernels.post_rows(rows, self._bell)
@@ -90,6 +91,8 @@ def _answer(reader: TableReader, *arguments: object) -> None:
     native.answer_doorbell(*arguments)
 
 
-def _close(signals: np.ndarray) -> None:
+def _close(signals: np.ndarray, thread: Thread) -> None:
+    """The thread frees tensors as it ends, which aborts the process if Python is exiting meanwhile."""
     signals[native.CLOSED] = 1
     native.signal(signals, 1)
+    thread.join(_DEADLINE_MS / 1000)  # a disk may hang

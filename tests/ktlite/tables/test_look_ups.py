@@ -103,5 +103,4 @@ def test_the_thread_ends_with_its_look_up(files):
     (thread,) = set(threading.enumerate()) - before
     del owner
     gc.collect()
-    thread.join()
     assert not thread.is_alive()
