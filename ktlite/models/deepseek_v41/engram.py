@@ -1,5 +1,7 @@
 """Engram: some layers begin by adding what huge tables hold for the n-grams that end in each token."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -43,7 +45,7 @@ class EngramDescription:
         """Once the checkpoint has been verified."""
         config = self._config
         if config.engram_layer_ids:
-            self._primes()
+            _ = self._primes  # it refuses sizes that do not belong together
         stored = self._checkpoint.tensors
         return tuple(
             Table(layer, rows_per_token(config), {name: stored[name] for name in table_names(layer)})
@@ -77,6 +79,7 @@ class EngramDescription:
         padded[len(classes) :] = padded[config.engram_pad_token_id]
         return padded
 
+    @cached_property
     def _primes(self) -> np.ndarray:
         config = self._config
         columns = rows_per_token(config)
@@ -93,7 +96,7 @@ class EngramDescription:
         config = self._config
         if self._classes is None:
             raise CheckpointError(f"{self._checkpoint.path} has no tokenizer, which Engram needs. Download it.")
-        primes = self._primes()
+        primes = self._primes
         is_in_ngram = np.arange(config.engram_max_ngram_size)[:, None, None] < engram_hash.ngram_sizes(config)
         multipliers = np.where(is_in_ngram, engram_hash.multipliers(config).T[:, :, None], 0)
         return NgramHash(
