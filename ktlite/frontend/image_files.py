@@ -15,6 +15,8 @@ from ktlite.server.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow knows many more, and runs other programs for some
 _DATA_URL = re.compile(r"\s*data:[^,]*,", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s*[\w+.-]{1,32}:")
+_WHITE_SPACE = b" \t\r\n"
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SEND_THE_DATA = "No URL is fetched and no file is read: send the image's data, as a data URL or in base64."
 _LIMIT = f"the limit is {MAX_IMAGE_PIXELS:,} pixels, and {MAX_IMAGE_SIDE:,} on a side. Scale it down."
 
@@ -80,9 +82,22 @@ def _file_bytes(part: ImagePart) -> bytes:
     elif not data or _OTHER_URL.match(data):
         raise refusal(part, f"has no data. {_SEND_THE_DATA}")
     try:
-        return base64.urlsafe_b64decode(data + "==")  # this takes either alphabet, line breaks and spare padding
+        return _from_base64(data.encode("ascii"))
     except ValueError:
         raise refusal(part, f"is not valid base64. {_SEND_THE_DATA}") from None
+
+
+def _from_base64(text: bytes) -> bytes:
+    """In either alphabet, wrapped, escaped as in a URL, and with any padding.
+
+    Nothing else is passed over. It would shift or add bytes, and JPEG and WebP have no checksum to show that.
+    """
+    if b"%" in text:
+        for character in b"+/=" + _WHITE_SPACE:  # `unquote` would take gigabytes for a body full of escapes
+            for escape in b"%%%02X" % character, b"%%%02x" % character:
+                text = text.replace(escape, bytes([character]))
+    digits = text.translate(_FROM_URL_SAFE, _WHITE_SPACE).rstrip(b"=")
+    return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:

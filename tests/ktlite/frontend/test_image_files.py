@@ -3,6 +3,8 @@ import json
 import struct
 import subprocess
 import sys
+from io import BytesIO
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -93,12 +95,22 @@ def test_a_window_with_a_shadow_lies_on_white():
 
 
 def test_base64_is_taken_in_its_usual_spellings():
-    file = file_of(image := noise(10, 10), "JPEG")
+    file = file_of(noise(10, 10), "JPEG")
     plain = base64.b64encode(file).decode()
     assert plain.startswith("/")  # like a path
     url_safe = base64.urlsafe_b64encode(file).decode().rstrip("=")
-    for data in (plain, url_safe, base64.encodebytes(file).decode(), f"DATA:image/png;a=b;base64,{plain}"):
-        assert decode(part(data)).size == image.size
+    wrapped = base64.encodebytes(file).decode().replace("\n", "\r\n  ")
+    urls = f"DATA:image/png;a=b;base64,{plain}", f"data:image/jpeg;base64,{quote(wrapped, safe='')}"
+    for data in (plain, f"{plain}===", url_safe, wrapped, *urls):
+        assert np.array_equal(seen(data), Image.open(BytesIO(file)))
+
+
+@pytest.mark.parametrize("junk", ["...[1234 characters left out]...", "\\n" * 4, "%41%41", "AA=="])
+def test_base64_with_something_else_inside_is_refused(junk):
+    """Without the marks it would still decode, since a JPEG has no checksum. But it would show another picture."""
+    plain = base64.b64encode(file_of(noise(64, 64), "JPEG")).decode()
+    with pytest.raises(InvalidRequest, match="`here` is not valid base64"):
+        decode(part(plain[:2000] + junk + plain[2000:]))
 
 
 @pytest.mark.parametrize("link", ["", "https://example.invalid/a.png", "file://{}", "{}", "C:\\a.png", "~/é.png"])
