@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from io import BytesIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageChops, ImageFilter, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageFile, ImageFilter, UnidentifiedImageError
 
 from ktlite.server.backend import ImagePart, InvalidRequest
 from ktlite.server.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
@@ -42,6 +42,7 @@ def count_pixels(part: ImagePart) -> int:
 def decode(part: ImagePart) -> Image.Image:
     """Of an animation, the first frame."""
     with _opened(part) as stored:
+        _scale_transparent_colour(stored)
         stored.load()
         image = _in_8_bits(stored)
         if image.has_transparency_data:
@@ -57,7 +58,7 @@ def refusal(part: ImagePart, fault: str) -> InvalidRequest:
 
 
 @contextlib.contextmanager
-def _opened(part: ImagePart) -> Iterator[Image.Image]:
+def _opened(part: ImagePart) -> Iterator[ImageFile.ImageFile]:
     """Refuses a size past the limits before any pixel is decoded, and whatever damage the block meets."""
     file = BytesIO(_file_bytes(part))
     try:
@@ -104,6 +105,19 @@ def _turn_upright(image: Image.Image) -> Image.Transpose | None:
     with contextlib.suppress(Exception):  # a viewer, too, shows a photo whose tags are damaged
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
+
+
+def _scale_transparent_colour(image: ImageFile.ImageFile) -> None:
+    """Pillow brings these PNGs' pixels to 8 bits, but not the colour that stands for transparency. Before loading."""
+    if image.format != "PNG" or (colour := image.info.get("transparency")) is None:
+        return
+    match image.tile[0].args:
+        case "L;2":
+            image.info["transparency"] = colour * 0x55
+        case "L;4":
+            image.info["transparency"] = colour * 0x11
+        case "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in colour)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

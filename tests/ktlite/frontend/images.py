@@ -43,17 +43,22 @@ def image_url(file):
     return {"type": "image_url", "image_url": {"url": data_url(file)}}
 
 
+def png_of(**chunks):
+    """For what Pillow cannot write."""
+    file = b"\x89PNG\r\n\x1a\n"
+    for name, data in (chunks | {"IEND": b""}).items():
+        named = name.encode() + data
+        file += struct.pack(">I", len(data)) + named + struct.pack(">I", zlib.crc32(named))
+    return file
+
+
 def png_claiming(width, height, animated=False):
     """A header with no pixels behind it."""
-
-    def chunk(name, data):
-        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
-
-    chunks = [chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0))]
+    chunks = {"IHDR": struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0)}
     if animated:  # its first frame is to be cleared, for which a reader may make room at once
         frame = struct.pack(">IIIIIHHBB", 0, width, height, 0, 0, 1, 1, 1, 0)
-        chunks += [chunk(b"acTL", struct.pack(">II", 2, 0)), chunk(b"fcTL", frame)]
-    return b"\x89PNG\r\n\x1a\n" + b"".join([*chunks, chunk(b"IDAT", zlib.compress(bytes(99))), chunk(b"IEND", b"")])
+        chunks |= {"acTL": struct.pack(">II", 2, 0), "fcTL": frame}
+    return png_of(**chunks, IDAT=zlib.compress(bytes(99)))
 
 
 def through_chat(messages, **body):

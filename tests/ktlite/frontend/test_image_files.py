@@ -3,6 +3,7 @@ import json
 import struct
 import subprocess
 import sys
+import zlib
 from io import BytesIO
 from urllib.parse import quote
 
@@ -14,7 +15,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageOps
 
 from ktlite.frontend.image_files import count_pixels, decode
 from ktlite.server.backend import InvalidRequest
-from tests.ktlite.frontend.images import data_url, file_of, noise, part, png_claiming
+from tests.ktlite.frontend.images import data_url, file_of, noise, part, png_claiming, png_of
 
 ORANGE = (240, 120, 16)
 KINDS = ("PNG", "JPEG", "WEBP", "GIF")
@@ -48,6 +49,22 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     assert seen(file_of(image))[0, :, 0].tolist() == [0, 64, 128, 255]
     assert seen(file_of(image, transparency=0xFFFF))[0, :, 1].tolist() == [0, 64, 128, 255]
     assert seen(file_of(image, transparency=0))[0, :, 2].tolist() == [255, 64, 128, 255]
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "pixels", "transparent", "ink"),
+    [
+        (2, 0, "40", "0001", 0),
+        (4, 0, "10", "0001", 0),
+        (8, 0, "0100", "0001", 0),
+        (16, 2, "1234" * 3 + "3434" * 3, "1234" * 3, 0x34),
+    ],
+)
+def test_a_pngs_transparent_colour_is_found_at_each_depth(depth, colour_type, pixels, transparent, ink):
+    """The first pixel has that colour, and the second is dark ink."""
+    header = struct.pack(">IIBBBBB", 2, 1, depth, colour_type, 0, 0, 0)
+    file = png_of(IHDR=header, tRNS=bytes.fromhex(transparent), IDAT=zlib.compress(bytes.fromhex("00" + pixels)))
+    assert seen(file).tolist() == [[[255] * 3, [ink] * 3]]
 
 
 @pytest.mark.parametrize("kind", ["PNG", "GIF", "WEBP"])
