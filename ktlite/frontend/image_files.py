@@ -4,6 +4,7 @@ import base64
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import reduce
 from io import BytesIO
 
 import numpy as np
@@ -29,8 +30,8 @@ _UPRIGHT = {  # by EXIF orientation. `ImageOps.exif_transpose` also rewrites the
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_GROUNDS = (255, 0, 127)  # shades to put behind a transparent image, the usual one first
-_LEAST_CONTRAST = 64
+_GROUNDS = (255, 0, 127, 191, 63)  # shades to put behind a transparent image, the usual one first
+_FULL_CONTRAST = 64  # in any one channel
 
 
 def count_pixels(part: ImagePart) -> int:
@@ -138,10 +139,15 @@ def _on_ground(image: Image.Image) -> Image.Image:
         return image.convert("RGB")
     visible = alpha.point(lambda value: 255 if value else 0)
     near_ground = alpha.filter(ImageFilter.BoxBlur(1)).point(lambda value: 255 if value < 255 else 0)
-    shades = image.convert("L").histogram(ImageChops.darker(visible, near_ground))
+    touching = ImageChops.darker(visible, near_ground)
+    extremes = [reduce(pick, map(image.getchannel, "RGB")) for pick in (ImageChops.darker, ImageChops.lighter)]
 
     def hidden(ground: int) -> int:
-        return sum(count for shade, count in enumerate(shades) if abs(shade - ground) < _LEAST_CONTRAST)
+        """A pixel that vanishes counts for many that only fade, or a chart's pale grid would outvote its labels."""
+        distances = [abs(value - ground) for value in range(256)]
+        contrasts = ImageChops.lighter(*(channel.point(distances) for channel in extremes))
+        counts = contrasts.histogram(touching)[:_FULL_CONTRAST]
+        return sum(count * (_FULL_CONTRAST - contrast) ** 3 for contrast, count in enumerate(counts))
 
     opaque = Image.new("RGB", image.size, (min(_GROUNDS, key=hidden),) * 3)
     opaque.paste(image, mask=alpha)

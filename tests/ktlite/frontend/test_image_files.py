@@ -103,6 +103,27 @@ def test_text_on_a_transparent_ground_stands_out(kind, inks, ground):
     assert set(pixels[is_ink].flat) == set(inks)
 
 
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("black", ["#ffffbf", "#d53e4f"]),  # pale and strong colours
+        ("#262626", ["#cccccc", "#4c72b0"]),  # seaborn's grid and data
+        ("black", ["white", "#777777", "#e24a33"]),  # ggplot's
+        ("white", ["#202060", "#d53e4f"]),
+    ],
+)
+def test_a_transparent_chart_keeps_its_labels_though_they_have_the_fewest_pixels(text, lines):
+    image = Image.new("RGBA", (200, 60))
+    pen = ImageDraw.Draw(image)
+    pen.fontmode = "1"
+    pen.text((4, 0), "Loss", text)
+    for number, colour in enumerate(lines):
+        pen.line((0, 20 + 10 * number, 200, 20 + 10 * number), colour)
+    pixels = seen(file_of(image))
+    inks = pixels[np.asarray(image)[..., 3] == 255]
+    assert np.abs(inks - pixels[-1, -1]).max(1).min() >= 48
+
+
 def test_a_window_with_a_shadow_lies_on_white():
     image = Image.new("RGBA", (20, 20), (0, 0, 0, 0))
     image.paste((0, 0, 0, 51), (2, 2, 18, 18))
