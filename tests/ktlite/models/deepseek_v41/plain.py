@@ -229,3 +229,41 @@ class Plain:
         products = self._rms(streams) * w[f"{name}.q_weight"] * w[f"{name}.k_weight"] * self._rms(vectors[:, :4])
         match = products.sum(2, keepdim=True) / math.sqrt(c.hidden_size)
         return streams + (match.sign() * match.abs().clamp(min=1e-6).sqrt()).sigmoid() * vectors[:, 4:]
+
+
+class RoundedPlain(Plain):
+    """With window rows, entries and the indexer rounded as in training."""
+
+    def _window_rows(self, *arguments):
+        return _rounded(super()._window_rows(*arguments), 32, _to_fp8, lambda most: _power_above(most / 448))
+
+    def _compress(self, *arguments):
+        super()._compress(*arguments)
+        self._entries = _rounded(self._entries, 16, _to_fp4, lambda most: _to_fp8((most / 6).clamp(2**-9, 448)))
+        self._keys = self._for_indexer(self._keys)
+
+    def _queries(self, name, matrix, *arguments):
+        queries = super()._queries(name, matrix, *arguments)
+        return self._for_indexer(queries) if matrix.startswith("indexer") else queries
+
+    def _for_indexer(self, x):
+        return _rounded(x, 32, _to_fp4, lambda most: _power_above(most / 6))
+
+
+def _rounded(x, block, to_format, scale_for):
+    blocks = x.unflatten(-1, (-1, block))
+    scales = scale_for(blocks.abs().amax(-1, keepdim=True))
+    return (to_format(blocks / scales) * scales).flatten(-2)
+
+
+def _power_above(x):
+    return x.log2().ceil().exp2()
+
+
+def _to_fp8(x):
+    return x.to(torch.float8_e4m3fn).float()
+
+
+def _to_fp4(x):
+    values = torch.cat([FP4[0::2], FP4[1::2]])  # the even codes first, which win ties
+    return values[(x[..., None] - values).abs().argmin(-1)]

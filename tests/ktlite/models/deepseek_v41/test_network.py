@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from ktlite.engine.scheduler import chunking
+from ktlite.family.contract import Numerics
 from ktlite.plan.machine import GB
 from tests.checkpoints import random_ids
-from tests.ktlite.engine.harness import DEVICES, SharedEngine, largest_error, running
+from tests.ktlite.engine.harness import DEVICES, SharedEngine, largest_error, median_error, running
 from tests.ktlite.models.deepseek_v4.test_drafts import drafts_after
 from tests.ktlite.models.deepseek_v41.checkpoints import DSPARK, TEXT, write_v41
-from tests.ktlite.models.deepseek_v41.plain import Plain
+from tests.ktlite.models.deepseek_v41.plain import Plain, RoundedPlain
 
 IDS = random_ids(660)
 WINDOW = TEXT["sliding_window"]
@@ -154,3 +155,13 @@ def test_other_arrangements_of_layers(tmp_path):
         follow(harness, expected, 151)
         ((_, _, logits),) = drafts_after(harness, IDS[:144], [140], 141)
         assert largest_error(logits, plain.drafts(140, IDS[141])[1]) < 1e-4
+
+
+def test_the_packed_cache_errs_only_by_the_models_own_roundings(shared_engine, folder, expected):
+    """Random weights magnify those, because they flip the indexers' choices. So `fast` cannot be judged here."""
+    shared_engine.close()
+    rounded = RoundedPlain(folder).logits(IDS[:60])
+    with running(folder, Numerics(torch.float32, rounded_cache=True)) as harness:
+        logits = harness.logits_of(IDS[:60], 50, prompt_logprobs=True)
+    assert median_error(logits, rounded) < 0.05  # 2e-5, unless float32's own error flips a choice
+    assert median_error(rounded, expected[:60]) > 0.1

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.ktlite.models.deepseek_v41.plain import Plain
+from tests.ktlite.engine.harness import median_error
+from tests.ktlite.models.deepseek_v41.plain import Plain, RoundedPlain
 
 
 @pytest.mark.parametrize("fixture", ["tiny", "tiny-dspark"])
@@ -28,3 +29,9 @@ def test_logits_choices_and_drafts(shared_data, fixture):
         assert drafts == golden["draft.ids"][index].tolist()
         assert (logits[:, :128] - golden["draft.logits"][index]).abs().max() < 3e-5
         assert (confidence - golden["draft.confidence"][index]).abs().max() < 3e-5
+
+
+def test_the_roundings(shared_data):
+    folder = shared_data / "deepseek-v4.1/tiny"
+    golden = load_file(folder / "expected.safetensors")
+    assert median_error(RoundedPlain(folder).logits(golden["input_ids"].tolist()), golden["logits.f32_cache"]) < 0.015
