@@ -153,6 +153,8 @@ class Speculation:
         while any(check.is_open for check in checks):
             self._commit(self._start_draws(checks))
         self._learn(checks, proposals)
+        if not all(check.drawn for check in checks):
+            return  # a request has failed, so the step says nothing of what drafts gain
         drafts = forward.tokens - len(checks)
         tokens = sum(check.drawn for check in checks)
         misses = sum(self._misses(check.first_row, check.drawn) for check in checks)

@@ -8,10 +8,12 @@ import threading
 import pytest
 from safetensors.torch import load_file, save_file
 
+from ktlite.engine.speculation.policy import DraftPolicy
 from ktlite.models import open_model
 from ktlite.tables.reader import TableReader
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.harness import DEVICES, SharedEngine, largest_error, running
+from tests.ktlite.engine.test_speculating import Oracle
 from tests.ktlite.models.deepseek_v41.checkpoints import write_v41
 
 ON_DISK = {"lookup_tables": "disk", "dispatch": "doorbell", "speculate": "lookup"}
@@ -104,6 +106,20 @@ def test_a_file_that_changes_is_named(start, folder, spoil):
     harness.run()
     for name in decoding, prefilling:
         assert f"{file} has changed" in harness.outputs[name][-1].error
+
+
+def test_the_engine_outlives_a_check_of_drafts_in_which_every_request_fails(start, folder, spoil, monkeypatch):
+    harness = start()
+    speculation = harness.engine.speculation
+    monkeypatch.setattr(speculation, "drafter", Oracle([IDS], lambda position: False))
+    monkeypatch.setattr(speculation, "policy", DraftPolicy())
+    name = harness.follow(IDS, 10)
+    drafted = speculation.drafted
+    harness.run(until=lambda: speculation.drafted > drafted)
+    monkeypatch.setattr(speculation.policy, "wants_drafts", lambda sequences: True)
+    os.utime(open_model(folder).tensors[SCALES].file)
+    harness.run()
+    assert "has changed" in harness.outputs[name][-1].error
 
 
 def test_a_prompt_that_waits_for_the_disk_holds_up_no_reply(start, monkeypatch):
