@@ -28,6 +28,7 @@ _BODIES = (
 _FILE_DATA = ("file_data", "file_url", "data", "blob")
 _IMAGES = ("image", "image_url", "input_image", "output_image", "image_file", "computer_screenshot")
 _IMAGE_DATA = ("image_url", "source", "image", "data", "base64", "url")
+_UNTYPED_IMAGE = {"image_url", "image", "detail", "uuid", "cache_control"}  # the keys of a part that has no `type`
 _MEDIA_WORDS = ("image", "audio", "video", "screenshot", "redacted", "encrypted")
 _FERNET_START = "gAAAAA"  # of what OpenAI has really encrypted
 
@@ -48,6 +49,8 @@ def parts_of(content: Any, place: str) -> Iterator[Shown]:
             yield from _typed(content, kind, place)
         case {"text": str(text)} if content.keys() <= {"text", "type", "cache_control"}:
             yield text
+        case dict() if content.keys() <= _UNTYPED_IMAGE and (data := image_data(content)).startswith("data:image/"):
+            yield ImagePart(data, place, omission("image"))
         case _:
             yield msgspec.json.encode(content).decode()  # a tool's own data, and no part
 

@@ -37,6 +37,13 @@ def test_an_image_is_found_in_each_kind_of_part(part, data, inside):
     assert message.content == f"See\n\n{note}"
 
 
+@pytest.mark.parametrize("part", [{"image_url": {"url": URL}}, {"image_url": URL, "uuid": "a"}, {"image": URL}])
+def test_an_image_without_a_type_is_not_shown_as_its_base64(part):
+    own_data = {"image": "debian:12"}
+    (message,) = read(ChatBody, messages=[{"role": "user", "content": [part, own_data]}]).messages
+    assert message.parts == (ImagePart(URL, "messages[0].content[0]", omission("image")), '{"image":"debian:12"}')
+
+
 def test_ollamas_images_share_one_note():
     conversation = read(ChatBody, messages=[{"role": "user", "content": "See", "images": [DATA, URL]}])
     assert [(image.data, image.place[11:]) for image in conversation.images] == [
