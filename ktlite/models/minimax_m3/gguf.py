@@ -27,7 +27,8 @@ _NORM = "norm.weight"
 
 class Translation(MoeTranslation):
     prefix = "language_model."
-    also_in_layers: ClassVar = {
+    in_layers: ClassVar = {
+        **MoeTranslation.in_layers,
         **{f"ffn_{part}.weight": f"mlp.{part}_proj.weight" for part in _MLP},
         **{f"ffn_{part}_shexp.weight": f"block_sparse_moe.shared_experts.{part}_proj.weight" for part in _MLP},
         **{

@@ -4,6 +4,7 @@ import json
 import re
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,7 +12,9 @@ from safetensors.torch import load_file, save_file
 from ktlite.config import Config
 from ktlite.engine.assembly import describe_model
 from ktlite.errors import CheckpointError
+from ktlite.family.blocks.rope_config import Yarn
 from ktlite.models import open_model
+from ktlite.models.qwen3_5.config import Config as QwenConfig
 from tests.checkpoints import random_ids
 from tests.gguf_files import GgufModel, byte_tokenizer
 from tests.ktlite.engine.harness import DEVICES, largest_error, median_error, running
@@ -182,6 +185,28 @@ def test_gguf_with_its_mtp_block_in_another_file(in_gguf, tmp_path):
     joined, whole = open_model(path, draft=str(draft)), open_model(model.write(tmp_path / "whole.gguf"))
     assert describe_model(joined, Config()).draft_head == "mtp"
     assert all((joined.read(name) == whole.read(name)).all() for name in whole.tensors)
+
+
+def test_gguf_with_the_projections_of_full_attention_joined(in_gguf, tmp_path):
+    """As the converter's --fuse-qkv writes them: under the name that linear attention's always have."""
+    model, _ = in_gguf
+    apart = open_model(model.write(tmp_path / "apart.gguf"))
+    for layer in 1, 3:
+        names = [f"blk.{layer}.attn_{part}.weight" for part in "qkv"]
+        rows = np.concatenate([model.tensors[name][0] for name in names])
+        joined = {f"blk.{layer}.attn_qkv.weight": (rows, gguf.GGMLQuantizationType.Q8_0)}
+        model = model.changed(tensors=dict.fromkeys(names) | joined)
+    checkpoint = open_model(model.write(tmp_path / "joined.gguf"))
+    assert checkpoint.tensors.keys() == apart.tensors.keys()
+    assert all(np.array_equal(checkpoint.read(name), apart.read(name)) for name in apart.tensors)
+
+
+def test_ggufs_yarn_is_followed_whole(in_gguf, tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
+    yarn |= {"yarn_beta_fast": 16.0, "yarn_beta_slow": 2.0, "yarn_attn_factor": 1.5}
+    model = in_gguf[0].changed({f"qwen35moe.rope.scaling.{key}": value for key, value in yarn.items()})
+    rope = open_model(model.write(tmp_path / "m.gguf")).settings(QwenConfig).rope
+    assert rope.yarn == Yarn(4, 64, beta_fast=16, beta_slow=2, truncate=True, attention_factor=1.5)
 
 
 def test_ggufs_tokenizer_is_that_of_transformers(in_gguf, tmp_path):
