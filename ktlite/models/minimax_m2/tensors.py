@@ -30,7 +30,7 @@ class Shapes:
         )
         self.moe = MoeShape(hidden, config.num_local_experts, "sigmoid", bias="e_score_correction_bias")
         mixtures = {layer: f"{name}.block_sparse_moe" for layer, name in enumerate(self.layers)}
-        self.routed = RoutedShape(config, mixtures, Activation())
+        self.routed = RoutedShape.of(config, mixtures, Activation())
 
     def dense_tensors(self) -> Tensors:
         hidden = self.vocabulary.hidden

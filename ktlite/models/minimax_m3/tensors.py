@@ -46,7 +46,7 @@ class Shapes:
             shared=MlpShape(hidden, config.shared_intermediate_size, activation),
         )
         mixtures = {layer: f"{self.layers[layer]}.block_sparse_moe" for layer in config.moe_layers}
-        self.routed = RoutedShape(config, mixtures, activation)
+        self.routed = RoutedShape.of(config, mixtures, activation)
 
     def dense_tensors(self) -> Tensors:
         hidden = self.vocabulary.hidden

@@ -1,14 +1,11 @@
 """Qwen3.5 MoE as the engine sees it."""
 
-from cpu_experts.activation import Activation
 from cpu_experts.formats import Quantized
 from gpu_attention.kernels import Kernels
 from ktlite.checkpoint import Checkpoint
 from ktlite.family.blocks.decoder import chunk_token_bytes
 from ktlite.family.blocks.parts import Parts
 from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
-from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix, read_stacked_expert
-from ktlite.family.experts import ExpertShape
 from ktlite.family.state import Ring, State, StateLayout
 from ktlite.family.vision import Vision
 from ktlite.family.weights import WeightReader
@@ -32,31 +29,17 @@ class Qwen:
         has_mtp = "mtp.fc.weight" in tensors and config.mtp_num_hidden_layers in (None, 1)
         self.draft_head: str | None = choose_draft_head("mtp" if has_mtp else None, speculate)
         self._with_mtp = self.draft_head is not None
-        layers = range(shapes.mtp_layer + 1 if self._with_mtp else shapes.mtp_layer)
-        self._stacked = [shapes.expert_stacks(layer)[0] in tensors for layer in layers]
-
+        self._routed = shapes.routed(self._with_mtp)
         dense = shapes.dense_tensors(self._with_mtp)
-        expected = dict(dense)
-        for layer in layers:
-            expected |= shapes.expert_tensors(layer, self._stacked[layer])
+        expected = dense | self._routed.tensors(checkpoint)
         checkpoint.verify(expected, skipped=_SKIPPED if self._with_mtp else (*_SKIPPED, "mtp."))
         self._dense_bytes = sum(tensors[name].size for name in dense)
         self.vision = Vision(checkpoint, (VISUAL,), QwenTower)
         self.full_attention_width = len(config.full_layers) * config.num_attention_heads * config.head_dim
         self.vocab_size = config.vocab_size
         self.max_positions = config.rope.context(config.max_position_embeddings)
-        first_experts = [self._first_expert(layer) for layer in layers]
-        # Quantised releases leave the MTP block's experts in floats, but those change neither replies nor the cache.
-        self.conversion = conversion_of(checkpoint, first_experts[: shapes.mtp_layer])
-        self.experts = ExpertShape(
-            formats=tuple(formats_of(checkpoint, names) for names in first_experts),
-            per_layer=config.num_experts,
-            top_k=config.num_experts_per_tok,
-            hidden=config.hidden_size,
-            inter=config.moe_intermediate_size,
-            activation=Activation(),
-            draft_layers=len(layers) - config.num_hidden_layers,
-        )
+        self.experts = self._routed.describe(checkpoint)
+        self.conversion = self._routed.conversion(checkpoint)
 
     def state_layout(self, numerics: Numerics) -> StateLayout:
         shapes = self._shapes
@@ -75,20 +58,11 @@ class Qwen:
         return Footprint(self._dense_bytes, per_token, scratch)
 
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:
-        if self._stacked[layer]:
-            return read_stacked_expert(self._checkpoint, *self._shapes.expert_stacks(layer), expert)
-        return [read_matrix(self._checkpoint, name) for name in self._shapes.expert_matrices(layer, expert)]
+        return self._routed.read(self._checkpoint, layer, expert)
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
         encoder = self.vision.load(state.pages.device, numerics)
         return Network(Parts(weights, kernels, state, numerics), self._shapes, encoder, self._with_mtp)
-
-    def _first_expert(self, layer: int) -> list[str]:
-        """The tensors that hold its gate, up and down."""
-        if not self._stacked[layer]:
-            return self._shapes.expert_matrices(layer, 0)
-        gate_and_up, down = self._shapes.expert_stacks(layer)
-        return [gate_and_up, gate_and_up, down]
 
 
 def describe(checkpoint: Checkpoint, speculate: str = "off") -> Architecture:

@@ -126,9 +126,7 @@ class Synthetic(SyntheticFamily):
         from ktlite.models.qwen3_5.tensors import Shapes
 
         shapes = Shapes(msgspec.convert(config, Config))
-        tensors = shapes.dense_tensors(with_mtp=bool(draft))
-        for layer in range(shapes.mtp_layer + 1 if draft else shapes.mtp_layer):
-            tensors |= shapes.expert_tensors(layer, stacked=False)
+        tensors = shapes.dense_tensors(with_mtp=bool(draft)) | shapes.routed(with_mtp=bool(draft)).tensors()
         return parts_of(tensors, _ENDINGS, _in_fp8 if config["quantization_config"] == _FP8 else _in_nvfp4)
 
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from cpu_experts.activation import Activation
-from cpu_experts.layout import matrix_shapes
-from ktlite.checkpoint.checkpoint import Expected
 from ktlite.family.blocks.attention import AttentionShape
 from ktlite.family.blocks.decoder import layer_norms
 from ktlite.family.blocks.mlp import MlpShape
 from ktlite.family.blocks.moe import MoeShape
 from ktlite.family.blocks.norm import NormShape
 from ktlite.family.blocks.parts import Tensors, matrices
+from ktlite.family.blocks.routed import RoutedShape
 from ktlite.family.blocks.vocabulary import VocabularyShape
 from ktlite.models.qwen3_5.config import Config
 from ktlite.models.qwen3_5.delta_net import DeltaNetShape
@@ -41,10 +40,13 @@ class Shapes:
     def name_of(self, layer: int) -> str:
         return "mtp.layers.0" if layer == self.mtp_layer else f"{self.prefix}.layers.{layer}"
 
+    def layers(self, with_mtp: bool) -> range:
+        return range(self.mtp_layer + 1 if with_mtp else self.mtp_layer)
+
     def dense_tensors(self, with_mtp: bool) -> Tensors:
         hidden = self.config.hidden_size
         tensors = self.vocabulary.tensors() | {f"{self.prefix}.norm.weight": self.norm.expected(hidden)}
-        for layer in range(self.mtp_layer + 1 if with_mtp else self.mtp_layer):
+        for layer in self.layers(with_mtp):
             name = self.name_of(layer)
             tensors |= layer_norms(self.norm, hidden, name) | self.moe.tensors(f"{name}.mlp")
             if layer in self.config.linear_layers:
@@ -56,21 +58,15 @@ class Shapes:
             tensors |= {f"{norm}.weight": self.norm.expected(hidden) for norm in MTP_NORMS}
         return tensors
 
-    def expert_stacks(self, layer: int) -> tuple[str, str]:
-        """Unquantised layers may have two stacks: the gate above the up of each expert, and the down."""
-        experts = f"{self.name_of(layer)}.mlp.experts"
-        return f"{experts}.gate_up_proj", f"{experts}.down_proj"
-
-    def expert_matrices(self, layer: int, expert: int) -> list[str]:
-        return [f"{self.name_of(layer)}.mlp.experts.{expert}.{part}_proj.weight" for part in ("gate", "up", "down")]
-
-    def expert_tensors(self, layer: int, stacked: bool) -> Tensors:
-        count = self.config.num_experts
-        hidden = self.config.hidden_size
-        inter = self.config.moe_intermediate_size
-        if stacked:
-            gate_and_up, down = self.expert_stacks(layer)
-            return {gate_and_up: Expected((count, 2 * inter, hidden)), down: Expected((count, hidden, inter))}
-        shapes = [Expected(shape) for shape in matrix_shapes(hidden, inter)]
-        names = (self.expert_matrices(layer, expert) for expert in range(count))
-        return {name: shape for own in names for name, shape in zip(own, shapes, strict=True)}
+    def routed(self, with_mtp: bool) -> RoutedShape:
+        config = self.config
+        return RoutedShape(
+            modules={layer: f"{self.name_of(layer)}.mlp" for layer in self.layers(with_mtp)},
+            model_layers=config.num_hidden_layers,
+            per_layer=config.num_experts,
+            top_k=config.num_experts_per_tok,
+            hidden=config.hidden_size,
+            inter=config.moe_intermediate_size,
+            activation=Activation(),
+            matrices=("gate_proj", "up_proj", "down_proj"),
+        )
