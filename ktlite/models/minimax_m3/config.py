@@ -17,7 +17,6 @@ IndexWidth = Annotated[int, Meta(gt=0, le=128)]
 BlockCount = Annotated[int, Meta(gt=0, le=128)]
 
 _DEFAULT_ROPE_BASE = 5e6
-_DEFAULT_ROTARY_DIM = 64
 
 
 class Indexer(NamedTuple):
@@ -81,15 +80,8 @@ class TextConfig(MoeConfig, frozen=True, kw_only=True):
 
     @property
     def rope(self) -> Rope:
-        """transformers saves its default for `rotary_dim` whatever the heads are, and goes by the factor alone."""
-        saved = self.rope_parameters
-        if (
-            saved
-            and self.rotary_dim == _DEFAULT_ROTARY_DIM
-            and (saved.partial_rotary_factor or self.head_dim < self.rotary_dim)
-        ):
-            return self.resolve_rope(None, _DEFAULT_ROPE_BASE)
-        return self.resolve_rope(self.rotary_dim, _DEFAULT_ROPE_BASE)
+        """A config with `rope_parameters` is transformers', which saves a `rotary_dim` but goes by the factor alone."""
+        return self.resolve_rope(None if self.rope_parameters else self.rotary_dim, _DEFAULT_ROPE_BASE)
 
     @property
     def moe_layers(self) -> list[int]:

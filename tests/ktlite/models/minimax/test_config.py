@@ -42,6 +42,7 @@ def test_the_published_configs(shared_data):
         (M2 | {"rope_scaling": {"factor": 8.0}}, "rope_type is not yarn"),
         (M2 | {"head_dim": 512}, "head_dim"),
         (M2 | {"quantization_config": {"quant_method": "awq"}}, "quant_method"),
+        (m3_config(rotary_dim=64), "rotary_dim and partial_rotary_factor disagree"),
         (m3_config({"sparse_init_block": 1}), "sparse_init_block"),
         (m3_config({"sparse_local_block": 0}), "sparse_local_block"),
         (m3_config({"sparse_local_block": 4}), "sparse_local_block exceeds"),
@@ -66,11 +67,13 @@ def test_a_refusal_names_the_key(config, message):
         settings(config)
 
 
-def test_the_rotary_dim_that_transformers_saves_by_default_does_not_count():
-    saved = {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}
-    assert settings(m3_config(rotary_dim=64, rope_parameters=saved)).text_config.rope.channels == 32
-    with pytest.raises(CheckpointError, match="disagree"):
-        settings(m3_config(rotary_dim=64))
+@pytest.mark.parametrize("factor", [{}, {"partial_rotary_factor": 0.25}])
+@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(32, 64), (64, 16), (128, 64)])
+def test_a_config_that_transformers_saved_rotates_what_transformers_does(head_dim, rotary_dim, factor):
+    modeling = pytest.importorskip("transformers.models.minimax_m3_vl.modeling_minimax_m3_vl")
+    config = modeling.MiniMaxM3VLTextConfig(head_dim=head_dim, rotary_dim=rotary_dim, **factor)
+    saved = {"model_type": "minimax_m3_vl", "text_config": config.to_dict()}
+    assert settings(saved).text_config.rope.channels == 2 * len(modeling.MiniMaxM3VLRotaryEmbedding(config).inv_freq)
 
 
 def test_yarn_lengthens_the_context():
