@@ -88,7 +88,7 @@ class InvokeReader:
             return self._closers_by_grammar(parameter)
         layout = self._layout
         paired = layout.closer_of.get(parameter, parameter)
-        index = parameter + 1
+        index = self._well_formed_end(parameter) or parameter + 1
         while index < len(self._tags):
             run = layout.run_from(index)
             is_exact = any(self._tags[each].closes("parameter") for each in run)
@@ -109,6 +109,25 @@ class InvokeReader:
             else:
                 index = run.stop + 1
         return range(len(self._tags), len(self._tags))
+
+    def _well_formed_end(self, parameter: int) -> int | None:
+        """Where the run with the value's exact closer starts, if the call goes on from it as it should.
+
+        No other parameter opens before it, so it can be no other's. Whatever precedes it is quoted, balanced or not.
+        """
+        layout = self._layout
+        for index in range(parameter + 1, len(self._tags)):
+            tag = self._tags[index]
+            if tag.opens("parameter"):
+                return None
+            if tag.closes("parameter") and not layout.prose_after[index]:
+                following = layout.next_to(index)
+                if following is None or not (following.opens("parameter") or following.closes("invoke")):
+                    return None
+                while layout.follows_closer(index):
+                    index -= 1
+                return index
+        return None
 
     def _closers_by_grammar(self, parameter: int) -> range:
         padding = len(self._format.padding)

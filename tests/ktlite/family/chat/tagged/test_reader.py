@@ -162,6 +162,17 @@ def test_a_value_keeps_the_markup_that_it_quotes(family):
 
 
 @each_family
+def test_a_value_keeps_a_fragment_that_ends_one_element_and_begins_another(family):
+    """As an edit of a chat template or of a parser's tests does."""
+    tags = [family.opener(), family.invoke.format("save"), family.closer("invoke"), family.closer("block"), "</think>"]
+    for first, between, second in itertools.product(tags, ["", "\n", '", "'], tags):
+        value = f"Before\n{first}{between}{second} and after"
+        for arguments in ({"path": "a", "text": value}, {"path": value, "text": "b"}):
+            text = family.block(family.call(arguments), family.call(SECOND))
+            assert family.read(text) == ("", [arguments, SECOND]), text
+
+
+@each_family
 def test_prose_that_quotes_markup_stays_text(family):
     real = family.block(family.call(SECOND))
     for last, invoke, block in itertools.product(
