@@ -1,5 +1,6 @@
 """From tokens to vectors, and from vectors to logits."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,11 @@ class VocabularyShape:
 
     def tensors(self) -> Tensors:
         return {f"{name}.weight": Expected((self.size, self.hidden)) for name in (self.embedding, self.head) if name}
+
+
+def head_unless_tied(name: str, is_tied: bool, stored: Container[str]) -> str | None:
+    """As in transformers, a head that is `stored` counts whatever the config says: a fine-tune may have untied it."""
+    return None if is_tied and f"{name}.weight" not in stored else name
 
 
 class Vocabulary:

@@ -13,7 +13,7 @@ from ktlite.family.contract import Architecture, Footprint, Model, Numerics, cho
 from ktlite.family.state import State, StateLayout
 from ktlite.family.weights import WeightReader
 from ktlite.models.minimax_m2.config import Config
-from ktlite.models.minimax_m2.tensors import Shapes, expected_tensors
+from ktlite.models.minimax_m2.tensors import Shapes
 
 
 class MiniMaxM2:
@@ -22,9 +22,9 @@ class MiniMaxM2:
     def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
         self.draft_head: str | None = choose_draft_head(None, speculate)  # configs announce one, and no release has it
         config = checkpoint.settings(Config)
-        checkpoint.verify(expected_tensors(config), skipped=("lm_head.weight",))  # some writers keep a tied head's copy
         self._checkpoint = checkpoint
-        self._shapes = Shapes(config)
+        self._shapes = Shapes(config, checkpoint.tensors)
+        checkpoint.verify(self._shapes.tensors())
         self.full_attention_width = config.num_hidden_layers * config.num_attention_heads * config.head_dim
         self.vocab_size = config.vocab_size
         self.max_positions = config.rope.context(config.max_position_embeddings)

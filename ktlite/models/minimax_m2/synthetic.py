@@ -76,9 +76,9 @@ class Synthetic(SyntheticFamily):
     def parts(self, config: dict[str, Any], draft: str | None) -> dict[str, Part]:
         # These load torch, which a benchmark that only lists the widths can do without.
         from ktlite.models.minimax_m2.config import Config
-        from ktlite.models.minimax_m2.tensors import expected_tensors
+        from ktlite.models.minimax_m2.tensors import Shapes
 
-        tensors = expected_tensors(msgspec.convert(config, Config))
+        tensors = Shapes(msgspec.convert(config, Config)).tensors()
         return parts_of(tensors, {"norm.weight": Role.ONES}, lambda name: NVFP4 if ".experts." in name else "BF16")
 
     def documents(self, config: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The shapes of MiniMax-M2's blocks, and so every tensor of its checkpoints."""
 
+from collections.abc import Container
+
 from cpu_experts.activation import Activation
 from ktlite.family.blocks.attention import AttentionShape
 from ktlite.family.blocks.decoder import layer_norms
@@ -7,17 +9,17 @@ from ktlite.family.blocks.moe import MoeShape
 from ktlite.family.blocks.norm import NormShape
 from ktlite.family.blocks.parts import Tensors
 from ktlite.family.blocks.routed import RoutedShape
-from ktlite.family.blocks.vocabulary import VocabularyShape
+from ktlite.family.blocks.vocabulary import VocabularyShape, head_unless_tied
 from ktlite.models.minimax_m2.config import Config
 
 
 class Shapes:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, stored: Container[str] = ()) -> None:
+        """`stored` are the names of a checkpoint's tensors."""
         hidden = config.hidden_size
         self.layers = [f"model.layers.{layer}" for layer in range(config.num_hidden_layers)]
-        self.vocabulary = VocabularyShape(
-            config.vocab_size, hidden, head=None if config.tie_word_embeddings else "lm_head"
-        )
+        head = head_unless_tied("lm_head", config.tie_word_embeddings, stored)
+        self.vocabulary = VocabularyShape(config.vocab_size, hidden, head=head)
         self.norm = NormShape(config.rms_norm_eps)
         self.attention = AttentionShape(
             hidden,
@@ -41,7 +43,5 @@ class Shapes:
             tensors |= self.moe.tensors(f"{name}.block_sparse_moe")
         return tensors
 
-
-def expected_tensors(config: Config) -> Tensors:
-    shapes = Shapes(config)
-    return shapes.dense_tensors() | shapes.routed.tensors()
+    def tensors(self) -> Tensors:
+        return self.dense_tensors() | self.routed.tensors()

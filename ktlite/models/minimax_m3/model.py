@@ -16,7 +16,7 @@ from ktlite.family.vision import Vision
 from ktlite.family.weights import WeightReader
 from ktlite.models.minimax_m3.attention import SparseAttention
 from ktlite.models.minimax_m3.config import Config
-from ktlite.models.minimax_m3.tensors import HEAD, MODEL, VISION, Shapes, expected_tensors
+from ktlite.models.minimax_m3.tensors import MODEL, VISION, Shapes
 from ktlite.models.minimax_m3.vision import M3Tower
 
 
@@ -27,10 +27,9 @@ class MiniMaxM3:
         self.draft_head: str | None = choose_draft_head(None, speculate)  # configs announce one, and no release has it
         config = checkpoint.settings(Config)
         text = config.text_config
-        # Some writers keep a tied head's copy.
-        checkpoint.verify(expected_tensors(config), skipped=(*VISION, f"{HEAD}.weight"))
         self._checkpoint = checkpoint
-        self._shapes = Shapes(config)
+        self._shapes = Shapes(config, checkpoint.tensors)
+        checkpoint.verify(self._shapes.tensors(), skipped=VISION)
         self._widest_mlp = max(text.dense_intermediate_size, text.shared_intermediate_size)
         self.vocab_size = text.vocab_size
         self.max_positions = text.rope.context(text.max_position_embeddings)

@@ -126,9 +126,9 @@ class Synthetic(SyntheticFamily):
     def parts(self, config: dict[str, Any], draft: str | None) -> dict[str, Part]:
         # These load torch, which a benchmark that only lists the widths can do without.
         from ktlite.models.minimax_m3.config import Config
-        from ktlite.models.minimax_m3.tensors import expected_tensors
+        from ktlite.models.minimax_m3.tensors import Shapes
 
-        return parts_of(expected_tensors(msgspec.convert(config, Config)), {"norm.weight": Role.ZEROS}, _storage_of)
+        return parts_of(Shapes(msgspec.convert(config, Config)).tensors(), {"norm.weight": Role.ZEROS}, _storage_of)
 
 
 def _storage_of(name: str) -> str | Layout:

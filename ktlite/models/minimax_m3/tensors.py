@@ -1,5 +1,7 @@
 """The shapes of MiniMax-M3's blocks, and so every tensor of its text model."""
 
+from collections.abc import Container
+
 from cpu_experts.activation import Activation
 from gpu_attention.attention.block_indexer import Selection
 from ktlite.family.blocks.attention import AttentionShape
@@ -9,21 +11,21 @@ from ktlite.family.blocks.moe import MoeShape
 from ktlite.family.blocks.norm import NormShape
 from ktlite.family.blocks.parts import Tensors
 from ktlite.family.blocks.routed import RoutedShape
-from ktlite.family.blocks.vocabulary import VocabularyShape
+from ktlite.family.blocks.vocabulary import VocabularyShape, head_unless_tied
 from ktlite.models.minimax_m3.attention import IndexerShape
 from ktlite.models.minimax_m3.config import Config
 
 MODEL = "language_model.model"
-HEAD = "language_model.lm_head"
 VISION = ("vision_tower.", "multi_modal_projector.", "patch_merge_mlp.")
 
 
 class Shapes:
-    def __init__(self, whole: Config) -> None:
+    def __init__(self, whole: Config, stored: Container[str] = ()) -> None:
+        """`stored` are the names of a checkpoint's tensors."""
         config = whole.text_config
         hidden = config.hidden_size
         self.layers = [f"{MODEL}.layers.{layer}" for layer in range(config.num_hidden_layers)]
-        head = None if whole.is_tied else HEAD
+        head = head_unless_tied("language_model.lm_head", whole.is_tied, stored)
         self.vocabulary = VocabularyShape(config.vocab_size, hidden, f"{MODEL}.embed_tokens", head)
         self.norm = NormShape(config.rms_norm_eps, offset=1.0)
 
@@ -62,7 +64,5 @@ class Shapes:
                 tensors |= self.dense_mlp.tensors(f"{name}.mlp")
         return tensors
 
-
-def expected_tensors(config: Config) -> Tensors:
-    shapes = Shapes(config)
-    return shapes.dense_tensors() | shapes.routed.tensors()
+    def tensors(self) -> Tensors:
+        return self.dense_tensors() | self.routed.tensors()

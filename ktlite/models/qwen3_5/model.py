@@ -14,8 +14,6 @@ from ktlite.models.qwen3_5.network import Network
 from ktlite.models.qwen3_5.tensors import TEXT_PREFIX, Shapes
 from ktlite.models.qwen3_5.vision import VISUAL, QwenTower
 
-_SKIPPED = (VISUAL, "lm_head.weight")  # some writers keep a tied head's copy
-
 
 class Qwen:
     name = "Qwen3.5 MoE"
@@ -24,7 +22,7 @@ class Qwen:
         self._checkpoint = checkpoint
         tensors = checkpoint.tensors
         prefix = TEXT_PREFIX if any(name.startswith(TEXT_PREFIX) for name in tensors) else "model"
-        self._shapes = shapes = Shapes(checkpoint.settings(Config), prefix)
+        self._shapes = shapes = Shapes(checkpoint.settings(Config), prefix, tensors)
         config = shapes.config
         has_mtp = "mtp.fc.weight" in tensors and config.mtp_num_hidden_layers in (None, 1)
         self.draft_head: str | None = choose_draft_head("mtp" if has_mtp else None, speculate)
@@ -32,7 +30,7 @@ class Qwen:
         self._routed = shapes.routed(self._with_mtp)
         dense = shapes.dense_tensors(self._with_mtp)
         expected = dense | self._routed.tensors(checkpoint)
-        checkpoint.verify(expected, skipped=_SKIPPED if self._with_mtp else (*_SKIPPED, "mtp."))
+        checkpoint.verify(expected, skipped=(VISUAL,) if self._with_mtp else (VISUAL, "mtp."))
         self._dense_bytes = sum(tensors[name].size for name in dense)
         self.vision = Vision(checkpoint, (VISUAL,), QwenTower)
         self.full_attention_width = len(config.full_layers) * config.num_attention_heads * config.head_dim

@@ -1,5 +1,6 @@
 """The blocks' shapes, and every tensor of a checkpoint. An MTP block counts as the layer after the last."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from cpu_experts.activation import Activation
@@ -10,7 +11,7 @@ from ktlite.family.blocks.moe import MoeShape
 from ktlite.family.blocks.norm import NormShape
 from ktlite.family.blocks.parts import Tensors, matrices
 from ktlite.family.blocks.routed import RoutedShape
-from ktlite.family.blocks.vocabulary import VocabularyShape
+from ktlite.family.blocks.vocabulary import VocabularyShape, head_unless_tied
 from ktlite.models.qwen3_5.config import Config
 from ktlite.models.qwen3_5.delta_net import DeltaNetShape
 
@@ -19,12 +20,13 @@ MTP_NORMS = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
 
 
 class Shapes:
-    def __init__(self, config: Config, prefix: str = TEXT_PREFIX) -> None:
+    def __init__(self, config: Config, prefix: str = TEXT_PREFIX, stored: Container[str] = ()) -> None:
+        """`stored` are the names of a checkpoint's tensors."""
         self.config = text = config.text
         self.prefix = prefix
         self.mtp_layer = text.num_hidden_layers
         hidden = text.hidden_size
-        head = None if config.has_tied_head else "lm_head"
+        head = head_unless_tied("lm_head", config.has_tied_head, stored)
         self.vocabulary = VocabularyShape(text.vocab_size, hidden, f"{prefix}.embed_tokens", head)
         self.norm = NormShape(text.rms_norm_eps, offset=1.0)
         self.delta_net = DeltaNetShape(text)

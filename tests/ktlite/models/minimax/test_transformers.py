@@ -1,5 +1,6 @@
 """Both of MiniMax's families against transformers, on random checkpoints."""
 
+import json
 from functools import cache
 
 import pytest
@@ -81,3 +82,12 @@ def test_other_configs(shared_engine, tmp_path, write, changes):
     expected = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
     harness = shared_engine(running, folder)
     assert largest_error(harness.logits_of(ids, 90) / expected.std(), expected / expected.std()) < 5e-5
+
+
+@pytest.mark.parametrize("write", [write_m2, write_m3])
+def test_a_stored_head_counts_although_the_config_ties_it(shared_engine, tmp_path, write):
+    ids = random_ids(20)
+    expected = transformers_model(write(tmp_path))(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    assert largest_error(shared_engine(running, tmp_path).logits_of(ids), expected) < 1e-4

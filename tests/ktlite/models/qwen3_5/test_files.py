@@ -73,6 +73,13 @@ def test_the_fast_precision_is_near_and_resumes_alike_from_every_tier(tmp_path, 
         assert torch.equal(resumed(harness), from_device)
 
 
+def test_a_stored_head_counts_although_the_config_ties_it(tmp_path):
+    reference = Reference(write_qwen(tmp_path, mtp_num_hidden_layers=0))
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    assert_matches(tmp_path, reference)
+
+
 # The first pattern that a module's name has gives its layout.
 RELEASES = {
     "397b-nvfp4": {r"^model.*\.experts\.": "nvfp4_modelopt"},
