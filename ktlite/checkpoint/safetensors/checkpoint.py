@@ -50,8 +50,12 @@ class SafetensorsCheckpoint(Checkpoint):
     def _layouts(self) -> Mapping[str, Layout]:
         return find_layouts(self.tensors_in_files)
 
-    def generation_config(self) -> dict[str, Any]:
+    @cached_property
+    def _generation_config(self) -> dict[str, Any]:
         return read_optional_json(self.generation_origin)
+
+    def generation_config(self) -> dict[str, Any]:
+        return self._generation_config
 
     def tokenizer(self) -> tokenizers.Tokenizer | None:
         if not os.path.lexists(file := self.path / "tokenizer.json"):

@@ -6,6 +6,7 @@ reply can be put back as it was sampled, and a later system message added where 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -59,6 +60,7 @@ class TemplateChat:
             tokenizer.control(style.calls.mark)  # refuses a tokenizer that lacks it
         self.syntax = reply_syntax(style.calls, tokenizer.controls, style.reasoning)
         self._template = ChatTemplate(checkpoint.chat_template(), tokenizer.controls)
+        self._strips_reasoning = cache(self._probe_stripping)  # the switches have few values
         names = [*style.other_tags]
         if not style.calls.mark:
             names += [style.calls.block, style.calls.invoke, style.calls.parameter]
@@ -93,7 +95,7 @@ class TemplateChat:
             opening,
             ends_in_reasoning=is_open,
             may_reason=not is_open and not is_closed,
-            kept_turns=self._kept_length(turns, replies, exchanges) if self._strips_reasoning(switches) else None,
+            kept_turns=self._kept_length(turns, replies, exchanges) if self._strips_reasoning(**switches) else None,
         )
 
     def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:
@@ -140,8 +142,8 @@ class TemplateChat:
     def _end(self, turn: Turn) -> int:
         return turn.index(self.end_of_turn) if self.end_of_turn in turn else len(turn)
 
-    def _strips_reasoning(self, switches: Mapping[str, Any]) -> bool:
-        """Whether a user message does that to the replies before it."""
+    def _probe_stripping(self, **switches: Any) -> bool:
+        """Whether a user message strips the reasoning of the replies before it."""
         question = {"role": "user", "content": "?"}
         reply = {"role": "assistant", "content": "!", "reasoning_content": _PROBE}
         return _PROBE not in self._template.render(messages=[question, reply, question], **switches)
