@@ -38,7 +38,7 @@ _PRE_TOKENIZERS = {
     "qwen35": _QWEN,
     "minimax-m2": _MINIMAX,
 }
-_WITH_NFC = ("qwen35",)  # the publisher's tokenizer composes accents first, although llama.cpp does not
+_WITH_NFC = ("qwen35", "minimax-m2")  # the publishers' tokenizers compose accents first, although llama.cpp does not
 
 _NO_TOKENIZER = ("none", "no_vocab")
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)

@@ -80,6 +80,11 @@ def test_text_is_cut_at_capitals_and_after_three_digits(m3, tmp_path):
     assert pieces == ["camel", "Case", "Ġisn't", "Ġ", "123", "45", ";Ċ/", "x"]
 
 
+def test_accents_are_composed_first(m3, tmp_path):
+    tokenizer = open_model(m3.write(tmp_path / "m.gguf")).tokenizer()
+    assert tokenizer.decode(tokenizer.encode("cafe\u0301").ids) == "caf\u00e9"
+
+
 def test_the_front_end_reads_a_file_without_torch(m3, tmp_path):
     script = """
 import sys
