@@ -1,6 +1,7 @@
 """The grammar of calls whose tags have no mark, and whose values say nothing of their types."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from ktlite.family.chat.chat_format import Schemas
 from ktlite.family.chat.lark import Lark, control, literal, one_of, spelling
@@ -63,6 +64,11 @@ class CallGrammar:
         limits = limits_of(schema)
         if not limits:
             return self._values.any_text()
-        if "string" not in Schema(root, [schema]).types:
-            return self._values.json(limits, root)
-        return self._values.with_strings(alternatives_of(schema, root), root)
+        types = Schema(root, [schema]).types
+        if "string" in types:
+            return self._values.with_strings(alternatives_of(schema, root), root)
+        spellings = [self._values.json(limits, root)]
+        if types & {"boolean", "null"}:
+            with suppress(ValueError):  # JSON can hold a value to schemas that cannot be taken apart
+                spellings += self._values.pythons_words(alternatives_of(schema, root))
+        return one_of(spellings)

@@ -18,6 +18,7 @@ _WORDS = {  # the types that have no limits but an `enum`, or that need no more 
     "integer": _INTEGER,
     "number": rf"{_INTEGER}(\.[0-9]+)?",
 }
+_PYTHONS_WORDS = {"null": (None,), "boolean": (True, False)}  # Qwen3.5 was trained on these, outside lists and objects
 _NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _FIRST_CHARACTERS = {"integer": r"\-0-9", "number": r"\-0-9", "array": r"\[", "object": r"\{"}
 
@@ -64,11 +65,17 @@ class ValueGrammar:
     def json(self, schema: Node, root: Node) -> str:
         return f"{self._lark.json(detached(schema, root))} {literal(self._ending)}"
 
+    def pythons_words(self, alternatives: Sequence[Node]) -> list[str]:
+        """A terminal for each of True, False and None that fits."""
+        words = (word for node in alternatives for word in _in_python(node))
+        return [self._lark.terminal(f"{word} {literal(self._ending)}") for word in words]
+
     def with_strings(self, alternatives: Sequence[Node], root: Node, other_types: Sequence[str] = ()) -> str:
         """For alternatives of which one at least is a string. The value's `other_types` are written elsewhere."""
         strings = [_string(node) for node in alternatives if node.get("type") == "string"]
         others = [node for node in alternatives if node.get("type") != "string"]
         words = [word for node in others if (word := _word(node))]
+        words += [word for node in others for word in _in_python(node)]
         as_json = [node for node in others if not _word(node)]
         if ANY_TEXT in strings and not as_json and not other_types:
             return self.any_text()
@@ -96,6 +103,11 @@ def _word(node: Node) -> str:
     if name not in _WORDS or ({"not", "if"} | (_NUMBER_LIMITS if name in ("integer", "number") else set())) & {*node}:
         return ""
     return one_of(literal(to_json(value)) for value in node["enum"]) if "enum" in node else regex_literal(_WORDS[name])
+
+
+def _in_python(node: Node) -> list[str]:
+    values = _PYTHONS_WORDS.get(str(node.get("type")), ()) if _word(node) else ()
+    return [literal(str(value)) for value in values if value in node.get("enum", values)]
 
 
 def _string(node: Node) -> str:

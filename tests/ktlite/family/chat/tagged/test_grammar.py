@@ -72,6 +72,27 @@ def test_a_value_is_allowed_as_the_model_writes_it_if_it_fits(front, name):
         assert reply.calls in ([("plan", {name: value})], [("plan", {})] if value is None else None)
 
 
+def test_qwen_may_write_pythons_words_where_they_fit(tmp_path):
+    """Qwen3.5's template writes them, so it is what the model has learnt."""
+    members = {
+        "flag": ({"type": "boolean"}, [True, False]),
+        "off": ({"const": False}, [False]),
+        "size": ({"anyOf": [DIGIT, {"type": "null"}]}, [None]),
+        "mode": ({"enum": ["a", True, None]}, [True, None]),
+        "bit": ({"enum": [0, 1]}, []),
+    }
+    parameters = schema([], **{name: member for name, (member, _) in members.items()})
+    front = sampler_for(QWEN, tmp_path)
+    conversation = chat(tools=(Tool(name="set", strict=True, parameters=parameters),))
+    generate = front.prepare(conversation).generate
+    for name, (_, fitting) in members.items():
+        for value in True, False, None:
+            text = QWEN.reply("", ("set", {name: repr(value)}))
+            assert front.follows(generate, text) == (value in fitting), text
+            if value in fitting:
+                assert front.reply(conversation, text).calls == [("set", {name: value})]
+
+
 def babble(front, conversation, seed):
     """Random tokens within the grammar, which now and then spell out a tag if they may."""
     rng = random.Random(seed)
