@@ -1,5 +1,7 @@
 """Granite MoE as the engine sees it."""
 
+from msgspec.structs import replace
+
 from cpu_experts.activation import Activation
 from cpu_experts.formats import Quantized
 from gpu_attention.kernels import Kernels
@@ -21,11 +23,13 @@ class Granite:
     def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
         self.draft_head: str | None = choose_draft_head(None, speculate)
         self._checkpoint = checkpoint
-        self._config = config = checkpoint.settings(Config)
+        config = checkpoint.settings(Config)
+        if "lm_head.weight" in checkpoint.tensors:  # as in transformers: a fine-tune may have untied it
+            config = replace(config, tie_word_embeddings=False)
+        self._config = config
         self._stacked = expert_matrices(0, 0)[0] not in checkpoint.tensors
         dense = dense_tensors(config)
-        # Some writers keep a tied head's copy.
-        checkpoint.verify(dense | expert_tensors(config, self._stacked), skipped=("lm_head.weight",))
+        checkpoint.verify(dense | expert_tensors(config, self._stacked))
         self._dense_bytes = sum(checkpoint.tensors[name].size for name in dense)
         self.full_attention_width = config.num_hidden_layers * config.num_attention_heads * config.head_dim
         self.vocab_size = config.vocab_size

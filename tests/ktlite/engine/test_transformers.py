@@ -1,5 +1,7 @@
 """Both families against transformers, on random checkpoints."""
 
+import json
+
 import pytest
 import torch
 
@@ -17,8 +19,11 @@ def test_prefill_and_decode(any_folder, device):
         assert median_error(harness.logits_of(ids, 240), expected) < 0.18
 
 
-def test_granite_with_its_own_head(tmp_path):
+@pytest.mark.parametrize("config_ties_it", [False, True])
+def test_granite_with_its_own_head(tmp_path, config_ties_it):
     folder, ids = write_granite(tmp_path, tie_word_embeddings=False, num_key_value_heads=6), random_ids(40)
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": config_ties_it}))
     with running(folder) as harness:
         assert largest_error(harness.logits_of(ids, 30), transformers_logits(folder, ids)) < 1e-4
 
