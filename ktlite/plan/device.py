@@ -257,4 +257,10 @@ def _remedy(sizes: DeviceSizes, asked: Choice, budget: int) -> str:
     lacking = sizes.total(shortest) - (sizes.pages(shortest) - 2) * sizes.page_bytes - budget  # one page, and padding
     if lacking <= 0:
         return "Lower --prefill-chunk and --max-model-len."
-    return f"Even the shortest context takes {lacking / GB:.1f} GB more memory. Free some, or lower --max-num-seqs."
+    parts = sizes.parts(shortest)
+    if lacking < parts["windows and snapshots"]:
+        return f"Even the shortest context takes {lacking / GB:.1f} GB more memory. Free some, or lower --max-num-seqs."
+    return (
+        f"No settings would fit: the dense weights alone take {parts['dense weights'] / GB:.1f} GB. "
+        f"Free {lacking / GB:.1f} GB, or take a release with smaller ones."
+    )

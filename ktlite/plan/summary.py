@@ -91,7 +91,7 @@ def log_plan(architecture: Architecture, config: Config, machine: Machine, plan:
     if config.kv_cache == "fp8":
         log.info("The KV cache is FP8")
     elif plan.fp8_gain:
-        log.info("%s", _fp8_gain(vars(plan.fp8_gain)))
+        log.info("%s", _fp8_gain(vars(plan.fp8_gain), vars(plan.device)))
     for number, (pool, width) in enumerate(zip(plan.cores.pools, plan.cores.widths, strict=True)):
         log.info(
             "Pool %d on NUMA node %s: %d threads with %s kernels, and %d of every expert's %d channels (%.2f GB)",
@@ -235,14 +235,14 @@ def _settings(summary: dict[str, Any]) -> Iterator[str]:
     if summary["kv_cache"] == "fp8":
         yield "  --kv-cache fp8"
     elif summary["fp8_gain"]:
-        yield f"  {_fp8_gain(summary['fp8_gain'])}"
+        yield f"  {_fp8_gain(summary['fp8_gain'], summary)}"
 
 
-def _fp8_gain(gain: dict[str, int]) -> str:
-    return (
-        f"--kv-cache fp8 would free {gain['freed_bytes'] / GB:.2f} GB, with which --gpu-experts {gain['gpu_experts']} "
-        f"or --max-model-len {gain['max_model_len']} would fit"
-    )
+def _fp8_gain(gain: dict[str, int], planned: dict[str, Any]) -> str:
+    flags = {"gpu_experts": "--gpu-experts", "max_model_len": "--max-model-len"}
+    larger = " or ".join(f"{flag} {gain[key]}" for key, flag in flags.items() if gain[key] > planned[key])
+    freed = f"--kv-cache fp8 would free {gain['freed_bytes'] / GB:.2f} GB"
+    return f"{freed}, with which {larger} would fit" if larger else freed
 
 
 def _rounded(value: float) -> str:

@@ -229,7 +229,8 @@ def test_a_refusal_names_values_that_work(model, hardware, settings, named):
 @pytest.mark.parametrize(
     ("hardware", "settings", "message"),
     [
-        (machine(8), {}, r"GB more memory"),
+        (machine(8), {}, "the dense weights alone take 8.2 GB"),
+        (machine(11), {"max_num_seqs": 64}, "or lower --max-num-seqs"),
         (machine(24, 6), {}, "One layer's experts and the processes need"),
         (machine(96), {"ram_experts": 257}, "the 256 that a layer has"),
         (machine(96), {"gpu_experts": 257}, "the 256 that a layer has"),

@@ -1,5 +1,6 @@
 """The real checkpoints, of which only the headers are written, and the numbers of M3's layers."""
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -75,6 +76,11 @@ def test_what_fp8_would_gain_is_what_it_gives(real):
         plan_of(real("m2"), machine(32, 256), max_model_len="128K")
 
 
+def test_a_card_that_is_too_small_for_the_dense_weights_is_told_so(real):
+    with pytest.raises(ConfigError, match=r"the dense weights alone take 14\.\d GB"):
+        plan_of(real("m3"), machine(12, 384))
+
+
 @pytest.mark.parametrize(("family", "example"), [("m3", "minimax-m3-96gb"), ("m2", "minimax-m2.5-96gb")])
 def test_the_examples_suit_their_machines(real, family, example):
     plan = plan_of(real(family), machine(96, 256 if family == "m3" else 128, cores=32), EXAMPLES / f"{example}.toml")
@@ -87,7 +93,7 @@ def test_layers_have_the_models_numbers(tmp_path):
     summary = summarize_plan(config)
     assert summary["size_classes"][0]["layers"] == (2, 3, 4)
     assert "MiniMax-M3: 3 layers of 7 experts, beside 2 without" in as_text(summary)
-    assert "--kv-cache fp8 would free" in as_text(summary)
+    assert re.search(r"--kv-cache fp8 would free \S+ GB\n", as_text(summary))  # all that it could buy fits already
 
     numbers = EarlierUsage.read(config, describe_without_weights(config)).shape.layer_numbers
     profile = recorded()
