@@ -38,7 +38,7 @@ def test_the_capital_of_france_streamed(ask):
 
 
 def test_q8_0_experts_keep_the_perplexity(default_server):
-    """One window of each text. docs/performance.md has the figures of all windows."""
+    """One window of each text. docs/models.md has the figures of all windows."""
     folder = locate(Config().model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     model, server = transformers_model(folder), Remote(default_server)
