@@ -25,6 +25,7 @@ _LEXER_FUEL_IN_STEP = 6_400_000
 _LEXER_STATES = 250_000  # beside one for each byte of the reply so far, which a counting pattern needs to follow it
 # Only a mask refills the lexer's fuel, so following a whole reply is paid from the fuel for compiling.
 _FUEL_TO_FOLLOW = 1 << 40
+_TOKENS_TO_CATCH_UP = 16  # for a spare matcher in one step: at most about 2 ms
 
 # An ambiguous grammar gets slower with every token, and all streams wait for its masks. So a reply may use this much
 # processor time for a token on average, and save up for a few costly ones.
@@ -40,6 +41,30 @@ class GrammarError(ValueError):
         self.cause = cause
 
 
+class _Spare:
+    """A reply's next matcher. It follows the reply step by step, since all streams would wait for a whole replay."""
+
+    def __init__(self, compiler: Executor, new_matcher: Callable[[Sequence[int]], LLMatcher]) -> None:
+        self._compiler = compiler
+        self._new_matcher = new_matcher
+        self._compiled = compiler.submit(new_matcher, ())
+        self._followed = 0  # tokens
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        if self._compiled.done():
+            unseen = list(tokens[self._followed : self._followed + _TOKENS_TO_CATCH_UP])
+            self._compiled.result().consume_tokens(unseen)
+            self._followed += len(unseen)
+
+    def take(self, tokens: Sequence[int]) -> LLMatcher:
+        """It has consumed all the tokens, and another takes its place."""
+        matcher = self._compiled.result()
+        self._compiled = self._compiler.submit(self._new_matcher, tuple(tokens))
+        matcher.consume_tokens(list(tokens[self._followed :]))
+        self._followed = 0
+        return matcher
+
+
 class Constraint:
     """One reply's place in its grammar. Its steps raise `GrammarError` once the grammar cannot go on."""
 
@@ -53,6 +78,7 @@ class Constraint:
         """`new_matcher` makes another at the grammar's start, with room to follow the given tokens."""
         self._new_matcher = new_matcher
         self._matcher = matcher
+        self._spare: _Spare | None = None
         self._stop_tokens = frozenset(stop_tokens)
         self._vocab_size = vocab_size
         self._mask = np.zeros((1, vocab_size // 32 + 1), np.int32)  # with room for llguidance's own end token
@@ -63,16 +89,7 @@ class Constraint:
 
     def keep_spare(self, compiler: Executor) -> None:
         """From now on `compiler` has the next matcher ready, so that the caller of the other methods compiles none."""
-        compile_matcher = self._new_matcher
-        spare = compiler.submit(compile_matcher, ())
-
-        def take_spare(tokens: Sequence[int]) -> LLMatcher:
-            nonlocal spare
-            ready = spare
-            spare = compiler.submit(compile_matcher, tuple(tokens))
-            return ready.result()
-
-        self._new_matcher = take_spare
+        self._spare = _Spare(compiler, self._new_matcher)
 
     def fill_mask(self, out: NDArray[np.int32]) -> None:
         """Sets bit `t % 32` of `out[t // 32]` if token `t` may come next."""
@@ -93,6 +110,8 @@ class Constraint:
         if token not in self._stop_tokens:
             self._run(lambda matcher: matcher.consume_token(token))
             self._accepted.append(token)
+            if self._spare:
+                self._spare.follow(self._accepted)
 
     def _run(self, step: Callable[[LLMatcher], object]) -> None:
         step(self._matcher)
@@ -107,8 +126,11 @@ class Constraint:
     def _renew_matcher(self) -> None:
         """A long reply takes more time to follow than can be saved up, so all tokens since the last time pay for it."""
         started = time.thread_time()
-        self._matcher = self._new_matcher(self._accepted)
-        self._matcher.consume_tokens(self._accepted)
+        if self._spare:
+            self._matcher = self._spare.take(self._accepted)
+        else:
+            self._matcher = self._new_matcher(self._accepted)
+            self._matcher.consume_tokens(self._accepted)
         earned = _SECONDS_PER_TOKEN * (len(self._accepted) - self._renewed_at)
         self._saved_seconds += min(time.thread_time() - started, earned)
         self._renewed_at = len(self._accepted)

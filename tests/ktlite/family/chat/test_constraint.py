@@ -1,10 +1,11 @@
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
 
 import numpy as np
 import pytest
+from llguidance import LLMatcher
 
 from ktlite.checkpoint import open_checkpoint
 from ktlite.family.chat import constraint as constraint_module
@@ -86,6 +87,37 @@ def test_a_counted_string_may_have_more_bytes_than_the_lexers_table_has_states(t
             assert token in allowed(constraint, size)
             constraint.accept(token)
     assert allowed(constraint, size) == {1}
+
+
+def test_no_step_follows_more_than_a_few_tokens_when_the_lexers_table_fills(tmp_path, monkeypatch):
+    monkeypatch.setattr(constraint_module, "_LEXER_STATES", 2500)
+    followed = []
+    consume_tokens = LLMatcher.consume_tokens
+
+    def counting(matcher, tokens):
+        followed[-1] += len(tokens)
+        return consume_tokens(matcher, tokens)
+
+    class AtOnce(ThreadPoolExecutor):
+        def submit(self, *job):
+            wait([future := super().submit(*job)])
+            return future
+
+    monkeypatch.setattr(LLMatcher, "consume_tokens", counting)
+    size = vocab_size(small_v4(tmp_path))
+    lark = Lark()
+    grammar = lark.finish(lark.json({"type": "string", "maxLength": 1500}))
+    constraint = Constraints(open_checkpoint(tmp_path), size).start(grammar, [1])
+    matchers = set()
+    with AtOnce(1) as compiler:
+        constraint.keep_spare(compiler)
+        for token in tokenizer_of(tmp_path).encode_raw(f'"{"the quick fox  " * 100}"'):
+            followed.append(0)
+            assert 1 not in allowed(constraint, size)
+            constraint.accept(token)
+            matchers.add(constraint._matcher)
+    assert allowed(constraint, size) == {1}
+    assert len(matchers) > 2 and max(followed) <= 32
 
 
 def test_a_reply_whose_masks_stay_slow_is_ended(tmp_path, monkeypatch):
