@@ -32,9 +32,9 @@ class Metrics:
         self._per_token = self._histogram("time_per_output_token", "Each reply's mean after its first", TOKEN_BUCKETS)
         self._duration = self._histogram("reply_duration", "From a request's arrival to its finish", REQUEST_BUCKETS)
 
-    def count_refusal(self, status: int) -> None:
-        self._refusals.labels(status).inc()
-        self.traffic.add(Tally(refusals=1))
+    def count_refusal(self, status: int, requests: int = 1) -> None:
+        self._refusals.labels(status).inc(requests)
+        self.traffic.add(Tally(refusals=requests))
 
     def count_loop(self) -> None:
         self._loops.inc()

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator
 
 import uvicorn
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktlite.server.backend import Unavailable
-from ktlite.server.errors import error_response
+from ktlite.server.refusals import logged_refusal
 
 _DOWNLOADING = "the model is still downloading"
 
@@ -37,10 +37,26 @@ class HttpServer(uvicorn.Server):
         yield
 
 
+class Downloading:
+    """The application while the model downloads. Without it, clients would connect and then hear nothing."""
+
+    def __init__(self) -> None:
+        self.refusals = 0  # for the metrics, which begin with the real application
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response: Response
+        if scope["path"] == "/health":
+            response = JSONResponse({"status": "loading", "detail": _DOWNLOADING}, 503)
+        else:
+            self.refusals += 1
+            response = logged_refusal(scope, Unavailable(_DOWNLOADING))
+        await response(scope, receive, send)
+
+
 @contextlib.contextmanager
-def answering_downloading(listener: socket.socket) -> Iterator[None]:
-    """Without this, clients would connect and then hear nothing until the download ends."""
-    http = HttpServer(_downloading)
+def answering(listener: socket.socket, app: ASGIApp) -> Iterator[None]:
+    """On a thread, and leaving the socket open."""
+    http = HttpServer(app)
     thread = threading.Thread(target=http.run, args=([listener.dup()],), daemon=True)
     thread.start()
     try:
@@ -48,9 +64,3 @@ def answering_downloading(listener: socket.socket) -> Iterator[None]:
     finally:
         http.should_exit = True
         thread.join()
-
-
-async def _downloading(scope: Scope, receive: Receive, send: Send) -> None:
-    health = JSONResponse({"status": "loading", "detail": _DOWNLOADING}, 503)
-    response = health if scope["path"] == "/health" else error_response(scope["path"], Unavailable(_DOWNLOADING))
-    await response(scope, receive, send)

@@ -15,7 +15,7 @@ from ktlite.errors import KtliteError
 from ktlite.frontend.engine_client import EngineClient
 from ktlite.launch import systemd
 from ktlite.launch.about import describe_server
-from ktlite.launch.http import HttpServer, answering_downloading
+from ktlite.launch.http import Downloading, HttpServer, answering
 from ktlite.launch.listener import listen, url_of
 from ktlite.launch.preflight import obtain_model
 from ktlite.launch.scheduler import SchedulerProcess, SchedulerThread
@@ -37,14 +37,17 @@ def serve(config: Config) -> None:
     """Until Ctrl-C or SIGTERM. If the scheduler cannot start or go on, raises KtliteError."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would wait for the downloads under way
     listener, settings = listen(config)
+    downloading = Downloading()
     with listener:
-        with nullcontext() if local_path(config.model) else answering_downloading(listener):
+        with nullcontext() if local_path(config.model) else answering(listener, downloading):
             path = obtain_model(config)
         with socket_folder() as sockets:
-            asyncio.run(_serve(config, path, sockets, listener, settings))
+            asyncio.run(_serve(config, path, sockets, listener, settings, downloading.refusals))
 
 
-async def _serve(config: Config, path: Path, sockets: Path, listener: socket.socket, settings: ServerSettings) -> None:
+async def _serve(
+    config: Config, path: Path, sockets: Path, listener: socket.socket, settings: ServerSettings, early_refusals: int
+) -> None:
     name = config.served_model_name or config.model
     start_scheduler = SchedulerThread if config.in_process else SchedulerProcess
     with (
@@ -52,6 +55,8 @@ async def _serve(config: Config, path: Path, sockets: Path, listener: socket.soc
         closing(start_scheduler(config, path, sockets)) as scheduler,
     ):
         app = create_app(client, settings, LiveReports(client.profile), partial(describe_server, config, client))
+        if early_refusals:
+            app.state.admission.metrics.count_refusal(503, early_refusals)
         await _Supervisor(client, scheduler, HttpServer(app), app.state.admission, listener).run(config.drain_seconds)
 
 
