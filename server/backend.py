@@ -154,7 +154,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()  # they end the reply even with `ignore_eos`; the backend checks their range
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report for each token, up to MAX_TOP_LOGPROBS
-    echo: bool = False  # raw prompts only: start with an `Echo`
+    echo: bool = False  # raw prompts only: an `Echo` precedes the reply
     stream_calls: bool = False  # give out calls while they are sampled, so that one may yet be abandoned
     cache_prompt: bool = True
     cache_salt: str = ""
@@ -235,10 +235,10 @@ class Timing(Struct, frozen=True, kw_only=True):
     decode_s: float = 0.0  # from the first token to the last
 
 
-class Finish(Struct, frozen=True, kw_only=True):
-    reason: FinishReason
+class Progress(Struct, frozen=True, kw_only=True):
+    """How far a reply has come, and how fast."""
+
     usage: Usage
-    stop_string: str | None = None  # the one that matched, if one ended the reply
     timing: Timing = field(default_factory=Timing)
 
     @property
@@ -251,7 +251,16 @@ class Finish(Struct, frozen=True, kw_only=True):
         return self.usage.decoded_tokens / self.timing.decode_s if self.timing.decode_s else 0.0
 
 
-Event = Echo | Delta | CallStart | CallArguments | CallAbandoned | Finish
+class Prefilled(Progress, frozen=True, kw_only=True):
+    """A reply's first event: what there is to log about its prompt, should it never finish."""
+
+
+class Finish(Progress, frozen=True, kw_only=True):
+    reason: FinishReason
+    stop_string: str | None = None  # the one that matched, if one ended the reply
+
+
+Event = Prefilled | Echo | Delta | CallStart | CallArguments | CallAbandoned | Finish
 
 
 class Prepared(Protocol):

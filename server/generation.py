@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from ktlite.server.backend import BackendError, Delta, Event, Finish, GenerationRequest, Prepared
+from ktlite.server.backend import BackendError, Delta, Event, Finish, GenerationRequest, Prefilled, Prepared, Progress
 from ktlite.server.defaults import RequestDefaults
 from ktlite.server.loops import LoopWatch
 from ktlite.server.metrics import Metrics
@@ -61,48 +62,82 @@ class Generation:
 
     async def _run_choice(self, choice: int, name: str, sink: Sink) -> None:
         ending = "aborted"
-        tokens = 0
-        first_token_s = None
+        prepared = self.prepared[choice // self._job.n]
+        record = _ReplyRecord(prepared.prompt_tokens, self._arrival)
         loops = LoopWatch()
         try:
-            stream = self.prepared[choice // self._job.n].generate(name, self._job.seed_of(choice))
-            async with aclosing(stream) as events:
+            async with aclosing(prepared.generate(name, self._job.seed_of(choice))) as events:
                 async for event in events:
+                    record.note(event)
                     if isinstance(event, Delta) and event.token is not None:
-                        tokens += 1
-                        if tokens == 1:
-                            first_token_s = time.monotonic() - self._arrival
-                            self._metrics.count_first_token(first_token_s)
+                        if record.tokens == 1:
+                            self._metrics.count_first_token(record.first_token_s)
                         if period := loops.push(event.token):
                             logger.warning("%s is in a loop: it keeps repeating the same %d tokens", name, period)
                             self._metrics.count_loop()
                     elif isinstance(event, Finish):
                         ending = event.reason
-                        self._record(name, event, first_token_s)
+                        self._metrics.count_finish(event, record.first_token_s, record.elapsed_s)
+                        logger.info("%s: %s", name, record.summary(ending))
                     await sink(choice, event)
             if ending == "aborted":
                 raise BackendError("the engine dropped the request without an ending")
         except Exception as error:
             ending = "error"
-            logger.error("%s failed: %s", name, error, exc_info=not isinstance(error, BackendError))
+            is_ours = not isinstance(error, BackendError)
+            logger.error("%s: %s: %s", name, record.summary("failed"), error, exc_info=is_ours)
             raise
         finally:
-            self._metrics.generated_tokens.inc(tokens)
+            self._metrics.generated_tokens.inc(record.tokens)
             self._metrics.replies.labels(self._job.api, ending).inc()
             if ending == "aborted":
-                logger.info("%s aborted after %d tokens", name, tokens)
+                logger.info("%s: %s", name, record.summary(ending))
 
-    def _record(self, name: str, finish: Finish, first_token_s: float | None) -> None:
-        duration_s = time.monotonic() - self._arrival
-        if first_token_s is None:  # the prompt was only scored
-            first_token_s = duration_s
-        self._metrics.count_finish(finish, first_token_s, duration_s)
-        usage = finish.usage
+
+class _ReplyRecord:
+    """What the log says of a reply, however it ends."""
+
+    def __init__(self, prompt_tokens: int, arrival: float) -> None:
+        self.tokens = 0
+        self.first_token_s = 0.0  # from the request's arrival
+        self._last_token_s = 0.0
+        self._prompt_tokens = prompt_tokens
+        self._arrival = arrival
+        self._reported: Progress | None = None  # by the backend
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._arrival
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, Prefilled):
+            self._reported = event
+            self.first_token_s = self._last_token_s = self.elapsed_s
+        elif isinstance(event, Finish):
+            self._reported = event
+        elif isinstance(event, Delta) and event.token is not None:
+            self.tokens += 1
+            self._last_token_s = self.elapsed_s
+
+    def summary(self, ending: str) -> str:
+        end = f"{ending} after {self.elapsed_s:.2f} s"
+        if (progress := self._progress()) is None:
+            return f"{self._prompt_tokens} prompt tokens, no first token, {end}"
+        usage = progress.usage
         parts = (
-            f"queued {finish.timing.queue_s:.2f} s",
-            f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached) at {finish.prefill_speed:.0f} tok/s",
-            f"first token after {first_token_s:.2f} s",
-            f"{usage.completion_tokens} new at {finish.decode_speed:.1f} tok/s",
-            f"{finish.reason} after {duration_s:.2f} s",
+            f"queued {progress.timing.queue_s:.2f} s",
+            f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached) at {progress.prefill_speed:.0f} tok/s",
+            f"first token after {self.first_token_s:.2f} s",
+            f"{usage.completion_tokens} new at {progress.decode_speed:.1f} tok/s",
+            end,
         )
-        logger.info("%s: %s", name, ", ".join(parts))
+        return ", ".join(parts)
+
+    def _progress(self) -> Progress | None:
+        """Only a `Finish` brings the engine's own measure of decode."""
+        if not isinstance(self._reported, Prefilled):
+            return self._reported
+        return Progress(
+            usage=replace(self._reported.usage, completion_tokens=self.tokens),
+            timing=replace(self._reported.timing, decode_s=self._last_token_s - self.first_token_s),
+        )

@@ -20,6 +20,7 @@ from ktlite.server.backend import (
     FinishReason,
     Logprobs,
     Message,
+    Prefilled,
     RawPrompt,
     Timing,
     TokenKind,
@@ -56,6 +57,11 @@ class Assembler:
         self._reasoning_tokens = 0
         self._cached_tokens = 0
         self._timing = Timing()
+
+    def prefilled(self, first: Output) -> Prefilled:
+        prompt_tokens = len(self._job.generate.prompt)
+        usage = Usage(prompt_tokens=prompt_tokens, completion_tokens=0, cached_tokens=first.cached_tokens)
+        return Prefilled(usage=usage, timing=Timing(queue_s=first.queue_s, prefill_s=first.running_s))
 
     def echo(self, first: Output) -> Echo:
         prompt = self._job.request.prompt

@@ -166,6 +166,7 @@ class _Prepared:
         assembler = Assembler(self.prompter, self.job, self.repairs)
         async with self._submitted(request) as inbox:
             output = await inbox.get()
+            yield assembler.prefilled(output)
             if self.job.request.echo:
                 yield await asyncio.to_thread(assembler.echo, output)
             try:

@@ -15,13 +15,18 @@ from ktlite.server.backend import (
     InvalidRequest,
     Logprobs,
     ModelInfo,
+    Prefilled,
     RawPrompt,
     Stats,
+    Timing,
     Usage,
 )
 
 MAX_MODEL_LEN = 131072
 USAGE = Usage(prompt_tokens=100, cached_tokens=60, completion_tokens=7, reasoning_tokens=2)
+PREFILLED = Prefilled(
+    usage=Usage(prompt_tokens=100, cached_tokens=60, completion_tokens=0), timing=Timing(queue_s=1.5, prefill_s=0.5)
+)
 
 
 def think(*pieces):
@@ -112,6 +117,7 @@ class Playback:
         backend = self.backend
         backend.seeds[request_id] = seed
         backend.open_streams += 1
+        is_prefilled = False
         try:
             for step in backend.script:
                 await asyncio.sleep(0)
@@ -121,6 +127,9 @@ class Playback:
                     while not step.is_set():
                         await asyncio.sleep(0.002)
                 else:
+                    if not is_prefilled:
+                        is_prefilled = True
+                        yield PREFILLED
                     backend.played += 1
                     yield step
         finally:

@@ -1,11 +1,15 @@
 """What a reply says of its own speed, to its client and in the log."""
 
 import logging
+import re
+import threading
 
 import pytest
 
-from ktlite.server.backend import Finish, Timing
+from ktlite.server.backend import BackendError, Finish, Timing
+from tests.server.live_server import wait_until
 from tests.server.scripted_backend import USAGE, finish, say
+from tests.server.test_exchange import unread_request
 from tests.server.test_metrics import samples
 from tests.server.traffic import BODIES, frames
 
@@ -38,6 +42,31 @@ def test_one_line_in_the_log(http, backend, caplog):
     (line,) = caplog.messages
     for part in ("queued 1.50 s", "100 prompt tokens (60 cached) at 80 tok/s", "first token after", "7 new at 24.0"):
         assert part in line
+
+
+UNFINISHED = {  # by the tokens sent
+    0: "100 prompt tokens, no first token",
+    3: r"queued 1.50 s, 100 prompt tokens \(60 cached\) at 80 tok/s, first token after \S+ s, 3 new at \S+ tok/s",
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens", UNFINISHED)
+def test_an_aborted_reply_logs_its_timings(http, backend, caplog, stream, tokens):
+    backend.script = [*say(*"a" * tokens), threading.Event()]
+    with caplog.at_level(logging.INFO, "ktlite"):
+        with unread_request(http, "/v1/messages", stream=stream):
+            wait_until(lambda: backend.open_streams == 1 and backend.played == tokens)
+        wait_until(lambda: caplog.messages)
+    (line,) = caplog.messages
+    assert re.fullmatch(rf"msg_\w+: {UNFINISHED[tokens]}, aborted after \S+ s", line)
+
+
+@pytest.mark.parametrize("tokens", UNFINISHED)
+def test_a_failed_reply_logs_its_timings(http, backend, caplog, tokens):
+    backend.script = [*say(*"a" * tokens), BackendError("no logits")]
+    http.post("/v1/messages", json=BODIES["/v1/messages"])
+    assert re.fullmatch(rf"msg_\w+: {UNFINISHED[tokens]}, failed after \S+ s: no logits", caplog.messages[0])
 
 
 def test_a_loop_is_logged_and_counted_and_goes_on(serve, backend, caplog):

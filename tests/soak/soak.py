@@ -82,7 +82,7 @@ class _Run:
 
     def check_log(self, device):
         log = self._server.log
-        endings = Counter(re.findall(r" server: (\S+?)(?:: queued | aborted after| failed)", log))
+        endings = Counter(re.findall(r" server: (\S+): (?:queued |\d+ prompt tokens, no first token)", log))
         admitted = re.findall(r" scheduler: (\S+): \d+ prompt tokens", log)
         unended = [name for name in {*admitted, *endings} if endings[name] != 1]
         self.figures["requests with exactly one ending"] = len(endings) - len(unended)

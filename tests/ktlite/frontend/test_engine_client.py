@@ -49,12 +49,13 @@ async def until(condition):
 async def test_a_request_reaches_the_scheduler_and_its_reply_comes_back(serving):
     async with serving(lambda _: [7, 8]) as (client, engine):
         await collect(client, "first")
-        *deltas, finish = await collect(client, "second", 42, cache_salt="s", cache_prompt=False)
+        prefilled, *deltas, finish = await collect(client, "second", 42, cache_salt="s", cache_prompt=False)
         sent = engine.requests[-1]
     assert (sent.id, sent.prompt, sent.sampling.seed) == ("second", [5, 6], 42)
     assert (sent.cache_salt, sent.use_cache, sent.stop_tokens) == ("s", False, [1])
     assert [(delta.token, delta.text) for delta in deltas] == [(7, " w7"), (8, " w8"), (1, "")]
     assert (finish.reason, finish.usage) == ("stop", Usage(prompt_tokens=2, completion_tokens=3, cached_tokens=1))
+    assert prefilled.usage == Usage(prompt_tokens=2, completion_tokens=0, cached_tokens=1)
     assert engine.aborted == []
 
 
@@ -65,8 +66,8 @@ async def test_echo_and_logprobs(serving):
         return Logprobs(top[0], top)
 
     async with serving(lambda _: [7]) as (client, _):
-        echo, delta, finish = await collect(client, prompt=[5, 6], echo=True, logprobs=2, max_tokens=1)
-        only_scored = await collect(client, echo=True, logprobs=2, max_tokens=0)
+        _, echo, delta, finish = await collect(client, prompt=[5, 6], echo=True, logprobs=2, max_tokens=1)
+        _, *only_scored = await collect(client, echo=True, logprobs=2, max_tokens=0)
     assert echo == only_scored[0] == Echo("w5 w6", (Logprobs(Candidate(b" w5", None)), scored(6)))
     assert (delta.logprobs, finish.reason, only_scored[1].reason) == (scored(7), "length", "length")
 
@@ -146,13 +147,13 @@ async def test_a_client_that_stops_reading_is_dropped_alone(serving, monkeypatch
     async with serving(lambda _: [7] * 200) as (client, engine):
         stalled = await stream(client, "stalled")
         await anext(stalled)
-        assert len(await collect(client, "reading")) == 202
+        assert len(await collect(client, "reading")) == 203
         assert engine.aborted == ["stalled"]
         backlog = []
         with pytest.raises(BackendError, match="did not read"):
             async for event in stalled:
                 backlog.append(event)
-        assert len(backlog) == 21
+        assert len(backlog) == 22
 
 
 def test_the_front_end_does_not_load_torch():
