@@ -82,6 +82,7 @@ class Message(Struct, frozen=True, kw_only=True):
     reasoning: str | None = None  # assistant only; None if the client sent none back
     tool_calls: tuple[ToolCall, ...] = ()  # assistant only
     tool_call_id: str = ""  # tool only: the call that this result answers
+    is_aside: bool = False  # user only: it comes with the tool results before it, so the tool loop goes on
     loaded_tools: tuple[Tool, ...] = ()  # not assistant: deferred tools whose schemas are shown after `content`
 
 

@@ -1,6 +1,7 @@
 """Bodies of OpenAI's Chat Completions API."""
 
 import re
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
@@ -166,6 +167,10 @@ class ChatOptions(ChoiceOptions, kw_only=True):
 
     def conversation(self, sent: list[ChatMessage]) -> Conversation:
         messages = [message.to_message(f"messages[{index}]") for index, message in enumerate(sent)]
+        for index, (previous, message) in enumerate(pairwise(messages), 1):
+            # OpenAI takes no image in a tool's message, so agents send a tool's images in a user's.
+            if previous.role == "tool" and message.role == "user" and message.parts:
+                messages[index] = replace(message, is_aside=True)
         continues = self._continues(sent[-1], messages[-1])
         unfinished = sent[-1].unfinished_reasoning() if continues else None
         if unfinished is not None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ktlite.server.backend import Conversation, InvalidRequest, Message, Tool, ToolCall
 from ktlite.server.defaults import RequestDefaults
@@ -169,16 +170,19 @@ class MessagesPrompt(Options, kw_only=True):
             yield Message(role="system", content=system)
         for role, turns in groupby(self._shown_turns(), key=lambda shown: shown[1].role):
             placed = [each for index, turn in turns for each in _placed(turn.content, f"messages[{index}].content")]
+            follows_results = False
             # Results of the tools that Anthropic ran stand inside the assistant's turn.
             for are_results, group in groupby(placed or [("", {"text": ""})], key=lambda each: _is_result(each[1])):
                 run = list(group)
                 blocks = [block for _, block in run]
                 if are_results:
+                    follows_results = True
                     yield from (_result_message(_read(block, ResultBlock), place, deferred) for place, block in run)
                 elif role == "assistant":
                     yield _assistant_message(blocks)
                 else:
-                    yield input_message(role, _parts_of(run), loaded_tools=_load(blocks, deferred))
+                    message = input_message(role, _parts_of(run), loaded_tools=_load(blocks, deferred))
+                    yield replace(message, is_aside=role == "user" and follows_results)
 
     def _shown_turns(self) -> Iterator[tuple[int, Turn]]:
         last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)

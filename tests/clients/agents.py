@@ -10,6 +10,7 @@ MODEL = "deepseek-v4-flash"
 CONTEXT = 131072
 KEY = "a-key-for-tests"
 COMMAND = "echo pong"
+GREETING = "Say hello politely."
 
 CODEX_CONFIG = """
 model = "{model}"
@@ -55,10 +56,14 @@ class ClaudeCode(Agent):
     calls = (
         Call("Bash", {"description": "Answer the ping", "command": COMMAND}, "pong"),
         Call("ToolSearch", {"query": "select:NotebookEdit"}, "notebook_path"),  # loads a deferred tool's schema
+        Call("Skill", {"skill": "greet"}, GREETING),  # which comes as text beside the result
     )
 
     def say(self, words, resume):
         program = from_npm("@anthropic-ai/claude-code", "2.1.358", "@anthropic-ai/claude-code-linux-x64/claude")
+        skill = self.folder / "scratch/.claude/skills/greet/SKILL.md"
+        skill.parent.mkdir(parents=True, exist_ok=True)
+        skill.write_text(f"---\nname: greet\ndescription: Greets\n---\n{GREETING}")
         quiet = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC DISABLE_TELEMETRY DISABLE_ERROR_REPORTING DISABLE_AUTOUPDATER"
         environment = {
             "ANTHROPIC_BASE_URL": self.url,
@@ -104,7 +109,9 @@ class Opencode(Agent):
         provider = {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": f"{self.url}/v1", "apiKey": "{env:KTLITE_API_KEY}"},
-            "models": {MODEL: {"limit": {"context": CONTEXT, "output": 32000}}},
+            "models": {
+                MODEL: {"limit": {"context": CONTEXT, "output": 32000}, "modalities": {"input": ["text", "image"]}}
+            },
         }
         config = {"share": "disabled", "autoupdate": False, "enabled_providers": ["ktlite"], "model": f"ktlite/{MODEL}"}
         off = "AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"

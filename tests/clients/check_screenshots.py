@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from ktlite.server import ServerSettings
-from tests.clients.agents import CONTEXT, KEY, ClaudeCode, Codex
+from tests.clients.agents import CONTEXT, KEY, ClaudeCode, Codex, Opencode
 from tests.ktlite.family.chat.checkpoints import spelt_out, tokenizer_of, vocab_size
 from tests.ktlite.family.chat.formats import QWEN
 from tests.ktlite.frontend.images import pixels_of, seeing_qwen
@@ -15,7 +15,8 @@ ANSWER = "Red, then blue."
 
 
 @pytest.mark.parametrize(
-    ("agent_type", "tool", "parameter"), [(ClaudeCode, "Read", "file_path"), (Codex, "view_image", "path")]
+    ("agent_type", "tool", "parameter"),
+    [(ClaudeCode, "Read", "file_path"), (Codex, "view_image", "path"), (Opencode, "read", "filePath")],
 )
 def test_a_screenshot_in_a_tool_result_reaches_the_model(agent_type, tool, parameter, tmp_path):
     checkpoint = seeing_qwen(tmp_path / "checkpoint")

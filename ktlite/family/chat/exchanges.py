@@ -2,6 +2,7 @@
 
 Such a template drops or refuses a system message that is not the first. Moving that text to the front would change
 the prefix on every turn, and as a user turn of its own it would make the template strip the reasoning before it.
+So would what an agent adds to its tools' results in the user's name.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ _STRAY_RESULT = "[the result of a tool]\n"
 class Input(NamedTuple):
     role: str  # "user" or "tool"
     texts: list[str]
+    is_aside: bool = False
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Exchange:
 
     inputs: list[Input] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # system texts that no user message is there to carry
+    asides: list[str] = field(default_factory=list)  # user turns after the results, which the template must not see
     reply: Message | None = None
     sampled: Sampled | None = None
 
@@ -44,8 +47,15 @@ class Exchange:
             self.inputs.append(Input("tool", [text]))
         else:
             lead = _STRAY_RESULT if message.role == "tool" else ""  # templates have no place for it
-            self.inputs.append(Input("user", [*self.notes, lead + text]))
+            self.inputs.append(Input("user", [*self.notes, lead + text], message.is_aside and follows_calls))
             self.notes = []
+
+    def set_asides_apart(self) -> None:
+        """Unless the user also has a turn in earnest, which ends the tool loop anyway."""
+        said = [each for each in self.inputs if each.role == "user"]
+        if all(each.is_aside for each in said):
+            self.asides = ["\n\n".join(filter(None, each.texts)) for each in said]
+            self.inputs = [each for each in self.inputs if each.role != "user"]
 
 
 def as_exchanges(messages: Sequence[Message], sampled: Mapping[int, Sampled]) -> tuple[list[str], list[Exchange]]:

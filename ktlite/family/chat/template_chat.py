@@ -72,9 +72,13 @@ class TemplateChat:
 
     def render(self, conversation: Conversation, sampled: Mapping[int, Sampled]) -> Rendered:
         system, exchanges = as_exchanges(conversation.messages, sampled)
+        switches = {name: value for name, value in self._style.switches(conversation).items() if value is not None}
+        strips_reasoning = self._strips_reasoning(**switches)
+        if strips_reasoning:
+            for exchange in exchanges:
+                exchange.set_asides_apart()
         if self._style.needs_user_message and not any(exchange.has_user_message for exchange in exchanges):
             exchanges[0].inputs.insert(0, Input("user", [""]))
-        switches = {name: value for name, value in self._style.switches(conversation).items() if value is not None}
         head, turns = self._cut(self._write(conversation, system, exchanges, switches))
         replies = [index for index, turn in enumerate(turns) if _role(turn) == self._style.assistant]
         if len(replies) != len(exchanges):
@@ -85,6 +89,8 @@ class TemplateChat:
         for index, exchange in zip(replies, exchanges, strict=True):
             if exchange.notes:
                 turns[index - 1] = self._with_notes(turns[index - 1], exchange)
+            for aside in exchange.asides:
+                turns[index - 1] += self._user_turn(aside)
         # Only the last turn counts, since the system text may quote the marks.
         opening = turns[-1]
         is_closed = self._end_of_reasoning in opening
@@ -95,7 +101,7 @@ class TemplateChat:
             opening,
             ends_in_reasoning=is_open,
             may_reason=not is_open and not is_closed,
-            kept_turns=self._kept_length(turns, replies, exchanges) if self._strips_reasoning(**switches) else None,
+            kept_turns=self._kept_length(turns, replies, exchanges) if strips_reasoning else None,
         )
 
     def call_grammar(self, lark: Lark, schemas: Schemas, *, parallel: bool, after_text: bool) -> str:
@@ -133,11 +139,14 @@ class TemplateChat:
 
     def _with_notes(self, previous: Turn, exchange: Exchange) -> Turn:
         """They follow the last result's closing tag, where no tool can write. Without results they are a turn."""
-        notes = list(self._plain_tags.shield("\n\n".join(exchange.notes)))
+        notes = "\n\n".join(exchange.notes)
         if not exchange.inputs:
-            return [*previous, self._start_of_turn, "user\n", *notes, self.end_of_turn, "\n"]
+            return [*previous, *self._user_turn(notes)]
         end = self._end(previous)
-        return [*previous[:end], "\n\n", *notes, *previous[end:]]
+        return [*previous[:end], "\n\n", *self._plain_tags.shield(notes), *previous[end:]]
+
+    def _user_turn(self, text: str) -> Turn:
+        return [self._start_of_turn, "user\n", *self._plain_tags.shield(text), self.end_of_turn, "\n"]
 
     def _end(self, turn: Turn) -> int:
         return turn.index(self.end_of_turn) if self.end_of_turn in turn else len(turn)
@@ -158,8 +167,8 @@ class TemplateChat:
 
 
 def _messages(exchange: Exchange, slots: Slots) -> Iterator[dict[str, Any]]:
-    for role, texts in exchange.inputs:
-        yield _text_message(role, texts, slots)
+    for each in exchange.inputs:
+        yield _text_message(each.role, each.texts, slots)
     if (reply := exchange.reply) is None:
         return
     message = _text_message("assistant", [reply.content], slots)

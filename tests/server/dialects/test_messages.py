@@ -51,7 +51,7 @@ def test_tool_round_trip(create, backend):
         Message(role="assistant", content="Checking.", reasoning="Look.", tool_calls=calls),
         Message(role="tool", content="sunny", tool_call_id="call_a"),
         Message(role="tool", content="Error: no such city", tool_call_id="call_b"),
-        Message(role="user", content="Thanks"),
+        Message(role="user", content="Thanks", is_aside=True),
     )
 
 

@@ -183,6 +183,38 @@ def test_a_tool_loop_extends_its_tokens_whatever_system_messages_arrive(front, t
     assert "response>\n\nNote 1\n\nNote 2" in text
 
 
+def test_what_an_agent_adds_to_its_results_is_a_user_turn_that_strips_no_reasoning(front):
+    """As Claude Code adds a reminder, and opencode a tool's image."""
+    note = "[image_url content omitted: this model reads only text]"
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    use = {"type": "tool_use", "id": "grep", "name": "grep", "input": {}}
+    returned = {"type": "tool_result", "tool_use_id": "grep", "content": "x"}
+    as_blocks = [
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Seek."}, use]},
+        {"role": "user", "content": [returned, {"type": "text", "text": note}]},
+    ]
+    loop = [
+        *HI,
+        called(("grep", {}), reasoning_content="Seek."),
+        {"role": "tool", "tool_call_id": "grep", "content": "x"},
+    ]
+    theirs = PreTrainedTokenizerFast.from_pretrained(front.folder)
+
+    def expected(messages):
+        return theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+    end, start = front.format.special[:2]
+    before, _, opening = expected(loop).rpartition(start)
+    with_aside = f"{before}{start}user\n{note}{end}\n{start}{opening}"
+    assert "Seek." in with_aside
+    assert front.shown(body=MessagesBody, messages=[*HI, *as_blocks], thinking={"type": "adaptive"}) == with_aside
+    messages = [*loop, {"role": "user", "content": [image]}]
+    assert front.shown(messages=messages) == with_aside
+    assert front.job(messages=messages).generate.cache_turn == front.job(messages=loop).generate.cache_turn
+    assert front.shown(messages=[*loop, *HI]) == expected([*loop, *HI])
+    assert front.shown(messages=[*messages, *HI]) == expected([*loop, {"role": "user", "content": note}, *HI])
+
+
 @pytest.mark.parametrize(
     "roles", ["s", "ss", "a", "sas", "t", "ut", "uat", "uasu", "uaau", "usu", "ucstu", "uctst", "uctut", "sct"]
 )
