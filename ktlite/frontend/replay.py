@@ -107,8 +107,8 @@ def _same_value(returned: Any, sent: Any, schema: Schema) -> bool:
     if isinstance(returned, dict) and isinstance(sent, dict):
         return all(_same_member(name, returned, sent, schema.member(name)) for name in returned.keys() | sent.keys())
     if isinstance(returned, list) and isinstance(sent, list):
-        pairs = zip(returned, sent, strict=False)
-        return len(returned) == len(sent) and all(_same_value(item, original, schema.items) for item, original in pairs)
+        same = (_same_value(item, sent[index], schema.item(index)) for index, item in enumerate(returned))
+        return len(returned) == len(sent) and all(same)
     return returned == sent and type_of(returned) == type_of(sent)  # in Python, True == 1
 
 

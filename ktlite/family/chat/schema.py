@@ -21,6 +21,7 @@ class Schema:
         self._root = root or {}
         self._nodes = [self._root] if nodes is None else nodes
         self._members: dict[str, Schema] = {}
+        self._tuple_items: dict[int, Schema] = {}
 
     @cached_property
     def types(self) -> frozenset[str]:
@@ -63,13 +64,24 @@ class Schema:
             self._members[name] = Schema(self._root, nodes)
         return self._members[name]
 
+    def item(self, index: int) -> "Schema":
+        if index >= self._tuple_length:
+            return self._other_items
+        if index not in self._tuple_items:
+            self._tuple_items[index] = Schema(self._root, [_item_of(node, index) for node in self._described_by])
+        return self._tuple_items[index]
+
     @cached_property
-    def items(self) -> "Schema":
-        return Schema(self._root, [node.get("items") for node in self._described_by])
+    def _tuple_length(self) -> int:
+        return max((len(_tuple_of(node)) for node in self._described_by), default=0)
+
+    @cached_property
+    def _other_items(self) -> "Schema":
+        return Schema(self._root, [_item_of(node, self._tuple_length) for node in self._described_by])
 
     @cached_property
     def _other_members(self) -> "Schema":
-        return Schema(self._root, [node.get("additionalProperties") for node in self._described_by])
+        return Schema(self._root, [each for node in self._described_by for each in _undeclared_members(node)])
 
     @cached_property
     def _described_by(self) -> list[Node]:
@@ -134,6 +146,25 @@ def type_of(value: Any) -> str:
     return _JSON_TYPES.get(type(value), "null")
 
 
+def _tuple_of(node: Node) -> list[Any]:
+    """The schemas of a list's first items. Older drafts list them under `items`."""
+    found = node.get("prefixItems", node.get("items"))
+    return found if isinstance(found, list) else []
+
+
+def _item_of(node: Node, index: int) -> Any:
+    if index < len(leading := _tuple_of(node)):
+        return leading[index]
+    return node.get("additionalItems") if isinstance(node.get("items"), list) else node.get("items")
+
+
+def _undeclared_members(node: Node) -> list[Any]:
+    """Patterns count as alternatives, and are not matched: a client's regex could take for ever."""
+    others = node.get("additionalProperties")
+    by_pattern = node.get("patternProperties")
+    return list(by_pattern.values()) if isinstance(by_pattern, dict) and not isinstance(others, dict) else [others]
+
+
 def _own_types(node: Node) -> set[str]:
     if declared := node.get("type"):
         types = {str(name) for name in (declared if isinstance(declared, list) else [declared])}
@@ -144,4 +175,4 @@ def _own_types(node: Node) -> set[str]:
         return {type_of(choice) for choice in choices}
     if "properties" in node:
         return {"object"}
-    return {"array"} if "items" in node else set()
+    return {"array"} if "items" in node or "prefixItems" in node else set()

@@ -33,7 +33,8 @@ class _Element:
     names: set[str] = field(default_factory=set)  # of the children
 
     def add(self, name: str, opener: int) -> "_Element":
-        child = _Element(opener, self.schema.items if self._is_item(name) else self.schema.member(name))
+        schema = self.schema.item(len(self.children)) if self._is_item(name) else self.schema.member(name)
+        child = _Element(opener, schema)
         self.children.append((name, child))
         self.names.add(name)
         return child
@@ -75,7 +76,7 @@ class _Element:
     def _is_item(self, name: str) -> bool:
         types = self.schema.types
         if "array" in types and "object" not in types:
-            return name == ITEM or name not in self.schema.items.names  # a model may call its items what they are
+            return name == ITEM or name not in self.schema.item(0).names  # a model may call its items what they are
         return name == ITEM and name not in self.schema.names and ("array" in types or not types)
 
 

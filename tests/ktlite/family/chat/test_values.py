@@ -47,7 +47,7 @@ def test_the_root_may_be_a_reference_and_other_members_have_a_type():
     arguments = {"properties": {"x": {"items": INTEGER}}, "required": ["x"], "additionalProperties": {"type": "null"}}
     schema = Schema({"$ref": "#/definitions/A", "definitions": {"A": arguments}})
     assert (schema.names, schema.required) == ({"x"}, {"x"})
-    assert (schema.member("x").items.types, schema.member("y").types) == ({"integer"}, {"null"})
+    assert (schema.member("x").item(0).types, schema.member("y").types) == ({"integer"}, {"null"})
 
 
 @pytest.mark.parametrize(
