@@ -102,7 +102,11 @@ class Assembler:
     def _kind(self, token: int, is_stop: bool) -> TokenKind:
         if is_stop or self._detokenizer.is_silent(token):
             return "silent"
-        return "reasoning" if self._parser and self._parser.is_reasoning(token) else "text"
+        if self._parser is None:
+            return "text"
+        if self._parser.is_reasoning(token):
+            return "reasoning"
+        return "silent" if self._parser.is_gap(self._token_bytes(token).decode(errors="replace")) else "text"
 
     def _read(self, token: int, is_stop: bool) -> tuple[str, str]:
         self._tokens.append(token)

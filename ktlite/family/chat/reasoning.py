@@ -55,6 +55,10 @@ class ReasoningSplitter:
     def at_start(self) -> bool:
         return self._first is not None
 
+    def is_gap(self, text: str) -> bool:
+        """Whether the text, pushed next, would only be white space between the reasoning and the answer."""
+        return not self.in_reasoning and self._skipping.startswith(text)
+
     def push(self, text: str) -> tuple[str, str]:
         if self._first is not None:
             text = self._without_first_mark(self._first + text)

@@ -82,6 +82,9 @@ class ReplyParser:
         is_first_mark = self._splitter.at_start and self.markers.get(token) in (START_TOKEN, END_TOKEN)
         return self._splitter.in_reasoning or is_first_mark
 
+    def is_gap(self, text: str) -> bool:
+        return self._splitter.is_gap(text)
+
     def push(self, text: str) -> tuple[str, str]:
         return self._release_both(*self._splitter.push(text))
 

@@ -2,6 +2,7 @@ import pytest
 
 from ktlite.server.backend import Delta, RawPrompt
 from tests.ktlite.family.chat.checkpoints import small_v4, spelt_out
+from tests.ktlite.family.chat.formats import FORMATS
 from tests.ktlite.frontend.conversations import TOOLS, FrontEnd, chat
 
 CALL = """<｜DSML｜invoke name="grep">
@@ -25,6 +26,15 @@ def test_each_token_gives_one_delta_and_reasoning_is_counted(front):
 def test_a_tokens_kind_does_not_depend_on_the_text_that_it_releases(front):
     reply = front.reply(chat(), [*spelt_out(front.tokenizer, "a</think>E"), 0], stop=("END",))
     assert [event.kind for event in reply.events[:5]] == ["reasoning", "reasoning", "text", "silent", "silent"]
+
+
+@pytest.mark.parametrize("chat_format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("answer", ["Yes\n", "\nNo"])
+def test_the_text_tokens_spell_the_answer_without_the_gap_after_the_reasoning(tmp_path, chat_format, answer):
+    front = FrontEnd(chat_format(tmp_path))
+    reply = front.stream(chat(), chat_format.reply(answer))
+    tokens = [event.token for event in reply.events[:-1] if event.kind == "text"]
+    assert front.tokenizer.decode(tokens) == reply.text == answer
 
 
 def test_a_raw_prompts_reply_is_not_parsed(front):
