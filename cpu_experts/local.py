@@ -54,9 +54,10 @@ class LocalExperts:
         self._tokens = tokens
         self._top_k = top_k
         self._jobs = []
+        ranks = np.arange(len(self._memory), dtype=np.int32)
         for part, start in enumerate(accumulate(self._layout.slice_bytes[:-1], initial=0)):
             slices = Slices(self._layout, self._memory[:, start:])
-            self._jobs.append(create_job([slices], part, self._tier, self.crew.size, tokens, top_k))
+            self._jobs.append(create_job([slices], ranks, part, self._tier, self.crew.size, tokens, top_k))
 
 
 @inner

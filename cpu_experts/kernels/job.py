@@ -69,8 +69,10 @@ class PoolJob(NamedTuple):
     shares_taken: np.ndarray  # an atomic word for each thread's share of the guessed groups
     order: np.ndarray  # the groups, as they are expanded
     chosen: np.ndarray  # a copy of the batch's experts, which their sender cannot change under us
+    ranks: np.ndarray  # of each expert. The groups are sorted by them
     cursors: np.ndarray  # for sorting
     active: np.ndarray  # the tokens that chose any expert
+    experts: np.ndarray  # of each group
     slices: np.ndarray  # the address of each group's slice
     starts: np.ndarray  # each group's first choice, and the end of the last
     tokens: np.ndarray  # of each sorted choice
@@ -82,8 +84,13 @@ class PoolJob(NamedTuple):
     panels: np.ndarray  # [threads, forms, bytes] for AMX
 
 
-def create_job(classes: Sequence[Slices], part: int, tier: Tier, threads: int, tokens: int, top_k: int) -> PoolJob:
-    """Experts are numbered through the classes, whose layouts share their hidden size and widths."""
+def create_job(
+    classes: Sequence[Slices], ranks: np.ndarray, part: int, tier: Tier, threads: int, tokens: int, top_k: int
+) -> PoolJob:
+    """Experts are numbered through the classes, whose layouts share their hidden size and widths.
+
+    `ranks` is int32, with one for each expert. It may change between batches.
+    """
     hidden = classes[0].layout.hidden
     width = classes[0].layout.widths[part]
     choices = tokens * top_k
@@ -106,8 +113,10 @@ def create_job(classes: Sequence[Slices], part: int, tier: Tier, threads: int, t
         shares_taken=aligned_zeros(threads, np.int32),
         order=np.zeros(choices, np.int64),
         chosen=np.zeros(choices, np.int32),
+        ranks=ranks,
         cursors=np.zeros(sum(len(slices.memory) for slices in classes), np.int32),
         active=np.zeros(tokens, np.int32),
+        experts=np.zeros(choices, np.int32),
         slices=np.zeros(choices, np.int64),
         starts=np.zeros(choices + 1, np.int32),
         tokens=np.zeros(choices, np.int32),

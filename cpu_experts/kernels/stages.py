@@ -3,7 +3,8 @@
 The choices are sorted into a group for each expert, so that an expert is read once. Threads then claim work in three
 stages: pack the tokens; expand (gate, up and SwiGLU) 32 rows of one expert at a time; contract (down) a range of
 output columns over all experts. There is no barrier: a thread waits only for the data that it needs next. Each output
-has one writer, who adds experts in the order of their indexes, so the result does not depend on who did what.
+has one writer, who adds experts in the order of their ranks, so the result depends neither on who did what, nor on
+where an expert lies.
 
 Experts that were guessed are expanded first, each thread taking the rows that it has in its cache (`warming.py`).
 """
@@ -65,7 +66,7 @@ def plan(job: PoolJob, x: np.ndarray, experts: np.ndarray, weights: np.ndarray) 
     batch.tokens = tokens
     batch.active = active
     batch.size_class = size_class
-    batch.groups = _sort_choices(job, weights, lowest, highest)
+    batch.groups = _sort_choices(job, weights)
     gate, up, down = _matrices(job)
     batch.large_group = max(gate.large_group, up.large_group, down.large_group)
     if not (job.sizes[0].has_tiles and _is_mostly_large_groups(job)):
@@ -100,22 +101,25 @@ def _put_guessed_first(job: PoolJob) -> None:
 
 
 @inner
-def _sort_choices(job: PoolJob, weights: np.ndarray, lowest: int, highest: int) -> int:
+def _sort_choices(job: PoolJob, weights: np.ndarray) -> int:
     """A counting sort. Returns the number of groups."""
     tokens, top_k = weights.shape
     size_class = job.classes[job.batch[0].size_class]
-    for expert in range(lowest, highest + 1):
-        job.cursors[expert] = 0
     for expert in job.chosen[: tokens * top_k]:
         if expert >= 0:
-            job.cursors[expert] += 1
+            job.cursors[expert] = 0
     groups = 0
-    for expert in range(lowest, highest + 1):
-        if job.cursors[expert]:
-            job.slices[groups] = size_class.base + (expert - size_class.first) * size_class.pitch
-            job.starts[groups + 1] = job.starts[groups] + job.cursors[expert]
-            job.cursors[expert] = job.starts[groups]
-            groups += 1
+    for expert in job.chosen[: tokens * top_k]:
+        if expert >= 0:
+            if job.cursors[expert] == 0:
+                _insert_by_rank(job, groups, expert)
+                groups += 1
+            job.cursors[expert] += 1
+    for group in range(groups):
+        expert = job.experts[group]
+        job.slices[group] = size_class.base + (expert - size_class.first) * size_class.pitch
+        job.starts[group + 1] = job.starts[group] + job.cursors[expert]
+        job.cursors[expert] = job.starts[group]
     for token in range(tokens):
         for k in range(top_k):
             expert = job.chosen[token * top_k + k]
@@ -124,6 +128,16 @@ def _sort_choices(job: PoolJob, weights: np.ndarray, lowest: int, highest: int) 
                 job.weights[job.cursors[expert]] = weights[token, k]
                 job.cursors[expert] += 1
     return groups
+
+
+@inner
+def _insert_by_rank(job: PoolJob, groups: int, expert: int) -> None:
+    """Among the experts of the `groups` found so far."""
+    group = groups
+    while group and job.ranks[job.experts[group - 1]] > job.ranks[expert]:
+        job.experts[group] = job.experts[group - 1]
+        group -= 1
+    job.experts[group] = expert
 
 
 @inner

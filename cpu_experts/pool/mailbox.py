@@ -26,9 +26,14 @@ class Mailbox:
 
     `guesses` are places that the next request may name, the likeliest first, or -1. They may change at any time, and
     change no answer: during a burst, idle pools read those experts into their caches.
+
+    `occupants` has the number of the expert in each place. The pools add a token's experts up in that order, so that
+    the rounding of an answer does not depend on which places they happen to have.
     """
 
-    def __init__(self, hidden: int, top_k: int, pools: int, capacity: int, descriptor: int | None = None) -> None:
+    def __init__(
+        self, hidden: int, top_k: int, pools: int, capacity: int, places: int, descriptor: int | None = None
+    ) -> None:
         """`descriptor` attaches to another process's mailbox of the same sizes."""
         if min(hidden, top_k, pools, capacity) < 1:
             raise ValueError(f"a mailbox needs positive sizes, not {hidden=}, {top_k=}, {pools=}, {capacity=}")
@@ -38,19 +43,21 @@ class Mailbox:
         self.capacity = capacity
         choices = (capacity, top_k)
         signals = [(1,), (1,), (1,), (pools, _ALIGNMENT // 4), (MOST_GUESSES,)]
-        shapes = [*signals, choices, choices, (capacity, hidden), (pools, capacity, hidden)]
+        shapes = [*signals, choices, choices, (capacity, hidden), (pools, capacity, hidden), (places,)]
         starts = np.cumsum([0, *(linux.round_up(4 * math.prod(shape), _ALIGNMENT) for shape in shapes)])
         is_new = descriptor is None
         if descriptor is None:
             descriptor = linux.create_shared("ktlite-mailbox", linux.round_up(int(starts[-1]), mmap.PAGESIZE))
         self.descriptor = descriptor
         self.memory = linux.map_shared(descriptor)
-        self.request, self.tokens, self.stalled, self.done, self.guesses, self.experts, weights, x, out = (
+        self.request, self.tokens, self.stalled, self.done, self.guesses, self.experts, weights, x, out, occupants = (
             np.ndarray(shape, np.int32, self.memory, start) for shape, start in zip(shapes, starts, strict=False)
         )
         self.weights, self.x, self.out = (words.view(np.float32) for words in (weights, x, out))
+        self.occupants = occupants
         if is_new:
             self.guesses[:] = -1
+            self.occupants[:] = np.arange(places)
 
     def close(self) -> None:
         """The memory itself is freed with its last view."""

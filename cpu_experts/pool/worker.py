@@ -85,8 +85,10 @@ class _Worker:
             end = each.start + each.count * size
             classes.append(Slices(each.layout, memory[each.start : end].reshape(each.count, size)))
         self._region = memory[setup.classes[0].start : end]
-        self._job = create_job(classes, part, setup.tier, len(setup.cpus), setup.capacity, setup.top_k)
-        mailbox = Mailbox(layout.hidden, setup.top_k, len(layout.widths), setup.capacity, setup.mailbox)
+        places = sum(each.count for each in setup.classes)
+        mailbox = Mailbox(layout.hidden, setup.top_k, len(layout.widths), setup.capacity, places, setup.mailbox)
+        threads = len(setup.cpus)
+        self._job = create_job(classes, mailbox.occupants, part, setup.tier, threads, setup.capacity, setup.top_k)
         self._out = mailbox.out[part]
         self._payload = mailbox.x, mailbox.experts, mailbox.weights
         self._guesses = mailbox.guesses

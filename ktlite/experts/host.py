@@ -64,8 +64,9 @@ class HostExperts:
             nodes = [spec.node for spec in specs]
             self.store = ExpertStore(shape.layouts(widths), [len(each) for each in occupants], nodes, huge_pages)
             resources.callback(self.store.close)
-            self.mailbox = Mailbox(shape.hidden, shape.most_choices, len(specs), mailbox_tokens)
+            self.mailbox = Mailbox(shape.hidden, shape.most_choices, len(specs), mailbox_tokens, self.store.count)
             resources.callback(self.mailbox.close)
+            self.mailbox.occupants[:] = in_places
             self.pools = Pools(self.store, self.mailbox, specs, tier, folder, in_process)
             resources.callback(self.pools.close)
             self._resources = resources.pop_all()

@@ -35,7 +35,7 @@ class _Demotion(NamedTuple):
 
 
 class Ram:
-    """Keeps `host.homes`, which names a place only once it is filled.
+    """Keeps `host.homes`, which names a place only once it is filled, and the mailbox's `occupants`.
 
     A place is emptied in two ways. A promotion whose victim has no copy takes a spare place for it, and gives the
     newcomer's back. And a read from the files takes the place of the expert with the lowest score. Callers ask for
@@ -49,9 +49,7 @@ class Ram:
         self._placement = placement
         self._disk = disk
         self._lock = threading.Lock()
-        self._occupants = np.full(host.store.count, _NOBODY)
-        stored = np.flatnonzero(host.homes >= 0)
-        self._occupants[host.homes[stored]] = stored
+        self._occupants = host.mailbox.occupants
         self._is_reserved = self._occupants == _NOBODY  # spare, being filled, or being promoted from
         self._spare = [[place for place in places if self._is_reserved[place]] for places in host.store.places]
         self._reads: dict[int, _Read] = {}  # by expert

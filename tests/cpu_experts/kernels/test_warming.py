@@ -26,7 +26,7 @@ def lines(monkeypatch):
 
 def test_the_threads_read_gate_and_up_of_each_guess_once_and_nothing_else(lines):
     classes = [Slices(layout, np.zeros((2, layout.expert_bytes), np.uint8)) for layout in LAYOUTS]
-    job = create_job(classes, 0, Tier.PORTABLE, THREADS, 1, 1)
+    job = create_job(classes, np.arange(4, dtype=np.int32), 0, Tier.PORTABLE, THREADS, 1, 1)
     job = job._replace(**{name: getattr(job, name).view(np.recarray) for name in ("sizes", "classes", "planes")})
     for guess, (layout, memory) in zip((1, 3), classes, strict=True):
         lines.clear()

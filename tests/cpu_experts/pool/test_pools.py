@@ -32,7 +32,7 @@ class Rig:
     def __init__(self, bank, folder, tier, specs=SPECS, in_process=False):
         self.bank = bank
         self.folder = folder
-        self.mailbox = Mailbox(bank.hidden, TOP_K, len(specs), CAPACITY)
+        self.mailbox = Mailbox(bank.hidden, TOP_K, len(specs), CAPACITY, bank.store.count)
         self.pools = Pools(bank.store, self.mailbox, specs, tier, folder, in_process)
         self.locals = {size_class: bank.local(tier, 1, size_class) for size_class in (0, 2)}
 
@@ -277,7 +277,7 @@ def test_a_missing_core_is_named(bank):
 
 def test_mismatched_parts_are_refused(bank, tmp_path):
     with pytest.raises(ValueError, match="do not fit together"):
-        Pools(bank.store, Mailbox(256, 2, 1, 4), SPECS, best_tier(), tmp_path)
+        Pools(bank.store, Mailbox(256, 2, 1, 4, bank.store.count), SPECS, best_tier(), tmp_path)
 
 
 PARENT = """
@@ -288,7 +288,7 @@ from cpu_experts.layout import ExpertFormats, ExpertLayout
 from cpu_experts.pool.pools import ExpertStore, Mailbox, Pools, PoolSpec, Tier
 from cpu_experts.activation import Activation
 store = ExpertStore([ExpertLayout(32, (32,), Activation(), ExpertFormats(Q8_0, Q8_0, Q8_0))], [0], [None])
-pools = Pools(store, Mailbox(32, 1, 1, 1), [PoolSpec(None, (int(sys.argv[2]),))], Tier.PORTABLE, Path(sys.argv[1]))
+pools = Pools(store, Mailbox(32, 1, 1, 1, 0), [PoolSpec(None, (int(sys.argv[2]),))], Tier.PORTABLE, Path(sys.argv[1]))
 pools.wait_ready()
 print(pools.pids[0], flush=True)
 time.sleep(600)

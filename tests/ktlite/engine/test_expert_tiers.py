@@ -17,9 +17,10 @@ from safetensors.torch import load_file
 from ktlite.checkpoint import open_checkpoint
 from ktlite.experts import disk
 from ktlite.experts.unpinned import UnpinnedCopier
-from tests.checkpoints import random_ids, transformers_logits
+from tests.checkpoints import random_ids, transformers_logits, write_granite
 from tests.ktlite.checkpoint.editing import write_zeros
 from tests.ktlite.engine.harness import DEVICES, largest_error, running
+from tests.ktlite.engine.small_models import SMALLEST
 from tests.ktlite.engine.test_speculating import Settled
 
 EAGER = {"half_life": 2, "margin": 0}
@@ -223,6 +224,17 @@ def test_stacks_of_floats(granite_folder, device):
     with running(granite_folder, device=device, **SHORT | {"gpu_experts": 1, "ram_experts": 1}) as harness:
         assert_golden(harness, (ids, transformers_logits(granite_folder, ids)), 50)
         assert harness.engine.status().expert_disk_hits > 0
+
+
+def test_short_ram_changes_no_bit_of_the_logits(tmp_path):
+    """Sums of three or more show their order, and `fast` would soon turn a last bit into another reply."""
+    folder = write_granite(tmp_path, **SMALLEST["granite"], num_local_experts=8, num_experts_per_tok=4)
+
+    def logits(ram_experts):
+        with running(folder, precision="fast", gpu_experts=0, ram_experts=ram_experts) as harness:
+            return harness.logits_of(random_ids(40), 20)
+
+    assert torch.equal(logits(2), logits(8))
 
 
 def test_v41_with_a_draft_head_that_has_fewer_experts(shared_data, device):

@@ -32,6 +32,7 @@ class Rig:
         self.contents = np.append(self.placement.first_in_ram(0, places), [-1] * SPARE)
         self.homes = ABSENT - np.arange(self.shape.count)
         self.homes[self.contents[:places]] = np.arange(places)
+        self.mailbox = SimpleNamespace(occupants=self.contents.copy())
         self.reads = Counter()
         self.damaged = set()
 
