@@ -40,8 +40,8 @@ def _slots(report: Report, decoding: Decoding) -> Iterator[str]:
     speed = decoding.tokens_per_second
     if not setup.gpu:
         yield (
-            "This run had no GPU, so the CPU computed the hot experts too, and no change of speed is predicted. "
-            "The hit rates show what a card would get."
+            "This run had no GPU, so the CPU computed the hot experts too, and the predicted speeds differ only by "
+            "waits for the drive. The hit rates show what a card would get."
         )
         return
     options = [each for each in decoding.predictions if each.dynamic == setup.dynamic]
