@@ -14,11 +14,11 @@ from gpu_attention.experts.slot_layout import PADDING, find_slice, matrix_bytes
 from gpu_attention.formats.products import find_rows, operand, row_factors
 from gpu_attention.formats.unpacking import in_operand_order, load_columns, operand_channel
 
-INDICES = ("places", "pairs", "blocks", "marks", "weights")
+_INDICES = ("places", "pairs", "blocks", "marks", "weights")
 
 
 @triton.jit
-def read_block(blocks: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, ...]:
+def _read_block(blocks: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, ...]:
     return tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
 
 
@@ -34,7 +34,7 @@ def _copy_inputs(
         tl.store(inputs + rows.to(tl.int64) * WIDTH + columns, values, live & (columns < WIDTH))
 
 
-@triton.jit(do_not_specialize_on_alignment=INDICES)
+@triton.jit(do_not_specialize_on_alignment=_INDICES)
 def gather_inputs(
     x: tl.tensor,
     pairs: tl.tensor,
@@ -47,14 +47,14 @@ def gather_inputs(
 ) -> None:
     part = tl.program_id(0)
     block = tl.program_id(1)
-    _, first, count = read_block(blocks, block)
+    _, first, count = _read_block(blocks, block)
     if part * ROWS < count:
         members = part * ROWS + tl.arange(0, ROWS)[:, None]
         tokens = tl.load(pairs + first + members, members < count, 0).to(tl.int64) // K
         _copy_inputs(x + tokens * D, inputs, block * ROOM + members, members < count, D, ROOM)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=INDICES)
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=_INDICES)
 def plan_mix(
     x: tl.tensor,
     places: tl.tensor,
@@ -130,7 +130,7 @@ def _multiply(
     return (sums * factors).T
 
 
-@triton.jit(do_not_specialize_on_alignment=INDICES)
+@triton.jit(do_not_specialize_on_alignment=_INDICES)
 def pairs_gate_up(
     inputs: tl.tensor,
     pairs: tl.tensor,
@@ -156,7 +156,7 @@ def pairs_gate_up(
 ) -> None:
     column = tl.program_id(0) * (ROWS // 2)
     block = tl.program_id(1).to(tl.int64)
-    slot, first, count = read_block(blocks, block)
+    slot, first, count = _read_block(blocks, block)
     if count < FEWEST or count > PAIRS:
         return
     members = tl.arange(0, PAIRS)[:, None]
@@ -187,7 +187,7 @@ def _all_multiples(widths: tuple[int, ...], factor: int) -> bool:
     return all(width % factor == 0 for width in widths)
 
 
-@triton.jit(do_not_specialize_on_alignment=INDICES)
+@triton.jit(do_not_specialize_on_alignment=_INDICES)
 def pairs_down(
     activations: tl.tensor,
     pairs: tl.tensor,
@@ -209,7 +209,7 @@ def pairs_down(
 ) -> None:
     outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     block = tl.program_id(1).to(tl.int64)
-    slot, first, count = read_block(blocks, block)
+    slot, first, count = _read_block(blocks, block)
     if count < FEWEST or count > PAIRS:
         return
     members = tl.arange(0, PAIRS)[:, None]
@@ -231,7 +231,7 @@ def pairs_down(
     tl.store(out + outputs[None, :], (sums * factors).T, live & (outputs[None, :] < D))
 
 
-@triton.jit(do_not_specialize_on_alignment=INDICES)
+@triton.jit(do_not_specialize_on_alignment=_INDICES)
 def add_pairs(
     pair_outputs: tl.tensor,
     marks: tl.tensor,

@@ -13,20 +13,16 @@ from torch import Tensor
 from gpu_attention.checks.inputs import CLAMPED_GAIN, RandomInputs
 from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.quantized import QuantizedMatrix
-from gpu_attention.experts import fp8_kernels, one_token, pair_kernels, tiles
+from gpu_attention.experts import one_token, pair_kernels, tiles
 from gpu_attention.experts.slot_layout import padded
 from gpu_attention.experts.tiles import BLOCK_PAIRS, PairTile
 from gpu_attention.formats import gpu_format
 from gpu_attention.formats.format import GpuFormat, WeightFormat
-from gpu_attention.formats.fp8_inputs import FP8_STEP, may_round, rounded_to_fp8, rounding_warps
-from gpu_attention.formats.fp8_operands import FP8_FORMATS
-from gpu_attention.formats.mxfp4 import MXFP4
 from gpu_attention.formats.unpacking import GROUP
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
 
 _BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
-_EXPONENT_ROWS = 64  # that a program of `find_exponents` takes
 
 
 @dataclass(frozen=True)
@@ -76,20 +72,6 @@ def _expert(x: Tensor, weights: Tensor, slots: ExpertSlots, slot: int) -> Tensor
     return y
 
 
-def _rounds_to_fp8(x: Tensor, slots: ExpertSlots) -> bool:
-    """Whether `grouped_experts` multiplies on the FP8 tensor cores."""
-    gate, up, down = slots.gpu_formats
-    are_whole_steps = all(length % FP8_STEP.value == 0 for length in (slots.hidden, *slots.widths))
-    return may_round(x) and are_whole_steps and gate is up is down and gate in FP8_FORMATS
-
-
-def _expert_in_fp8(x: Tensor, weights: Tensor, slots: ExpertSlots, slot: int) -> Tensor:
-    gates, ups, downs = zip(*slots.expand(slot), strict=True)
-    inputs = rounded_to_fp8(x)
-    activations = weights[:, None] * swiglu(inputs @ torch.cat(gates).T, inputs @ torch.cat(ups).T, slots.activation)
-    return rounded_to_fp8(activations.to(x.dtype)) @ torch.cat(downs, 1).T
-
-
 def mix_experts_twin(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
     """For few tokens: add to `out` (float32 [T, D]) the experts in slots `places` (int32 [T, k], negative for none)."""
     for slot in places[places >= 0].unique().tolist():
@@ -113,10 +95,9 @@ def grouped_experts_twin(
 
     A pair is token × k + choice. `pairs` (int32) are sorted by expert, and `blocks` come from `pair_blocks`.
     """
-    expert = _expert_in_fp8 if _rounds_to_fp8(x, slots) else _expert
     for slot, first, count in blocks.tolist():
         chosen = pairs[first : first + count].long()
-        out[chosen] = expert(x[chosen // weights.shape[1]], weights.flatten()[chosen], slots, slot).to(out.dtype)
+        out[chosen] = _expert(x[chosen // weights.shape[1]], weights.flatten()[chosen], slots, slot).to(out.dtype)
 
 
 def sum_pairs_twin(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
@@ -168,13 +149,9 @@ def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, 
 
 @kernel(grouped_experts_twin, Check(writes="out", examples=_clamped_groups))
 def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
-    """For experts in one of FP8_FORMATS, bfloat16 tokens are rounded to FP8 before both products, in the twin too."""
     _check(x, slots, pairs, blocks, weights, out)
     for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
         some = blocks[first : first + _BLOCKS_AT_ONCE]
-        if _rounds_to_fp8(x, slots):
-            _run_blocks_in_fp8(x, pairs, some, weights, slots, out)
-            continue
         inputs = x.new_empty(len(some), BLOCK_PAIRS, padded(slots.hidden))
         pair_kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](
             x, pairs, some, inputs, slots.hidden, weights.shape[1], BLOCK_PAIRS, 4
@@ -269,50 +246,3 @@ def _run_blocks(
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         fewest = wanted.pairs + 1
-
-
-def _run_blocks_in_fp8(
-    x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
-) -> None:
-    weight_format = slots.gpu_formats[0]
-    width = sum(slots.widths)
-    layout = slots.memory, slots.memory.stride(0), slots.hidden, slots.widths
-    gate_starts = slots.offsets[0:-1:3]
-    down_starts = slots.offsets[2::3]
-    exponents = None
-    if weight_format is MXFP4:
-        exponents = x.new_empty(len(blocks), 2 * width + slots.hidden, dtype=torch.uint8)
-        fp8_kernels.find_exponents[exponents.shape[1] // _EXPONENT_ROWS, len(blocks)](
-            blocks, exponents, *layout, gate_starts, down_starts, weight_format, width, _EXPONENT_ROWS
-        )
-    wanted_tiles = tiles.fp8_tiles()
-    fewest_pairs = 1, *(tile.pairs + 1 for tile in wanted_tiles[:-1])
-
-    inputs = _round_pairs(x, pairs, blocks, weights.shape[1], weight_format)
-    activations = x.new_empty(len(blocks) * BLOCK_PAIRS, width)
-    for fewest, tile in zip(fewest_pairs, wanted_tiles, strict=True):
-        fp8_kernels.fp8_gate_up[2 * width // tile.rows, len(blocks)](
-            *inputs, exponents, pairs, blocks, weights, activations, slots.activation, *layout, gate_starts,
-            weight_format, width, BLOCK_PAIRS, fewest, tile.pairs, tile.rows,
-            num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
-    inputs = _round_pairs(activations, None, blocks, 1, weight_format)
-    for fewest, tile in zip(fewest_pairs, wanted_tiles, strict=True):
-        fp8_kernels.fp8_down[slots.hidden // tile.rows, len(blocks)](
-            *inputs, exponents, pairs, blocks, out, *layout, down_starts,
-            weight_format, width, BLOCK_PAIRS, fewest, tile.pairs, tile.rows,
-            num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
-
-
-def _round_pairs(
-    x: Tensor, pairs: Tensor | None, blocks: Tensor, choices: int, weight_format: GpuFormat
-) -> tuple[Tensor, Tensor]:
-    """The codes and scales of each block's inputs."""
-    width = x.shape[1]
-    codes = x.new_empty(len(blocks), BLOCK_PAIRS, width, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(len(blocks), BLOCK_PAIRS, dtype=torch.float32)
-    fp8_kernels.round_pairs[BLOCK_PAIRS, len(blocks)](
-        x, pairs, blocks, codes, scales, width, choices, BLOCK_PAIRS, weight_format, num_warps=rounding_warps(width)
-    )
-    return codes, scales

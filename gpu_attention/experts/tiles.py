@@ -30,11 +30,6 @@ MIX_TILE = PairTile(8, 64, 256, 4, 3)
 GROUPED_TILES = MIX_TILE, PairTile(32, 64, 256, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4, 3)
 
 
-def fp8_tiles() -> tuple[PairTile, ...]:
-    """In the place of GROUPED_TILES, on the FP8 tensor cores."""
-    return PairTile(32, 128, 128, 4, 3), PairTile(BLOCK_PAIRS, 128, 128, 4 if capability() == HOPPER else 8, 3)
-
-
 def gate_up_tile(gate: GpuFormat, hidden: int) -> TokenTile:
     """For one token. The more registers a row takes, the fewer rows a thread has."""
     warps = 2 if hidden > 1024 else 1

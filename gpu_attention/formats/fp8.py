@@ -1,4 +1,4 @@
-"""FP8: an E4M3 byte for each weight. The formats differ in their scales. Here inputs are not rounded."""
+"""FP8: an E4M3 byte for each weight. The formats differ in their scales. Inputs are never rounded."""
 
 import triton
 import triton.language as tl

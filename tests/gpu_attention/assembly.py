@@ -42,15 +42,6 @@ def _to_bf16x2(high, low):
     return floats.bfloat16().view(torch.uint8).numpy().view(np.uint32)[..., 0]
 
 
-def _mul_f16x2(a, b):
-    return (_bytes(a).view(np.float16) * _bytes(b).view(np.float16)).view(np.uint32)[..., 0]
-
-
-def _to_e4m3x2(pair):
-    halves = torch.from_numpy(_bytes(pair).copy()).view(torch.float16).clamp(-448, 448)
-    return halves.to(torch.float8_e4m3fn).view(torch.uint8).numpy().view(np.uint16)[..., 0]
-
-
 def _load_words(addresses):
     first = int(addresses.min())
     memory = ctypes.string_at(first, int(addresses.max()) + 4 - first)
@@ -70,8 +61,6 @@ _INSTRUCTIONS = {
     "cvt.rn.bf16x2.f32": _to_bf16x2,
     "ld.global.nc.u32": _load_words,
     "fma.rn.bf16x2": _fma_bf16x2,
-    "mul.rn.f16x2": _mul_f16x2,
-    "cvt.rn.satfinite.e4m3x2.f16x2": _to_e4m3x2,
 }
 
 
@@ -87,9 +76,6 @@ def run_assembly(code, outputs, inputs):
         if operands.startswith("{"):
             low, high, word = names
             registers[low], registers[high] = read(word).astype(np.uint16), (read(word) >> 16).astype(np.uint16)
-        elif operands.endswith("}"):
-            word, low, high = names
-            registers[word] = read(low) | read(high).astype(np.uint32) << 16
         elif instruction != ".reg":
             registers[names[0]] = _INSTRUCTIONS[instruction](*map(read, names[1:]))
     return [registers[f"${index}"] for index in range(outputs)]

@@ -40,7 +40,6 @@ FEW_FORMATS = pytest.mark.parametrize(
 )
 INT8_TOLERANCE = 0.03  # for bfloat16 tokens that go by themselves
 ROUNDED_WEIGHTS_TOLERANCE = 0.015  # bfloat16 holds every weight of MXFP4, but not of the others
-FP8_TOLERANCE = 0.035  # an activation on the edge between two codes may go either way
 SMALL_SHAPES = pytest.mark.parametrize(
     ("hidden", "widths"),
     [pytest.param(160, (96, 32), id="sliced"), pytest.param(256, (256,), id="whole", marks=pytest.mark.gpu)],
@@ -104,7 +103,7 @@ def check_grouped(counts, slots, dtype):
     got, want = torch.ones(2, weights.numel(), slots.hidden, dtype=dtype, device=DEVICE)
     for run, out in (experts.grouped_experts, got), (experts.grouped_experts_twin, want):
         run(x, pairs, torch.from_numpy(blocks).to(DEVICE), weights, slots, out)
-    assert_rows_close(got, want, FP8_TOLERANCE if experts._rounds_to_fp8(x, slots) else tolerance(slots, dtype))
+    assert_rows_close(got, want, tolerance(slots, dtype))
 
 
 @FEW_FORMATS
