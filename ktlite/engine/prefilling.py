@@ -158,11 +158,9 @@ class Prefilling:
         }
         for kind, chunks in planned.items():
             if chunks and kind not in self._jobs:
-                # The scratch memory is the long job's, and a short one uses it only between that job's layers.
-                spare_tokens = tokens - (chunks[0].end - chunks[0].start) if kind is JobKind.LONG else 0
-                self._jobs[kind] = self._start_job(chunks, spare_tokens)
+                self._jobs[kind] = self._start_job(chunks)
 
-    def _start_job(self, chunks: list[PlannedChunk], spare_tokens: int) -> PrefillJob:
+    def _start_job(self, chunks: list[PlannedChunk]) -> PrefillJob:
         snapshots = self._reserve_snapshots(chunks)
         inputs = []
         for chunk, orders in zip(chunks, snapshots, strict=True):
@@ -172,9 +170,7 @@ class Prefilling:
             ids = sequence.tokens[start:end]
             upcoming = sequence.tokens[end : end + len(ids)]
             spans = sequence.request.spans
-            inputs.append(
-                Chunk(sequence.lane, start, ids, following, list(orders), needed, upcoming, spans, spare_tokens)
-            )
+            inputs.append(Chunk(sequence.lane, start, ids, following, list(orders), needed, upcoming, spans))
         return PrefillJob(chunks, snapshots, self._runner.prefiller.forward(inputs))
 
     def _reserve_snapshots(self, chunks: list[PlannedChunk]) -> list[Snapshots]:
