@@ -50,11 +50,16 @@ def create_shared(name: str, size: int) -> int:
     return descriptor
 
 
+def map_private(size: int) -> np.ndarray:
+    """Zeroed bytes that start on a huge page, and take RAM only once they are touched."""
+    room = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    return room[-room.ctypes.data % HUGE_PAGE :][:size]
+
+
 def map_shared(descriptor: int) -> np.ndarray:
     """All of the descriptor's bytes, starting on a huge page. They stay mapped until the last view is dropped."""
     size = os.fstat(descriptor).st_size
-    room = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
-    memory = room[-room.ctypes.data % HUGE_PAGE :][:size]
+    memory = map_private(size)
     access = mmap.PROT_READ | mmap.PROT_WRITE
     _call("mmap", memory.ctypes.data, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
     return memory

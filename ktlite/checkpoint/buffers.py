@@ -12,8 +12,8 @@ from cpu_experts import linux
 class Buffers:
     """Hands out the same memory again, once nothing refers to the array that had it. Threads may share one.
 
-    A direct read into `huge_pages` is several times quicker, since the drive is given a few long runs of memory. They
-    are only for memory of a few experts: once RAM is full, the kernel spends minutes on compacting it for more.
+    A direct read into `huge_pages` is quicker, since the drive is given a few long runs of memory. They are only for
+    a few experts' worth: once RAM is full, the kernel spends minutes on compacting it for more.
     """
 
     def __init__(self, huge_pages: bool = False) -> None:
@@ -44,7 +44,6 @@ def _small_pages(size: int) -> memoryview:
 
 def _huge_pages(size: int) -> memoryview:
     """As many as fit whole, if the system gives them."""
-    room = np.frombuffer(mmap.mmap(-1, size + linux.HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
-    memory = room[-room.ctypes.data % linux.HUGE_PAGE :][:size]
+    memory = linux.map_private(size)
     linux.advise(memory, linux.MADV_HUGEPAGE)
     return memory.data
