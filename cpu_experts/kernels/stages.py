@@ -83,13 +83,12 @@ def plan(job: PoolJob, x: np.ndarray, experts: np.ndarray, weights: np.ndarray) 
 def _put_guessed_first(job: PoolJob) -> None:
     """By the guesses that the leader last saw. Their units are shared out beforehand, so claims begin behind them."""
     batch = job.batch[0]
-    size_class = job.classes[batch.size_class]
     batch.guessed = 0
     for group in range(batch.groups):
         job.order[group] = group
         is_guessed = False
         for guess in job.warming[0, :MOST_GUESSES]:
-            is_guessed |= job.slices[group] == size_class.base + (guess - size_class.first) * size_class.pitch
+            is_guessed |= job.experts[group] == guess
         if is_guessed and batch.large_group == _NEVER:  # tiles need runs of one group's blocks
             job.order[group] = job.order[batch.guessed]
             job.order[batch.guessed] = group

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cpu_experts.kernels.job import MOST_GUESSES
 from gpu_attention.experts.doorbell import EXPIRED, POSTED, TICKET, Doorbell, Fetches
 from gpu_attention.experts.router import Router, Routing
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import FEW_TOKENS
 from ktlite.experts.decode_reads import DecodeReads
-from ktlite.experts.guessing import GUESS_WORDS, Guesser
+from ktlite.experts.guessing import Guesser
 from ktlite.experts.host import HostExperts
 from ktlite.experts.slots import Slots
 from ktlite.family.batch import Batch
@@ -44,7 +45,7 @@ class DecodeExperts:
         # All that the host wants to know of a step, in one piece: the doorbell's state, the guesses and the routing.
         # A layer with a smaller top-k leaves -1 in its last columns.
         per_layer = (FEW_TOKENS, shape.most_choices)
-        self._routing_start = _STATE_WORDS + shape.layers * GUESS_WORDS
+        self._routing_start = _STATE_WORDS + shape.layers * MOST_GUESSES
         words = self._routing_start + 2 * shape.layers * FEW_TOKENS * shape.most_choices
         self.record = torch.full((words,), -1, dtype=torch.int32, device=device)
         self.record[:_STATE_WORDS] = 0
@@ -73,7 +74,7 @@ class DecodeExperts:
         self._regions = [torch.tensor(each, device=device) for each in host.regions]
         self.guesser: Guesser | None = None
         if prefetch and doorbell and not slots.holds_all:  # without the doorbell, the pools sleep between layers
-            guesses = self.record[_STATE_WORDS : self._routing_start].view(shape.layers, GUESS_WORDS)
+            guesses = self.record[_STATE_WORDS : self._routing_start].view(shape.layers, MOST_GUESSES)
             self.guesser = Guesser(host, slots, kernels, self._homes, guesses)
 
     def start(self, layer: int, x: Tensor, logits: Tensor, router: Router, batch: Batch) -> None:
@@ -139,7 +140,7 @@ class DecodeExperts:
     def judge_guesses(self, record: np.ndarray, experts: np.ndarray, places: np.ndarray) -> None:
         """Of a step that guessed, with what `read` gave for it."""
         if self.guesser:
-            guesses = record[_STATE_WORDS : self._routing_start].reshape(-1, GUESS_WORDS)
+            guesses = record[_STATE_WORDS : self._routing_start].reshape(-1, MOST_GUESSES)
             self.guesser.judge(guesses, experts, places)
 
     def recover(self) -> None:

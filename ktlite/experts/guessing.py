@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpu_experts.kernels.job import MOST_GUESSES
 from gpu_attention.experts.doorbell import Fetches
 from gpu_attention.experts.guesses import Guesses
 from gpu_attention.experts.router import Routing
@@ -18,8 +17,6 @@ from gpu_attention.tokens import FEW_TOKENS
 from ktlite.experts.host import HostExperts
 from ktlite.experts.slots import Slots
 from ktlite.family.batch import Batch
-
-GUESS_WORDS = MOST_GUESSES  # of each layer, in a step's record
 
 _POOLED_GUESSES = 2  # the pools have neither the time nor the caches for more
 _LEAST_USEFUL = 0.2  # guesses a layer, below which making them costs more than they save
@@ -51,7 +48,7 @@ class GuessPolicy:
 
 class Guesser:
     def __init__(self, host: HostExperts, slots: Slots, kernels: Kernels, homes: Tensor, record: Tensor) -> None:
-        """`homes` is the device's copy, by layer. `record` is int32 [layers, GUESS_WORDS], and starts as -1."""
+        """`homes` is the device's copy, by layer. `record` is int32 [layers, MOST_GUESSES], and starts as -1."""
         self._shape = host.shape
         self._slots = slots
         self._kernels = kernels

@@ -34,7 +34,7 @@ class HybridExperts:
         pcie_share: float | None,
         doorbell: bool,
         dynamic: bool,
-        prefetch: bool = False,
+        prefetch: bool,
     ) -> None:
         """`rates` are those of an expert of mean size. `pcie_share` overrides the split that they call for."""
         self.host = host

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpu_attention.attention.kv_cache import RopeLags
 from gpu_attention.dense.linear import AnyMatrix
 from gpu_attention.experts.router import Router
+from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import Tokens
 from ktlite.family.tables import LookUp
 from ktlite.messages import Span
@@ -105,8 +106,13 @@ class Batch:
     first_row: int = 0  # in the record of the routing, where a draft head passes its experts several times
     look_up: LookUp | None = None  # for a model that has look-up tables
     upcoming: Upcoming | None = None  # whose rows it may order too
-    # Each layer of experts enters its own. A pass that is given an earlier pass's can guess a layer ahead.
+    # Filled by `start_experts`. A pass that is given an earlier pass's can guess a layer ahead.
     gates: dict[int, Gate] = field(default_factory=dict)
+
+    def start_experts(self, layer: int, x: Tensor, gate: Gate, kernels: Kernels) -> None:
+        """Route `x` by the layer's gate, and set the chosen experts to work."""
+        self.gates[layer] = gate
+        self.experts.start(layer, x, kernels.linear(x, gate.matrix, torch.float32), gate.router, self)
 
     def image_rows(self) -> Iterator[slice]:
         first = 0

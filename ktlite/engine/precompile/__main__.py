@@ -19,7 +19,7 @@ def _compile_all(variants: list[bytes], workers: int, marks: int) -> None:
 
     from gpu_attention.kernels import Kernels
 
-    Kernels.triton()
+    Kernels.triton()  # which gives the functions the same cache keys as in the scheduler
     triton_key()  # a digest of Triton's whole library
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent, (os.getpid(),)) as pool:
         for variant in variants:

@@ -51,8 +51,7 @@ class Moe:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """float32 [T, D]. The routed experts start first, so that the pools work during the shared one."""
         kernels = self._kernels
-        batch.gates[self._expert_layer] = Gate(self._gate, self._router)
-        batch.experts.start(self._expert_layer, x, kernels.linear(x, self._gate, torch.float32), self._router, batch)
+        batch.start_experts(self._expert_layer, x, Gate(self._gate, self._router), kernels)
         out = self._shared(x) if self._shared else torch.zeros_like(x, dtype=torch.float32)
         if self._shared_gate is not None:
             kernels.apply_gate(out, x, self._shared_gate)

@@ -84,8 +84,7 @@ class Layer:
     def experts(self, x: Tensor, batch: Batch) -> Tensor:
         """The routed experts start first, so that the pools work while the device computes the shared one."""
         kernels = self._kernels
-        batch.gates[self._layer] = Gate(self._gate, self._router)
-        batch.experts.start(self._layer, x, kernels.linear(x, self._gate, torch.float32), self._router, batch)
+        batch.start_experts(self._layer, x, Gate(self._gate, self._router), kernels)
         out = kernels.linear(
             kernels.gated_linear(x, self._shared_gate_up, self._activation), self._shared_down, torch.float32
         )

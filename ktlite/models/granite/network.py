@@ -59,8 +59,7 @@ class Network:
         for index, layer in enumerate(self._layers):
             residual, x = self._add_and_norm(residual, update, scale, layer.attention_norm)
             residual, x = self._add_and_norm(residual, self._attend(layer, x, batch), multiplier, layer.experts_norm)
-            batch.gates[index] = Gate(layer.gate, self._router)
-            batch.experts.start(index, x, kernels.linear(x, layer.gate, torch.float32), self._router, batch)
+            batch.start_experts(index, x, Gate(layer.gate, self._router), kernels)
             update = torch.zeros_like(residual)
             scale = multiplier
             batch.experts.finish(update)
