@@ -1,10 +1,13 @@
 """Start-up: from a config and a checkpoint to an engine. Whatever can be refused is refused before a weight is read."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ktlite.checkpoint import Checkpoint
@@ -23,7 +26,7 @@ from ktlite.engine.precompile.dry_run import compile_ahead
 from ktlite.engine.profiling import EarlierUsage, first_profile
 from ktlite.engine.scheduler.scheduler import Scheduler
 from ktlite.experts.host import HostExperts
-from ktlite.experts.pinning import PinnedMemory
+from ktlite.experts.pinning import PinnedMemory, allocate_pinned
 from ktlite.experts.placement import Placement
 from ktlite.family.chat.constraint import Constraints
 from ktlite.family.contract import Architecture, Numerics
@@ -35,6 +38,8 @@ from ktlite.plan.device import DeviceSizes
 from ktlite.plan.kv_cache import choose_numerics
 from ktlite.plan.machine import CUDA_RUNTIME, GB
 from ktlite.plan.summary import log_plan
+
+log = logging.getLogger(__name__)
 
 
 def describe_model(checkpoint: Checkpoint, config: Config) -> Architecture:
@@ -52,17 +57,25 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
     machine = read_machine(config, device)
     plan = make_plan(architecture, numerics, config, machine)
     earlier = EarlierUsage.read(config, architecture)
-    log_plan(architecture, config, machine, plan)
-    checkpoint.check_downloads(plan.tables.unread_files)
-    identity = identify(checkpoint, numerics, architecture.conversion)
 
     with ExitStack() as resources, torch.no_grad():
+        embedding = None
+        if machine.gpu and "embedding" in plan.host.parts:
+            # Before the experts, which take all that the system will pin.
+            embedding = _pin_embedding(plan.host.parts["embedding"], resources)
+            if embedding is None:
+                machine = replace(machine, gpu=replace(machine.gpu, reads_ram=False))
+                plan = make_plan(architecture, numerics, config, machine)
+        log_plan(architecture, config, machine, plan)
+        checkpoint.check_downloads(plan.tables.unread_files)
+        identity = identify(checkpoint, numerics, architecture.conversion)
+
         if machine.gpu and config.gpu_memory is not None:
             resources.enter_context(_held_to(machine.gpu.memory, device))
         files = resources.enter_context(closing(ServedFiles(checkpoint.weight_files)))
         spare_ram = plan.host.budget - plan.host.total + plan.host.cache_ram  # the prefix cache's is not yet in use
         compilers = resources.enter_context(closing(Compilers(sockets, spare_ram)))
-        loader = RunnerLoader(checkpoint, files, architecture, numerics, config, plan)
+        loader = RunnerLoader(checkpoint, files, architecture, numerics, config, plan, embedding)
 
         def before_filling(host: HostExperts, placement: Placement) -> None:
             if _runs_triton(device):
@@ -80,7 +93,7 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
             resources.enter_context(closing(PinnedMemory(runner.images.encoder.weights.memory)))
         if machine.gpu:
             resources.enter_context(confined_to(plan.cores.spare))
-        sizes = DeviceSizes(architecture, numerics, config, machine.gpu is not None, plan.cores.widths)
+        sizes = DeviceSizes(architecture, numerics, config, machine.gpu, plan.cores.widths)
         can_see = runner.images is not None
         files.is_serving = True
         yield Engine(
@@ -92,6 +105,16 @@ def open_engine(config: Config, path: Path, sockets: Path, numerics: Numerics | 
             config.prefix_cache,
             partial(first_profile, earlier, config, machine, plan, sizes, runner),
         )
+
+
+def _pin_embedding(size: int, resources: ExitStack) -> np.ndarray | None:
+    """Memory that the GPU's kernels can read, and that outlasts a sleep. None if the system refuses it."""
+    pinned = allocate_pinned(size)
+    if pinned.readable_by_kernels:
+        return resources.enter_context(closing(pinned)).memory
+    pinned.close()
+    log.warning("Cannot pin the embedding in RAM, so it takes %.1f GB of the GPU's memory. Free some RAM.", size / GB)
+    return None
 
 
 def _runs_triton(device: torch.device) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from cpu_experts.crew import Crew
@@ -54,6 +55,7 @@ class RunnerLoader:
     numerics: Numerics
     config: Config
     plan: Plan
+    embedding: np.ndarray | None  # pinned RAM for it, unless it goes to the device
 
     def load(self, tiers: ExpertTiers, compilers: Compilers) -> Runner:
         host, slots, _, read_into_slots = tiers
@@ -130,10 +132,10 @@ class RunnerLoader:
         return State(layout, plan.pages, plan.snapshots, lanes, pages_for(plan.max_model_len), device)
 
     def _load_model(self, checker: KernelChecker, state: State) -> Model:
-        size = self.plan.device.parts["dense weights"]
+        size = self.architecture.footprint(self.numerics).weights
         memory = reads_reusing_memory() if state.pages.is_cuda else nullcontext()  # a CPU keeps what it has read
         with progress("Loading dense weights", size) as advance, reads_through(self.files), memory:
-            weights = WeightReader(self.checkpoint, state.pages.device, advance)
+            weights = WeightReader(self.checkpoint, state.pages.device, advance, self.embedding)
             model = self.architecture.load(weights, checker.kernels, state, self.numerics)
         checker.count_layers(model)
         return model

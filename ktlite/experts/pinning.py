@@ -1,6 +1,7 @@
 """Pinning host memory, so that the GPU can read it by itself."""
 
 import ctypes
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,7 +18,7 @@ class PinnedMemory:
 
     def __init__(self, memory: np.ndarray, headroom: int = 0) -> None:
         """If the system's limit is reached, `headroom` bytes of it are left for what will be pinned later."""
-        self._memory = memory
+        self.memory = memory
         self._device = torch.cuda.current_device()
         self._pieces: list[np.ndarray] = []
         # CUDA keeps a refusal as its thread's last error, for which torch would blame the next kernel.
@@ -44,8 +45,8 @@ class PinnedMemory:
     def _pin(self) -> str:
         torch.cuda.set_device(self._device)
         runtime = torch.cuda.cudart()
-        for start in range(0, self._memory.nbytes, PIECE_BYTES):
-            piece = self._memory[start : start + PIECE_BYTES]
+        for start in range(0, self.memory.nbytes, PIECE_BYTES):
+            piece = self.memory[start : start + PIECE_BYTES]
             if int(error := runtime.cudaHostRegister(piece.ctypes.data, piece.nbytes, _PORTABLE_AND_MAPPED)):
                 return str(runtime.cudaGetErrorString(error))
             self._pieces.append(piece)
@@ -54,6 +55,11 @@ class PinnedMemory:
     def _keep(self, size: int) -> None:
         while self._pieces and self.size > size:
             torch.cuda.cudart().cudaHostUnregister(self._pieces.pop().ctypes.data)
+
+
+def allocate_pinned(size: int) -> PinnedMemory:
+    """Exactly so many bytes, where torch would round up to a power of two. The system may still refuse to pin them."""
+    return PinnedMemory(np.frombuffer(mmap.mmap(-1, size), np.uint8))
 
 
 def _device_address(piece: np.ndarray) -> int:

@@ -38,6 +38,7 @@ class Footprint(NamedTuple):
     weights: int
     per_chunk_token: int  # activations that last a whole layer
     per_tile_token: int  # attention's scratch
+    embedding: int  # the part of `weights` that is only looked up, and so can stay in RAM. 0 if it is the head too
 
 
 class Drafts(NamedTuple):

@@ -1,8 +1,10 @@
 """Dense weights, from a checkpoint onto a device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,10 +29,18 @@ TORCH_TYPES = {
 
 
 class WeightReader:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        advance: Callable[[int], None],
+        embedding_memory: np.ndarray | None = None,
+    ) -> None:
+        """`embedding_memory` is RAM that the device can read, of `embedding_bytes`."""
         self._checkpoint = checkpoint
         self._device = device
         self._advance = advance
+        self._embedding_memory = embedding_memory
 
     def tensor(self, name: str) -> Tensor:
         """In its stored type, or as float32 if it is quantised."""
@@ -61,8 +71,14 @@ class WeightReader:
         return parts[0] if len(parts) == 1 else StackedMatrix(parts)
 
     def embedding(self, name: str) -> Matrix | QuantizedMatrix:
-        """A matrix whose rows can also be looked up."""
-        return self._alike([name])
+        """A matrix whose rows can also be looked up. Read it before the head, whose room it takes on its way to RAM."""
+        matrix = self._alike([name])
+        if self._embedding_memory is None:
+            return matrix
+        memory = torch.from_numpy(self._embedding_memory)
+        if isinstance(matrix, QuantizedMatrix):
+            return replace(matrix, memory=memory.copy_(matrix.memory))
+        return Matrix(memory.view(matrix.values.dtype).view(matrix.shape).copy_(matrix.values))
 
     def _type_of(self, name: str) -> str:
         dtype = self._checkpoint.tensors[f"{name}.weight"].dtype
@@ -90,6 +106,12 @@ class WeightReader:
         matrix = self._checkpoint.read_quantized(name)
         self._advance(self._checkpoint.tensors[name].size)
         return matrix
+
+
+def embedding_bytes(checkpoint: Checkpoint, name: str) -> int:
+    """Of what `WeightReader.embedding` makes of it."""
+    stored = checkpoint.tensors[f"{name}.weight"]
+    return memory_bytes(FORMATS[stored.dtype], *stored.shape) if stored.dtype in FORMATS else stored.size
 
 
 def not_finite(checkpoint: Checkpoint, name: str) -> CheckpointError:

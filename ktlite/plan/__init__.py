@@ -43,9 +43,10 @@ def make_plan(model: Architecture, numerics: Numerics, config: Config, machine: 
     tier = choose_tier(config, machine)
     cores = choose_cores(config, machine, model.experts)
     shape = model.experts.in_slices(cores.widths)
-    host_sizes = HostSizes(shape, config, machine, cores, _MAILBOX_TOKENS, vision_bytes(model))
-    device_sizes = DeviceSizes(model, numerics, config, machine.gpu is not None, cores.widths)
-    fp8_sizes = DeviceSizes(model, numerics._replace(fp8_cache=True), config, machine.gpu is not None, cores.widths)
+    device_sizes = DeviceSizes(model, numerics, config, machine.gpu, cores.widths)
+    fp8_sizes = DeviceSizes(model, numerics._replace(fp8_cache=True), config, machine.gpu, cores.widths)
+    weights_in_ram = {"embedding": device_sizes.embedding_in_ram, "vision encoder": vision_bytes(model)}
+    host_sizes = HostSizes(shape, config, machine, cores, _MAILBOX_TOKENS, weights_in_ram)
     if machine.gpu:
         try:
             device = plan_device(device_sizes, config, machine.gpu.memory)

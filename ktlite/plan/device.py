@@ -9,7 +9,7 @@ from ktlite.config import Config
 from ktlite.errors import ConfigError
 from ktlite.family.contract import Architecture, Numerics
 from ktlite.family.state import StateLayout
-from ktlite.plan.machine import CUDA_RUNTIME, GB
+from ktlite.plan.machine import CUDA_RUNTIME, GB, Gpu
 
 TILE_TOKENS = 2048
 SHORT_TOKENS = 2048  # a prompt with no more than this left to compute runs beside a long one, not behind it
@@ -73,14 +73,16 @@ class DeviceSizes:
     """The bytes that each choice takes."""
 
     def __init__(
-        self, model: Architecture, numerics: Numerics, config: Config, on_gpu: bool, widths: tuple[int, ...]
+        self, model: Architecture, numerics: Numerics, config: Config, gpu: Gpu | None, widths: tuple[int, ...]
     ) -> None:
+        on_gpu = gpu is not None
         self.shape = model.experts.in_slices(widths)
         self.max_positions = model.max_positions
         self.on_gpu = on_gpu
         self.asked_cache = None if config.cache_tokens == "auto" else config.cache_tokens  # tokens
         self.most_context = min(self.max_positions, self.asked_cache or self.max_positions)
         self._footprint = model.footprint(numerics)
+        self.embedding_in_ram = self._footprint.embedding if gpu and gpu.reads_ram else 0
         layout = model.state_layout(numerics)
         self.page_bytes = layout.page_bytes
         self.snapshots = _snapshot_slots(layout, config, on_gpu)
@@ -89,13 +91,14 @@ class DeviceSizes:
         self._uploads = on_gpu or config.pcie_share not in ("auto", 0)
 
     def parts(self, choice: Choice, extra_pages: int = 0) -> dict[str, int]:
+        pinned = self.shape.total_bytes + self.embedding_in_ram if self.on_gpu else 0
         return {
-            "dense weights": self._footprint.weights,
+            "dense weights": self._footprint.weights - self.embedding_in_ram,
             "hot experts": self.shape.slot_bytes(*self.slots(choice.experts)),
             "cache": (self.pages(choice) + extra_pages) * self.page_bytes,
             "windows and snapshots": self._windows,
             "prefill": self._scratch(_usable_chunk(choice)),
-            "page tables": self.shape.total_bytes // _MAPPED_BYTES_A_BYTE if self.on_gpu else 0,
+            "page tables": pinned // _MAPPED_BYTES_A_BYTE,
             "CUDA itself": CUDA_RUNTIME if self.on_gpu else 0,
             "reserve": _GPU_RESERVE if self.on_gpu else 0,
         }

@@ -62,9 +62,15 @@ class HostPlan:
 
 class HostSizes:
     def __init__(
-        self, shape: ExpertShape, config: Config, machine: Machine, cores: Cores, mailbox_tokens: int, vision: int
+        self,
+        shape: ExpertShape,
+        config: Config,
+        machine: Machine,
+        cores: Cores,
+        mailbox_tokens: int,
+        weights: dict[str, int],
     ) -> None:
-        """`vision` is the bytes of the model's vision encoder."""
+        """`weights` has the bytes of the model's other parts that lie in RAM."""
         self._shape = shape
         self._config = config
         self._machine = machine
@@ -76,8 +82,8 @@ class HostSizes:
         self._sizes_cache = config.cache_ram == "auto" and config.prefix_cache and machine.gpu is not None
         self._usual_cache = max(_BESIDE_EXPERTS - self._processes, 0) if self._sizes_cache else 0
         self._usable = int(machine.topology.available_memory * (1 - _SYSTEM_SHARE))
-        self._vision = vision
-        self._fixed = self._processes + vision
+        self._weights = {part: size for part, size in weights.items() if size}
+        self._fixed = self._processes + sum(weights.values())
         self._room = self._usable - self._fixed - self._asked_cache  # for experts, and for a CPU device
         if self._room < 0:
             raise self._too_small("ktlite's processes", self._fixed)
@@ -125,9 +131,8 @@ class HostSizes:
             "processes": self._processes,
             "prefix cache": cache,
             "CPU device": cpu_device,
+            **self._weights,
         }
-        if self._vision:
-            parts["vision encoder"] = self._vision
         budget = self._machine.topology.available_memory
         return HostPlan(budget, ram_experts, places, gpu_only, on_disk, cache, 0, parts)
 

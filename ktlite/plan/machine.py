@@ -14,6 +14,7 @@ class Gpu:
     name: str
     memory: int  # bytes that we may use, CUDA's own included
     node: int | None = None
+    reads_ram: bool = True  # false once the system has refused to pin memory for it
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ktlite.checkpoint import Checkpoint
 from ktlite.checkpoint.checkpoint import Expected
 from ktlite.family.blocks.parts import Parts, Tensors
+from ktlite.family.weights import embedding_bytes
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class VocabularyShape:
 
     def tensors(self) -> Tensors:
         return {f"{name}.weight": Expected((self.size, self.hidden)) for name in (self.embedding, self.head) if name}
+
+    def untied_bytes(self, checkpoint: Checkpoint) -> int:
+        """For a `Footprint`."""
+        return embedding_bytes(checkpoint, self.embedding) if self.head else 0
 
 
 def head_unless_tied(name: str, is_tied: bool, stored: Container[str]) -> str | None:

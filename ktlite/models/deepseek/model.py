@@ -9,6 +9,7 @@ from ktlite.checkpoint.checkpoint import FLOATS
 from ktlite.family.contract import Footprint, Numerics
 from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix
 from ktlite.family.experts import ExpertShape
+from ktlite.family.weights import embedding_bytes
 from ktlite.models.deepseek.config import CommonConfig
 from ktlite.models.deepseek.tensors import EXPERT_MATRICES
 
@@ -52,6 +53,7 @@ class CommonArchitecture:
             per_chunk_token=config.hidden_size * ((5 + further_states) * size + 4),  # with the experts' float32 output
             # Queries and their results, and two generations of streams.
             per_tile_token=(2 * heads + config.index_n_heads * config.index_head_dim + 12 * config.hidden_size) * size,
+            embedding=embedding_bytes(self._checkpoint, "embed"),
         )
 
     def _matrices(self, layer: int, expert: int) -> list[str]:

@@ -11,7 +11,7 @@ from ktlite.family.contract import Architecture, Footprint, Model, Numerics, cho
 from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix, read_stacked_expert
 from ktlite.family.experts import ExpertShape
 from ktlite.family.state import Field, State, StateLayout
-from ktlite.family.weights import WeightReader
+from ktlite.family.weights import WeightReader, embedding_bytes
 from ktlite.models.granite.config import Config
 from ktlite.models.granite.network import Network
 from ktlite.models.granite.tensors import dense_tensors, expert_matrices, expert_stacks, expert_tensors
@@ -54,7 +54,8 @@ class Granite:
     def footprint(self, numerics: Numerics) -> Footprint:
         # Three float32 residuals or updates, and attention's input, heads and results.
         per_token = self._config.hidden_size * (12 + 6 * numerics.activations.itemsize)
-        return Footprint(self._dense_bytes, per_token, 0)
+        embedding = 0 if self._config.tie_word_embeddings else embedding_bytes(self._checkpoint, "model.embed_tokens")
+        return Footprint(self._dense_bytes, per_token, 0, embedding)
 
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:
         if not self._stacked:

@@ -39,6 +39,7 @@ class MiniMaxM2:
             weights=sum(self._checkpoint.tensors[name].size for name in self._shapes.dense_tensors()),
             per_chunk_token=chunk_token_bytes(self.experts.hidden, 0, numerics),
             per_tile_token=self._shapes.attention.scratch_bytes(numerics),
+            embedding=self._shapes.vocabulary.untied_bytes(self._checkpoint),
         )
 
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:

@@ -51,6 +51,7 @@ class MiniMaxM3:
             weights=sum(self._checkpoint.tensors[name].size for name in shapes.dense_tensors()),
             per_chunk_token=chunk_token_bytes(self.experts.hidden, self._widest_mlp, numerics),
             per_tile_token=shapes.attention.scratch_bytes(numerics) + indexer_bytes,
+            embedding=shapes.vocabulary.untied_bytes(self._checkpoint),
         )
 
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:

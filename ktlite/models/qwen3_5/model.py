@@ -53,7 +53,7 @@ class Qwen:
         config = shapes.config
         per_token = chunk_token_bytes(config.hidden_size, config.shared_expert_intermediate_size, numerics)
         scratch = max(shapes.delta_net.scratch_bytes(numerics), shapes.attention.scratch_bytes(numerics))
-        return Footprint(self._dense_bytes, per_token, scratch)
+        return Footprint(self._dense_bytes, per_token, scratch, shapes.vocabulary.untied_bytes(self._checkpoint))
 
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:
         return self._routed.read(self._checkpoint, layer, expert)

@@ -20,7 +20,7 @@ from ktlite.checkpoint.stored import Stored
 from ktlite.engine.runner.kernel_checker import KernelChecker
 from ktlite.errors import KtliteError
 from ktlite.experts.without_gpu import with_cpu_kernels
-from ktlite.family.weights import WeightReader
+from ktlite.family.weights import WeightReader, embedding_bytes
 from tests.cpu_experts.reference import gguf_blocks, random_matrix
 
 ROWS, COLUMNS = 18, 256
@@ -74,6 +74,17 @@ def test_rows_are_looked_up_and_small_matrices_expanded(name):
     ids = torch.tensor([17, 0, 3, 3], dtype=torch.int32)
     torch.testing.assert_close(Kernels.twins().look_up(ids, file.reader.embedding("0")), file.weights()[ids])
     torch.testing.assert_close(file.reader.floats("0.weight"), file.weights())
+
+
+@pytest.mark.parametrize("name", ["F16", "Q8_0", "Q6_K"])
+def test_an_embedding_fills_the_ram_that_it_is_given(name):
+    file = Matrices(name)
+    memory = np.zeros(embedding_bytes(file, "0"), np.uint8)
+    matrix = WeightReader(file, torch.device("cpu"), file.progress.append, memory).embedding("0")
+    ids = torch.tensor([17, 0], dtype=torch.int32)
+    torch.testing.assert_close(Kernels.twins().look_up(ids, matrix).float(), file.weights()[ids])
+    memory[:] = 0
+    assert not Kernels.twins().look_up(ids, matrix).any()
 
 
 def test_parts_of_any_types_keep_their_size():

@@ -43,5 +43,6 @@ def test_every_byte_has_a_place(shared_data, tmp_path, name):
     model = describe_without_weights(Config(model=str(tmp_path), device="cpu"))
     is_small = listing["tensor_bytes"] < 88e9
     plan = make_plan(model, PRECISIONS["fast"], Config(), machine(gpu=24, ram=96 if is_small else 384))
-    assert plan.device.parts["dense weights"] + plan.host.parts["experts"] == listing["tensor_bytes"]
+    in_ram = plan.host.parts["experts"] + plan.host.parts["embedding"]
+    assert plan.device.parts["dense weights"] + in_ram == listing["tensor_bytes"]
     assert plan.device.hot_slots > 0 and plan.host.gpu_only == 0

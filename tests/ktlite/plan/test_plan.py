@@ -18,6 +18,7 @@ from tests.ktlite.plan.machines import machine
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 EXPERT = 13_369_344  # bytes, in Flash
+EMBEDDING = 129_280 * 4096 * 2
 
 
 def describe(folder):
@@ -52,7 +53,17 @@ def test_flash_fills_a_small_card_and_takes_one_copy_and_six_gigabytes_beside_id
     assert plan.device.max_model_len >= 131072
     assert plan.device.total > 24 * GB - 43 * EXPERT
     assert plan.host.parts["experts"] == 11008 * EXPERT
-    assert plan.host.cache_ram > 0 and plan.host.total - plan.host.idle_cache_ram <= 11008 * EXPERT + 6e9
+    assert plan.host.cache_ram > 0 and plan.host.total - plan.host.idle_cache_ram <= 11008 * EXPERT + EMBEDDING + 6e9
+
+
+def test_the_embedding_leaves_its_room_to_hot_experts_unless_pinning_is_refused(model):
+    card = machine(9)
+    refused = replace(card, gpu=replace(card.gpu, reads_ram=False))
+    in_ram, on_gpu = (plan_of(model("flash", 12), each, max_model_len="128K") for each in (card, refused))
+    assert on_gpu.device.parts["dense weights"] - in_ram.device.parts["dense weights"] == EMBEDDING
+    assert in_ram.host.parts["embedding"] == EMBEDDING and "embedding" not in on_gpu.host.parts
+    assert in_ram.device.hot_slots - on_gpu.device.hot_slots > 0.7 * EMBEDDING / EXPERT
+    assert "embedding" not in plan_of(model("flash", 12), machine(None)).host.parts
 
 
 def test_where_ram_and_the_card_together_hold_the_experts_none_is_left_on_the_drive(model):
@@ -229,8 +240,8 @@ def test_a_refusal_names_values_that_work(model, hardware, settings, named):
 @pytest.mark.parametrize(
     ("hardware", "settings", "message"),
     [
-        (machine(8), {}, "the dense weights alone take 8.2 GB"),
-        (machine(11), {"max_num_seqs": 64}, "or lower --max-num-seqs"),
+        (machine(8), {}, "the dense weights alone take 7.2 GB"),
+        (machine(10), {"max_num_seqs": 64}, "or lower --max-num-seqs"),
         (machine(24, 6), {}, "One layer's experts and the processes need"),
         (machine(96), {"ram_experts": 257}, "the 256 that a layer has"),
         (machine(96), {"gpu_experts": 257}, "the 256 that a layer has"),

@@ -52,6 +52,7 @@ def test_every_tensor_is_accounted_for(real, family, layers, expert_bytes, read_
     assert model.experts.layers == layers
     assert model.experts.mean_bytes == pytest.approx(expert_bytes, rel=0.005)
     embedding = 2 * model.vocab_size * model.experts.hidden
+    assert model.footprint(numerics).embedding == embedding
     assert model.footprint(numerics).weights - embedding == pytest.approx(read_bytes, rel=0.01)
     assert model.state_layout(numerics).page_bytes == 128 * token_bytes
     assert (model.draft_head, model.conversion) == (None, "")
