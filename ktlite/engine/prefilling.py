@@ -158,9 +158,11 @@ class Prefilling:
         }
         for kind, chunks in planned.items():
             if chunks and kind not in self._jobs:
-                self._jobs[kind] = self._start_job(chunks)
+                # The scratch memory is the long job's, and a short one uses it only between that job's layers.
+                spare_tokens = tokens - (chunks[0].end - chunks[0].start) if kind is JobKind.LONG else 0
+                self._jobs[kind] = self._start_job(chunks, spare_tokens)
 
-    def _start_job(self, chunks: list[PlannedChunk]) -> PrefillJob:
+    def _start_job(self, chunks: list[PlannedChunk], spare_tokens: int) -> PrefillJob:
         snapshots = self._reserve_snapshots(chunks)
         inputs = []
         for chunk, orders in zip(chunks, snapshots, strict=True):
@@ -170,7 +172,9 @@ class Prefilling:
             ids = sequence.tokens[start:end]
             upcoming = sequence.tokens[end : end + len(ids)]
             spans = sequence.request.spans
-            inputs.append(Chunk(sequence.lane, start, ids, following, list(orders), needed, upcoming, spans))
+            inputs.append(
+                Chunk(sequence.lane, start, ids, following, list(orders), needed, upcoming, spans, spare_tokens)
+            )
         return PrefillJob(chunks, snapshots, self._runner.prefiller.forward(inputs))
 
     def _reserve_snapshots(self, chunks: list[PlannedChunk]) -> list[Snapshots]:

@@ -34,6 +34,7 @@ class HybridExperts:
         pcie_share: float | None,
         doorbell: bool,
         dynamic: bool,
+        token_scratch: int,
         prefetch: bool,
     ) -> None:
         """`rates` are those of an expert of mean size. `pcie_share` overrides the split that they call for."""
@@ -45,6 +46,7 @@ class HybridExperts:
         self._uploader = uploader
         self._pcie_share = pcie_share
         self._dynamic = dynamic
+        self._token_scratch = token_scratch
         self._is_rehearsal = False
         self.uses = self.hits = 0
         self.disk_hits = 0
@@ -68,15 +70,17 @@ class HybridExperts:
         most = self.slots.staging_count if can_fetch else 0
         return fetch_shares(rates, self._pcie_share, FEW_TOKENS, self.host.shape.most_choices, most)
 
-    def for_prefill(self) -> PrefillExperts:
+    def for_prefill(self, spare_tokens: int = 0) -> PrefillExperts:
+        """The scratch memory of `spare_tokens` may hold experts that are uploaded ahead."""
+
         def warm(layer: int, experts: np.ndarray, batch: Batch) -> None:
             # How far each token lies from its prompt's end. The placement learns most from the last ones.
             ages = np.concatenate([tile.following + np.arange(len(tile.ids))[::-1] for tile in batch.tiles])
             self.slots.placement.warm(self._first_of_layer[layer] + experts, ages)
 
-        return PrefillExperts(
-            self.host, self.slots, self._ring, self._kernels, self._uploader, self._plan_layer, warm, self._is_rehearsal
-        )
+        spare_bytes = 0 if self._pcie_share == 0 else spare_tokens * self._token_scratch
+        parts = self.host, self.slots, self._ring, self._kernels, self._uploader
+        return PrefillExperts(*parts, self._plan_layer, warm, self._is_rehearsal, spare_bytes)
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -125,9 +129,9 @@ class HybridExperts:
         self._unbooked_disk_hits -= booked
         self.disk_hits += booked
 
-    def _plan_layer(self, layer: int, counts: np.ndarray, is_resident: np.ndarray) -> LayerPlan:
+    def _plan_layer(self, layer: int, counts: np.ndarray, is_resident: np.ndarray, under_way: int = 0) -> LayerPlan:
         shape = self.host.shape
         rates = replace(self._class_rates[shape.class_of_layer[layer]], lead=_LAUNCH_S)
         # With nowhere to upload to, the mailbox has room for a whole chunk.
         pool_pairs = self.host.mailbox.capacity * (1 if self.slots.staging_count else shape.top_k)
-        return plan_layer(counts, is_resident, rates, self._pcie_share, pool_pairs)
+        return plan_layer(counts, is_resident, rates, self._pcie_share, pool_pairs, under_way)

@@ -50,23 +50,30 @@ def fetch_shares(rates: Rates, forced_share: float | None, most_tokens: int, top
 
 
 def plan_layer(
-    counts: np.ndarray, is_resident: np.ndarray, rates: Rates, forced_share: float | None, pool_capacity: int
+    counts: np.ndarray,
+    is_resident: np.ndarray,
+    rates: Rates,
+    forced_share: float | None,
+    pool_capacity: int,
+    under_way: int = 0,
 ) -> LayerPlan:
     """For prefill, from how many tokens chose each expert. The pools take at most `pool_capacity` of those choices.
 
     An upload costs the same whatever an expert's count, so the heavily used experts are the ones to upload.
+    They queue behind the uploads that are already `under_way`.
     """
     missed = np.flatnonzero((counts > 0) & ~is_resident)
     missed = missed[np.argsort(-counts[missed], kind="stable")]
     overflow = int((np.cumsum(counts[missed][::-1]) > pool_capacity).sum())
-    uploads = max(_upload_count(counts[missed], rates, forced_share), overflow)
+    uploads = max(_upload_count(counts[missed], rates, forced_share, under_way), overflow)
     return LayerPlan(np.flatnonzero((counts > 0) & is_resident), missed[:uploads], missed[uploads:])
 
 
-def _upload_count(falling_counts: np.ndarray, rates: Rates, forced_share: float | None) -> int:
+def _upload_count(falling_counts: np.ndarray, rates: Rates, forced_share: float | None, under_way: int) -> int:
     if forced_share is not None:
         return round(forced_share * len(falling_counts))
     # A second token hides partly behind the read, so a root of squares fits better than a sum or a maximum.
     each = np.hypot(rates.pool_read, (falling_counts - 1) * rates.pool_pair)
     left_to_pools = np.append(np.cumsum(each[::-1])[::-1] + rates.lead, 0)
-    return int(rates.together(np.arange(len(left_to_pools)) * rates.upload, left_to_pools).argmin())
+    uploads = under_way + np.arange(len(left_to_pools))
+    return int(rates.together(uploads * rates.upload, left_to_pools).argmin())

@@ -42,6 +42,7 @@ class MemoryPlan:
     pages: int  # with the one for padding
     snapshots: int
     chunk: int
+    token_scratch: int  # the bytes of prefill's scratch that each further token of a long chunk takes
     parts: dict[str, int]  # bytes
 
     @property
@@ -88,6 +89,7 @@ class DeviceSizes:
         self.snapshots = _snapshot_slots(layout, config, on_gpu)
         self._windows = (config.max_num_seqs + 1) * layout.lane_bytes + self.snapshots * layout.snapshot_bytes
         self._pairs_of_token = self.shape.top_k * (self.shape.hidden + self.shape.inter) * numerics.activations.itemsize
+        self.token_scratch = self._footprint.per_chunk_token + self._pairs_of_token
         self._uploads = on_gpu or config.pcie_share not in ("auto", 0)
 
     def parts(self, choice: Choice, extra_pages: int = 0) -> dict[str, int]:
@@ -167,6 +169,7 @@ def plan_device(sizes: DeviceSizes, config: Config, budget: int, experts_first: 
         pages=sizes.pages(choice) + extra_pages,
         snapshots=sizes.snapshots,
         chunk=_usable_chunk(choice),
+        token_scratch=sizes.token_scratch,
         parts=sizes.parts(choice, extra_pages),
     )
 

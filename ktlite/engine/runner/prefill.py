@@ -33,6 +33,7 @@ class Chunk(NamedTuple):
     next_needed: int | None = None
     upcoming: Sequence[int] = ()  # the ids that its prompt's next chunk is expected to have
     spans: Sequence[Span] = ()  # all of its prompt's
+    spare_tokens: int = 0  # how many more its pass has scratch memory for
 
     @property
     def reached_spans(self) -> list[Span]:
@@ -67,7 +68,7 @@ class Prefiller:
         ids = self._uploader.integers(np.concatenate([chunk.ids for chunk in chunks]))
         lanes = self._uploader.integers(np.repeat([chunk.lane for chunk in chunks], lengths))
         tiles = [tile for chunk in chunks for tile in self._tiles(chunk, embeddings)]
-        batch = Batch(tiles, ids, lanes, self._experts.for_prefill())
+        batch = Batch(tiles, ids, lanes, self._experts.for_prefill(chunks[0].spare_tokens))
         if self._rows is None:
             hidden = yield from self._model.forward(batch)
         else:

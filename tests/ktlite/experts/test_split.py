@@ -72,6 +72,12 @@ def test_the_most_used_experts_are_the_ones_uploaded(share, capacity, uploaded):
     assert (plan.resident.tolist(), plan.uploaded.tolist()) == ([4], uploaded)
 
 
+def test_uploads_under_way_leave_more_to_the_pools():
+    counts = np.ones(20, int)
+    plans = [plan_layer(counts, counts == 0, EVEN, None, 999, under_way) for under_way in (0, 6, 30)]
+    assert [len(plan.uploaded) for plan in plans] == [10, 7, 0]
+
+
 def test_a_layer_without_misses_moves_nothing():
     plan = plan_layer(np.array([3, 0]), np.array([True, False]), EVEN, None, 10)
     assert [part.tolist() for part in plan] == [[0], [], []]

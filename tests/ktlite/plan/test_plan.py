@@ -200,6 +200,11 @@ def test_without_a_gpu_all_experts_are_hot_or_none(model, hardware, hot):
     assert plan_of(model("flash", 1), hardware).device.gpu_experts == hot
 
 
+def test_a_shorter_chunk_leaves_its_tokens_scratch(model):
+    long, short = (plan_of(model("flash", 12), machine(24), prefill_chunk=chunk).device for chunk in (8192, 3840))
+    assert long.parts["prefill"] - short.parts["prefill"] == (8192 - 3840) * long.token_scratch
+
+
 def test_a_million_tokens_on_a_small_budget(model):
     device = plan_of(model("flash", 12), machine(9), gpu_experts=10, max_model_len=1000200).device
     assert (device.hot_slots, device.max_model_len) == (120, 1000200) and device.chunk >= 2048
