@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from gpu_attention.card import HOPPER, capability
 from gpu_attention.formats.format import GpuFormat
 from gpu_attention.tokens import FEW_TOKENS
 
 LONG_RUN = 2048  # tokens. Longer runs get the same tiles
+MOST_UNROUNDED_TOKENS = 128  # more are rounded to FP8, where the weights are FP8 too
 
 
 class VectorTile(NamedTuple):
@@ -23,6 +25,18 @@ class MatrixTile(NamedTuple):
     splits: int
     warps: int
     stages: int
+
+
+class Fp8Tile(NamedTuple):
+    rows: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+def fp8_tile() -> Fp8Tile:
+    """Two such programs share one of Hopper's multiprocessors, so one multiplies while the other adds up its sums."""
+    return Fp8Tile(128, 128, 4 if capability() == HOPPER else 8, 3)
 
 
 def vector_tile(rows: int, width: int, is_fp8: bool, parts: int) -> VectorTile:

@@ -4,7 +4,7 @@ import re
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d )?(.*?)\s*;")
 _BRANCH = re.compile(r"BRA.*0x([0-9a-f]+)")
-_PRODUCT = re.compile(r"HGMMA\S* R\d+, (?:R(\d+))?")  # its left operand is four registers, or in shared memory
+_PRODUCT = re.compile(r"[HQ]GMMA\S* R\d+, (?:R(\d+))?")  # its left operand is four registers, or in shared memory
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x([0-9a-f]+)")  # until at most so many groups are queued
 _WRITE = re.compile(r"(?!ST)\S+ (?:P\w+, )?R(\d+)")
 

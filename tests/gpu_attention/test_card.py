@@ -15,7 +15,7 @@ from tests.gpu_attention.experts.test_products import ALL_MXFP4, launch_grouped,
 
 def launch_fp8():
     matrix = Matrix(meta(4096, 2048, dtype=torch.float8_e4m3fn), meta(32, 16, dtype=torch.uint8))
-    linear(meta(2048, 2048), matrix, torch.float32)
+    linear(meta(2048, 4096), matrix, torch.float32, groups=2)  # in groups, its weights are unpacked
 
 
 def launch_unpacking_products():

@@ -9,6 +9,7 @@ from gpu_attention.dense.linear import Matrix, gated_linear, gated_linear_twin, 
 from tests.gpu_attention.compilation import assert_fits_blackwell
 from tests.gpu_attention.products import (
     DEVICE,
+    FP8_SUMS_TOLERANCE,
     PRECISIONS,
     TOLERANCES,
     assert_rows_close,
@@ -111,7 +112,9 @@ def test_true_shapes(shape, groups):
     matrix = random_matrix(*shape)
     for count in 1, 7, 16, 129, 2047:
         x = random_inputs(count, groups * shape[1], BF16)
-        assert_rows_close(linear(x, matrix, torch.float32, groups), linear_twin(x, matrix, torch.float32, groups), 2e-5)
+        tolerance = FP8_SUMS_TOLERANCE if count > 128 and matrix.scales is not None and groups == 1 else 2e-5
+        want = linear_twin(x, matrix, torch.float32, groups)
+        assert_rows_close(linear(x, matrix, torch.float32, groups), want, tolerance)
 
 
 @pytest.mark.gpu
@@ -149,7 +152,8 @@ def launch_every_tile():
         linear(meta(count, 4096), Matrix(meta(rows, 4096)), torch.float32)
     for count, dtype in (16, torch.float32), (2048, torch.float32), (2048, torch.float16):
         linear(meta(count, 4096), Matrix(meta(2624, 4096, dtype=dtype)), torch.float32)
-    linear(meta(16, 32768), fp8(8192, 4096), groups=8)
+    for count in 16, 2048:
+        linear(meta(count, 32768), fp8(8192, 4096), groups=8)
     linear(meta(16, 4096, dtype=torch.float32), fp8(1536, 4096))
 
 

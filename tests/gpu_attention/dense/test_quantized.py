@@ -109,7 +109,8 @@ def test_a_stack_is_one_matrix():
     ],
 )
 def test_true_shapes(name, rows, width, groups):
-    check_linear(random_matrix(FORMATS[name], rows, width), (1, 16, 300, 2047), BF16, groups)
+    counts = (1, 16, 128) if name == "FP8_BLOCK" else (1, 16, 300, 2047)  # more are rounded to FP8
+    check_linear(random_matrix(FORMATS[name], rows, width), counts, BF16, groups)
 
 
 @pytest.mark.gpu

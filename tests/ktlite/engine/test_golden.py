@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gpu_attention.dense.tiles import MOST_UNROUNDED_TOKENS
 from ktlite.family.contract import Numerics
 from tests.checkpoints import random_ids
 from tests.ktlite.engine.harness import DEVICES, largest_error, median_error, running
@@ -88,6 +89,7 @@ def test_packed_cache_under_float32(shared_engine, tiny, golden, ids, device):
 
 def test_plain_bfloat16(shared_engine, tiny, golden, ids, device):
     harness = shared_engine(running, tiny, Numerics(torch.bfloat16, rounded_cache=False), device=device)
+    harness.cut_chunks(MOST_UNROUNDED_TOKENS)
     logits = harness.logits_of(ids, 350)
     assert median_error(logits, golden["logits.f32"]) < 0.04
     assert same_argmax(logits, golden["argmax.f32"]) >= 0.9
