@@ -1,10 +1,12 @@
 """The host's side of the experts: the store, the pools that compute from it, and the mailbox between us and them."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 import torch
@@ -97,9 +99,13 @@ class HostExperts:
     def fill(self, read_expert: ExpertReader, threads: int) -> None:
         stored = [self.experts_of(size_class) for size_class in range(len(self.shape.classes))]
         total = self.shape.bytes_of([len(experts) for experts in stored])
+
+        def load(expert: int) -> int:
+            self.load(read_expert, expert, int(self.homes[expert]))
+            return self.shape.classes[self._class_of[expert]].expert_bytes
+
         with progress("Loading experts", total) as advance:
-            places = {expert: int(self.homes[expert]) for experts in stored for expert in experts}
-            self._load(self.store, places, read_expert, threads, advance)
+            _load_all(load, chain(*stored), threads, advance)
         if not self.holds_all:
             self.store.allocate_all()
         if (share := self.store.misplaced_share()) > 0.01:
@@ -113,25 +119,32 @@ class HostExperts:
         self.store.write(place, gate, up, down, copiers)
 
     def load_into_slots(self, occupants: np.ndarray, read_expert: ExpertReader, threads: int, slots: Tensor) -> None:
-        """Those of one class's slots that have no place here. A small store cuts them into slices on their way."""
+        """Those of one class's slots that have no place here. Each passes through a small store, to be sliced."""
         unfilled = np.flatnonzero(self.homes[occupants] < 0).tolist()
-        experts = occupants[unfilled].tolist()
-        if not experts:
+        if not unfilled:
             return
-        layout = self.store.layouts[self._class_of[experts[0]]]
+        layout = self.store.layouts[self._class_of[occupants[0]]]
         at_once = min(threads, _MOST_LOADERS)
+        free_places = SimpleQueue[int]()
+        for place in range(at_once):
+            free_places.put(place)
+
+        def load(slot: int) -> int:
+            place = free_places.get()
+            try:
+                gate, up, down = read_expert(*divmod(int(occupants[slot]), self.shape.per_layer))
+                passage.write(place, gate, up, down)
+                for part, target in enumerate(slots[slot].split(layout.slice_bytes)):
+                    target.copy_(torch.from_numpy(passage.slice(place, part)))
+            finally:
+                free_places.put(place)
+            return layout.expert_bytes
+
         with (
             closing(ExpertStore([layout], [at_once], [None] * len(layout.widths), huge_pages=False)) as passage,
-            progress("Loading GPU-only experts", len(experts) * layout.expert_bytes) as advance,
+            progress("Loading GPU-only experts", len(unfilled) * layout.expert_bytes) as advance,
         ):
-            for first in range(0, len(experts), at_once):
-                batch = experts[first : first + at_once]
-                self._load(
-                    passage, {expert: place for place, expert in enumerate(batch)}, read_expert, threads, advance
-                )
-                for place in range(len(batch)):
-                    for part, target in enumerate(slots[unfilled[first + place]].split(layout.slice_bytes)):
-                        target.copy_(torch.from_numpy(passage.slice(place, part)))
+            _load_all(load, unfilled, threads, advance)
 
     def pin(self, cache_ram: int = 0) -> None:
         """Let the GPU reach the mailbox and the store directly. The prefix cache will pin `cache_ram` more bytes."""
@@ -185,22 +198,12 @@ class HostExperts:
                 start += count
                 written += count
 
-    def _load(
-        self,
-        store: ExpertStore,
-        places: dict[int, int],
-        read_expert: ExpertReader,
-        threads: int,
-        advance: Callable[[int], None],
-    ) -> None:
-        def load(expert: int) -> int:
-            gate, up, down = read_expert(*divmod(expert, self.shape.per_layer))
-            store.write(places[expert], gate, up, down)
-            return self.shape.classes[self._class_of[expert]].expert_bytes
 
-        workers = ThreadPoolExecutor(min(threads, _MOST_LOADERS), "loader")
-        try:
-            for size in workers.map(load, places):
-                advance(size)
-        finally:
-            workers.shutdown(cancel_futures=True)
+def _load_all(load: Callable[[int], int], items: Iterable[int], threads: int, advance: Callable[[int], None]) -> None:
+    """`load` returns the bytes that it has loaded. After a failure, the items that have not begun are dropped."""
+    workers = ThreadPoolExecutor(min(threads, _MOST_LOADERS), "loader")
+    try:
+        for size in workers.map(load, items):
+            advance(size)
+    finally:
+        workers.shutdown(cancel_futures=True)
