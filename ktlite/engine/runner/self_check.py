@@ -25,7 +25,7 @@ def check_kernels(runner: Runner, checker: KernelChecker, dtype: torch.dtype) ->
     """Prefills, decodes, draws and drafts, on pages that no sequence holds yet. Call it before graphs are captured."""
     # NVIDIA's containers turn TF32 on, with which the twins would be coarser than the kernels.
     torch.set_float32_matmul_precision("highest")
-    pages = min(CHECKED_PAGES - 1, runner.state.page_table.shape[1])
+    pages = min(CHECKED_PAGES - 1, len(runner.state.pages) - 1, runner.state.page_table.shape[1])
     runner.map_pages(_LANE, 0, range(1, 1 + pages))
 
     # A GPU has kernels and tiles for each size of step and prompt, and a CPU only for one, few and many tokens.
