@@ -15,14 +15,12 @@ from gpu_attention.dense.activation import Activation, swiglu
 from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.experts import one_token, pair_kernels, tiles
 from gpu_attention.experts.slot_layout import padded
-from gpu_attention.experts.tiles import BLOCK_PAIRS, PairTile
+from gpu_attention.experts.tiles import BLOCK_PAIRS, BLOCKS_AT_ONCE, PairTile
 from gpu_attention.formats import gpu_format
 from gpu_attention.formats.format import GpuFormat, WeightFormat
 from gpu_attention.formats.unpacking import GROUP
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.tokens import FEW_TOKENS
-
-_BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ def grouped_experts_twin(
 ) -> None:
     """For many tokens: write each pair's weighted expert output to its row of `out` ([T × k, D], of x's type).
 
-    A pair is token × k + choice. `pairs` (int32) are sorted by expert, and `blocks` come from `pair_blocks`.
+    A pair is token × k + choice. `pairs` (int32) are sorted by expert, and `blocks` are any rows of `pair_blocks`.
     """
     for slot, first, count in blocks.tolist():
         chosen = pairs[first : first + count].long()
@@ -150,8 +148,8 @@ def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, 
 @kernel(grouped_experts_twin, Check(writes="out", examples=_clamped_groups))
 def grouped_experts(x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor) -> None:
     _check(x, slots, pairs, blocks, weights, out)
-    for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
-        some = blocks[first : first + _BLOCKS_AT_ONCE]
+    for first in range(0, len(blocks), BLOCKS_AT_ONCE):
+        some = blocks[first : first + BLOCKS_AT_ONCE]
         inputs = x.new_empty(len(some), BLOCK_PAIRS, padded(slots.hidden))
         pair_kernels.gather_inputs[BLOCK_PAIRS // 4, len(some)](
             x, pairs, some, inputs, slots.hidden, weights.shape[1], BLOCK_PAIRS, 4

@@ -10,6 +10,7 @@ from gpu_attention.formats.format import GpuFormat
 logger = logging.getLogger(__name__)
 
 BLOCK_PAIRS = 128
+BLOCKS_AT_ONCE = 128  # bounds the scratch memory of `grouped_experts`
 
 
 class PairTile(NamedTuple):

@@ -163,7 +163,7 @@ class RunnerLoader:
             pcie_share=None if config.pcie_share == "auto" else config.pcie_share,
             doorbell=doorbell,
             dynamic=config.placement == "dynamic",
-            token_scratch=self.plan.device.token_scratch,
+            spare_scratch=self.plan.device.scratch.spare,
             prefetch=config.prefetch == "auto",
         )
         look_ups = None

@@ -11,9 +11,10 @@ from gpu_attention.tokens import FEW_TOKENS
 from ktlite.experts.decode import DecodeExperts
 from ktlite.experts.decode_reads import DecodeReads
 from ktlite.experts.host import HostExperts
-from ktlite.experts.prefill import PrefillExperts, UploadRing
+from ktlite.experts.prefill import PrefillExperts
 from ktlite.experts.slots import Slots
 from ktlite.experts.split import LayerPlan, Rates, fetch_shares, plan_layer
+from ktlite.experts.upload_ring import UploadRing
 from ktlite.family.batch import Batch
 from ktlite.family.transfer import Uploader
 
@@ -34,7 +35,7 @@ class HybridExperts:
         pcie_share: float | None,
         doorbell: bool,
         dynamic: bool,
-        token_scratch: int,
+        spare_scratch: Callable[[int, int], int],
         prefetch: bool,
     ) -> None:
         """`rates` are those of an expert of mean size. `pcie_share` overrides the split that they call for."""
@@ -46,7 +47,7 @@ class HybridExperts:
         self._uploader = uploader
         self._pcie_share = pcie_share
         self._dynamic = dynamic
-        self._token_scratch = token_scratch
+        self._spare_scratch = spare_scratch
         self._is_rehearsal = False
         self.uses = self.hits = 0
         self.disk_hits = 0
@@ -70,15 +71,15 @@ class HybridExperts:
         most = self.slots.staging_count if can_fetch else 0
         return fetch_shares(rates, self._pcie_share, FEW_TOKENS, self.host.shape.most_choices, most)
 
-    def for_prefill(self, spare_tokens: int = 0) -> PrefillExperts:
-        """The scratch memory of `spare_tokens` may hold experts that are uploaded ahead."""
+    def for_prefill(self, tokens: int, spare_tokens: int) -> PrefillExperts:
+        """For a pass with scratch memory for `spare_tokens` more. What it leaves may hold experts uploaded ahead."""
 
         def warm(layer: int, experts: np.ndarray, batch: Batch) -> None:
             # How far each token lies from its prompt's end. The placement learns most from the last ones.
             ages = np.concatenate([tile.following + np.arange(len(tile.ids))[::-1] for tile in batch.tiles])
             self.slots.placement.warm(self._first_of_layer[layer] + experts, ages)
 
-        spare_bytes = 0 if self._pcie_share == 0 else spare_tokens * self._token_scratch
+        spare_bytes = 0 if self._pcie_share == 0 else self._spare_scratch(tokens, spare_tokens)
         parts = self.host, self.slots, self._ring, self._kernels, self._uploader
         return PrefillExperts(*parts, self._plan_layer, warm, self._is_rehearsal, spare_bytes)
 
@@ -129,7 +130,7 @@ class HybridExperts:
         self._unbooked_disk_hits -= booked
         self.disk_hits += booked
 
-    def _plan_layer(self, layer: int, counts: np.ndarray, is_resident: np.ndarray, under_way: int = 0) -> LayerPlan:
+    def _plan_layer(self, layer: int, counts: np.ndarray, is_resident: np.ndarray, under_way: int) -> LayerPlan:
         shape = self.host.shape
         rates = replace(self._class_rates[shape.class_of_layer[layer]], lead=_LAUNCH_S)
         # With nowhere to upload to, the mailbox has room for a whole chunk.

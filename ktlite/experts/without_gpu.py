@@ -200,7 +200,9 @@ def _grouped_experts(
     local: LocalByFormats, x: Tensor, pairs: Tensor, blocks: Tensor, weights: Tensor, slots: ExpertSlots, out: Tensor
 ) -> None:
     """A piece at a time, so that the copies of its inputs and outputs stay in the caches."""
-    places = np.repeat(_array(blocks)[:, :1], _array(blocks)[:, 2], 0)
+    block_slots, firsts, counts = _array(blocks).T
+    places = np.repeat(block_slots, counts)[:, None]
+    pairs = pairs[np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(len(places))]
     for first in range(0, len(places), _PIECE_PAIRS):
         piece = slice(first, first + _PIECE_PAIRS)
         chosen = pairs[piece].long()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gpu_attention.experts.tiles import BLOCK_PAIRS, BLOCKS_AT_ONCE
 from gpu_attention.tokens import PAGE_TOKENS, pages_for
 from ktlite.config import Config
 from ktlite.errors import ConfigError
@@ -32,6 +33,19 @@ _PRECIOUS_EXPERTS = 32 * GB
 
 
 @dataclass(frozen=True)
+class PrefillScratch:
+    """In bytes. The experts' kernels keep only some blocks' activations, so a long chunk's room for all is to spare."""
+
+    per_token: int
+    activations_per_token: int  # a part of that
+    blocks: int
+
+    def spare(self, tokens: int, unused_tokens: int) -> int:
+        """What a chunk of `tokens` leaves, if it has room for `unused_tokens` more."""
+        return unused_tokens * self.per_token + max(tokens * self.activations_per_token - self.blocks, 0)
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     budget: int
     gpu_experts: int
@@ -42,7 +56,7 @@ class MemoryPlan:
     pages: int  # with the one for padding
     snapshots: int
     chunk: int
-    token_scratch: int  # the bytes of prefill's scratch that each further token of a long chunk takes
+    scratch: PrefillScratch
     parts: dict[str, int]  # bytes
 
     @property
@@ -88,8 +102,12 @@ class DeviceSizes:
         self.page_bytes = layout.page_bytes
         self.snapshots = _snapshot_slots(layout, config, on_gpu)
         self._windows = (config.max_num_seqs + 1) * layout.lane_bytes + self.snapshots * layout.snapshot_bytes
-        self._pairs_of_token = self.shape.top_k * (self.shape.hidden + self.shape.inter) * numerics.activations.itemsize
-        self.token_scratch = self._footprint.per_chunk_token + self._pairs_of_token
+        pair_bytes = (self.shape.hidden + self.shape.inter) * numerics.activations.itemsize
+        self.scratch = PrefillScratch(
+            per_token=self._footprint.per_chunk_token + self.shape.top_k * pair_bytes,
+            activations_per_token=self.shape.top_k * self.shape.inter * numerics.activations.itemsize,
+            blocks=BLOCKS_AT_ONCE * BLOCK_PAIRS * pair_bytes,
+        )
         self._uploads = on_gpu or config.pcie_share not in ("auto", 0)
 
     def parts(self, choice: Choice, extra_pages: int = 0) -> dict[str, int]:
@@ -142,8 +160,8 @@ class DeviceSizes:
 
     def _scratch(self, chunk: int) -> int:
         # A batch of short prompts may be paused beside a long prompt's chunk.
-        lasting = (chunk + min(chunk, SHORT_TOKENS)) * self._footprint.per_chunk_token
-        return lasting + chunk * self._pairs_of_token + min(chunk, TILE_TOKENS) * self._footprint.per_tile_token
+        paused = min(chunk, SHORT_TOKENS) * self._footprint.per_chunk_token
+        return paused + chunk * self.scratch.per_token + min(chunk, TILE_TOKENS) * self._footprint.per_tile_token
 
 
 def plan_device(sizes: DeviceSizes, config: Config, budget: int, experts_first: bool = False) -> MemoryPlan:
@@ -169,7 +187,7 @@ def plan_device(sizes: DeviceSizes, config: Config, budget: int, experts_first: 
         pages=sizes.pages(choice) + extra_pages,
         snapshots=sizes.snapshots,
         chunk=_usable_chunk(choice),
-        token_scratch=sizes.token_scratch,
+        scratch=sizes.scratch,
         parts=sizes.parts(choice, extra_pages),
     )
 

@@ -68,7 +68,7 @@ class Prefiller:
         ids = self._uploader.integers(np.concatenate([chunk.ids for chunk in chunks]))
         lanes = self._uploader.integers(np.repeat([chunk.lane for chunk in chunks], lengths))
         tiles = [tile for chunk in chunks for tile in self._tiles(chunk, embeddings)]
-        batch = Batch(tiles, ids, lanes, self._experts.for_prefill(chunks[0].spare_tokens))
+        batch = Batch(tiles, ids, lanes, self._experts.for_prefill(len(ids), chunks[0].spare_tokens))
         if self._rows is None:
             hidden = yield from self._model.forward(batch)
         else:

@@ -199,7 +199,7 @@ def test_each_matrix_of_each_expert_meets_its_own_row_scales(formats, dtype):
 
 
 def test_every_block_meets_one_tile(monkeypatch):
-    monkeypatch.setattr(experts, "_BLOCKS_AT_ONCE", 2)
+    monkeypatch.setattr(experts, "BLOCKS_AT_ONCE", 2)
     check_grouped([BLOCK_PAIRS + 8, 9], random_slots(4, 96, (32,), ALL_MXFP4), BF16)
 
 

@@ -76,6 +76,6 @@ def test_it_takes_only_the_scratch_memory_that_its_chunk_leaves_and_an_abort_fre
     harness.step()
     assert len(reads) == (spare_tokens > 0)
     for memory in reads:
-        assert memory().nbytes == spare_tokens * harness.engine.runner.experts._token_scratch
+        assert memory().nbytes == harness.engine.runner.experts._spare_scratch(LONG, spare_tokens)
     harness.engine.abort(name)
     assert all(memory() is None for memory in reads)

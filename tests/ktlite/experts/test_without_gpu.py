@@ -150,7 +150,7 @@ def test_grouped_experts_and_their_twin_in_formats_that_the_gpu_lacks():
     x, experts, weights = bank.batch(400, 2)  # more pairs than one piece holds
     experts = experts.clip(0)
     pairs = np.argsort(experts, axis=None).astype(np.int32)
-    blocks = pair_blocks(np.arange(3), np.bincount(experts.reshape(-1)))
+    blocks = pair_blocks(np.arange(3), np.bincount(experts.reshape(-1)))[::-1].copy()  # any order will do
     for each in (TWINS, with_cpu_kernels(TWINS, Crew(1), Tier.PORTABLE, {layout.formats: bank.local(Tier.PORTABLE)})):
         out = torch.empty(len(pairs), layout.hidden)
         each.grouped_experts(*map(torch.from_numpy, (x, pairs, blocks, weights)), slots, out)

@@ -202,7 +202,13 @@ def test_without_a_gpu_all_experts_are_hot_or_none(model, hardware, hot):
 
 def test_a_shorter_chunk_leaves_its_tokens_scratch(model):
     long, short = (plan_of(model("flash", 12), machine(24), prefill_chunk=chunk).device for chunk in (8192, 3840))
-    assert long.parts["prefill"] - short.parts["prefill"] == (8192 - 3840) * long.token_scratch
+    assert long.parts["prefill"] - short.parts["prefill"] == (8192 - 3840) * long.scratch.per_token
+
+
+def test_only_a_long_chunk_that_is_full_has_scratch_to_spare(model):
+    scratch = plan_of(model("flash", 12), machine(96)).device.scratch
+    assert scratch.spare(2048, 0) == 0
+    assert scratch.spare(32768, 0) == 32768 * 6 * 2048 * 2 - 128 * 128 * (4096 + 2048) * 2
 
 
 def test_a_million_tokens_on_a_small_budget(model):
