@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpu_experts.formats import Q8_0
+from cpu_experts.tiers import Tier
 from ktlite.config import Config
 from ktlite.family.contract import Architecture
 from ktlite.plan import Plan
@@ -18,10 +19,11 @@ _HOT_SHARES = (0, 0.05, 0.1, 0.25, 0.5, 1)
 _HIT_RATES = (0, 0.42, 0.56, 0.77, 0.9, 1)
 _GPU_EFFICIENCY = 0.64  # the share of its nominal bandwidth at which one token's products read
 _LAYER_SECONDS = 45e-6  # the kernels that read few weights
-_GPU_FLOP_PER_BYTE = 52  # prefill's arithmetic for each byte of nominal bandwidth, since cards grow in both
+_GPU_FLOP_PER_BYTE = 62  # prefill's arithmetic for each byte of nominal bandwidth, since cards grow in both
 _PCIE_BANDWIDTH = 55e9
 _THREAD_BANDWIDTH = 8e9
 _THREAD_FLOPS = 65e9  # with AVX2, as the default model's prefill measured
+_AMX_THREAD_FLOPS = 340e9  # on experts, beside a GPU
 _NODE_BANDWIDTH = 120e9
 _DISK_BANDWIDTH = 3e9
 _BFLOAT16_OVER_Q8_0 = 16 / 8.5
@@ -90,14 +92,15 @@ def estimate_decode(model: Architecture, dense: DenseWork, plan: Plan, bandwidth
 
 
 def estimate_prefill(model: Architecture, dense: DenseWork, plan: Plan, bandwidths: Bandwidths) -> PrefillEstimate:
-    """Each chunk uploads all cold experts behind the experts' products, and reads the absent ones behind everything."""
+    """PCIe and the pools share a chunk's cold experts, behind the hot ones. The absent are read behind everything."""
     shape = model.experts
     device = plan.device
     tokens = min(_LONG_PROMPT, device.max_model_len)
     flops = _GPU_FLOP_PER_BYTE * bandwidths.gpu or _THREAD_FLOPS * _threads(plan)
     routed_parameters = shape.main_layers * shape.top_k * 3 * shape.hidden * shape.inter
-    uploaded = shape.total_bytes - shape.bytes_of(device.class_slots) if bandwidths.gpu else 0
+    cold_bytes = shape.total_bytes - shape.bytes_of(device.class_slots) if bandwidths.gpu else 0
     pcie_bandwidth = min(_PCIE_BANDWIDTH, bandwidths.pools)
+    pool_flops = (_AMX_THREAD_FLOPS if plan.tier is Tier.AMX else _THREAD_FLOPS) * _threads(plan)
     disk_seconds = _chunk_disk_seconds(model, plan, bandwidths)
 
     seconds = 0.0
@@ -105,9 +108,12 @@ def estimate_prefill(model: Architecture, dense: DenseWork, plan: Plan, bandwidt
         chunk = min(device.chunk, tokens - start)
         attention = 2 * dense.attention_width * (start + chunk / 2)  # a token's products with keys and with values
         dense_seconds = 2 * (dense.layer_parameters + attention) * chunk / flops
-        expert_seconds = max(2 * routed_parameters * chunk / flops, uploaded / pcie_bandwidth)
+        routed_operations = 2 * routed_parameters * chunk
+        pool_rate = shape.total_bytes * pool_flops / routed_operations  # bytes of experts a second
+        cold_rate = min(pcie_bandwidth + pool_rate, bandwidths.pools)
+        expert_seconds = max(routed_operations / flops, cold_bytes / cold_rate)
         seconds += max(dense_seconds + expert_seconds, disk_seconds)
-    return PrefillEstimate(tokens, seconds, pcie_bandwidth if uploaded else 0)
+    return PrefillEstimate(tokens, seconds, pcie_bandwidth if cold_bytes else 0)
 
 
 def _threads(plan: Plan) -> int:

@@ -35,20 +35,18 @@ def on_an_h200(described, gpu, **settings):
 @pytest.mark.parametrize(
     ("layers", "gpu", "settings", "decode", "first_token"),
     [
-        (43, 96, {"ram_bandwidth": 142}, 137, 3.2),
-        (43, 96, {"ram_bandwidth": 77}, 127, 3.4),
-        (43, 96, {}, 140, 3.8),
-        (12, 140, {"gpu_experts": 256}, 561, None),
-        (12, 140, {"gpu_experts": 128, "ram_bandwidth": 160}, 477, 0.881),
-        (12, 140, {"gpu_experts": 43, "ram_bandwidth": 160}, 271, 1.06),
+        (43, 96, {"ram_bandwidth": 117}, 140, 2.86),
+        (12, 140, {"gpu_experts": 256}, 591, 0.72),
+        (12, 140, {"gpu_experts": 128, "ram_bandwidth": 114}, 410, 0.745),
+        (12, 140, {"gpu_experts": 43, "ram_bandwidth": 113}, 234, 0.858),
+        (12, 9, {"max_model_len": 131072, "ram_bandwidth": 122}, 180, 6.64),
     ],
 )
 def test_within_a_quarter_of_what_was_measured(flash, layers, gpu, settings, decode, first_token):
     summary = on_an_h200(flash(layers), gpu, **settings)
     assert summary["decode_estimate"]["tokens_per_second"] == pytest.approx(decode, rel=0.25)
     assert summary["prefill_estimate"]["tokens"] == 32768
-    if first_token:
-        assert summary["prefill_estimate"]["seconds"] == pytest.approx(first_token, rel=0.25)
+    assert summary["prefill_estimate"]["seconds"] == pytest.approx(first_token, rel=0.25)
 
 
 def test_a_step_reads_the_head_but_not_the_embedding(flash):
