@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from gpu_attention.sizes import next_power_of_2
+
 HOPPER = 90
 LEAST_SIDE = 16  # of a matrix that tensor cores take
 
@@ -30,7 +32,7 @@ def multiprocessors(device: torch.device) -> int:
 
 def block_for(size: int) -> int:
     """The side of a `tl.dot`'s operand that holds so many rows or columns."""
-    return max(triton.next_power_of_2(size), LEAST_SIDE)
+    return max(next_power_of_2(size), LEAST_SIDE)
 
 
 def starts_early() -> bool:

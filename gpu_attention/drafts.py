@@ -12,6 +12,7 @@ from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.dense.hyper_connection import STREAMS, HyperConnection
 from gpu_attention.dense.norm import rms
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS
 
 _CHAIN_WEIGHTS = 4096  # for each program. It has one warp, so that its sums need no shared memory
@@ -93,12 +94,12 @@ def follow_draws(checked: Tensor, drawn: Tensor, inputs: Tensor) -> None:
 def chain_drafts(logits: Tensor, first: Tensor, embeddings: Tensor, table: Tensor) -> Tensor:
     runs, width, vocabulary = logits.shape
     rank = table.shape[1]
-    block = triton.next_power_of_2(rank)
+    block = next_power_of_2(rank)
     rows = min(max(_CHAIN_WEIGHTS // block, 1), 128)
     keys = torch.full((runs, width), _LOWEST_KEY, device=logits.device)
     tokens = keys.view(torch.int32)[:, ::2]
     for place, before in enumerate([first, *tokens.unbind(1)[:-1]]):
-        _chain_kernel[(runs, triton.cdiv(vocabulary, rows))](
+        _chain_kernel[(runs, cdiv(vocabulary, rows))](
             logits[:, place], before, before.stride(0), embeddings, table, keys[:, place], width, vocabulary, rank,
             block, rows, num_warps=1, launch_pdl=starts_early(),
         )  # fmt: skip
@@ -114,7 +115,7 @@ def draft_confidence(
     out = weights.new_empty(count)
     _confidence_kernel[(count,)](
         streams, head.projection, head.base, head.scale, head.norm_eps, head.gate_eps, reads, embeddings, weights, out,
-        width, triton.next_power_of_2(width), rank, triton.next_power_of_2(rank), num_warps=16,
+        width, next_power_of_2(width), rank, next_power_of_2(rank), num_warps=16,
     )  # fmt: skip
     return out
 

@@ -17,6 +17,7 @@ from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
 from gpu_attention.card import LEAST_SIDE, await_inputs, block_for, multiprocessors, starts_early
 from gpu_attention.checks.inputs import PREFILL_TOKENS, RandomInputs
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -62,7 +63,7 @@ def attend_blocks_twin(
 
 def random_choice(random: RandomInputs, tokens: Tokens, groups: int, top_k: int, block_tokens: int) -> Tensor:
     """As `select_blocks` gives it, with the token's own block and others by chance."""
-    scores = random.normal(len(tokens), groups, max(triton.cdiv(tokens.longest, block_tokens), top_k))
+    scores = random.normal(len(tokens), groups, max(cdiv(tokens.longest, block_tokens), top_k))
     return choose_by_scores(scores, Selection(block_tokens, top_k, local=1), tokens.positions)
 
 

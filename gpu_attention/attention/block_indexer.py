@@ -12,6 +12,7 @@ from gpu_attention.attention.cache_rows import paged_rows
 from gpu_attention.card import LEAST_SIDE, await_inputs, block_for, multiprocessors, starts_early
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Run, Tokens
 
 
@@ -92,15 +93,15 @@ def select_blocks(queries: Tensor, keys: Tensor, selection: Selection, tokens: T
     tile = _DECODE_TILE if count <= FEW_TOKENS else _PREFILL_TILE
     if queries.dtype == torch.float32:
         tile = _FLOAT32_TILE
-    rows = max(tile.rows, triton.next_power_of_2(heads))
+    rows = max(tile.rows, next_power_of_2(heads))
     tile_tokens = FEW_TOKENS if count <= FEW_TOKENS else rows // heads
-    blocks = triton.cdiv(tokens.longest, selection.block_tokens)
+    blocks = cdiv(tokens.longest, selection.block_tokens)
     at_once = min(max(_MOST_SCORES // (heads * blocks * tile_tokens), 1) * tile_tokens, count)
     scores = queries.new_empty((at_once, heads, blocks), dtype=torch.float32)
     chosen = queries.new_empty((count, heads, selection.top_k), dtype=torch.int32)
     for first in range(0, count, at_once):
         last = min(first + at_once, count)
-        tiles = triton.cdiv(last - first, tile_tokens)
+        tiles = cdiv(last - first, tile_tokens)
         splits = min(max(_PROGRAMS * multiprocessors(queries.device) // tiles, 1), blocks)
         _score_kernel[(tiles, splits)](
             queries, keys, *keys.stride()[:2], tokens.page_table, tokens.page_table.stride(0), tokens.lanes,
@@ -109,7 +110,7 @@ def select_blocks(queries: Tensor, keys: Tensor, selection: Selection, tokens: T
             TOKENS=tile_tokens, ROWS=rows, num_warps=tile.warps, num_stages=tile.stages, launch_pdl=starts_early(),
         )  # fmt: skip
         _choose_kernel[(last - first, heads)](
-            scores, blocks, first, tokens.positions, chosen, *selection, triton.next_power_of_2(selection.top_k),
+            scores, blocks, first, tokens.positions, chosen, *selection, next_power_of_2(selection.top_k),
             _SEGMENT, num_warps=1, launch_pdl=starts_early(),
         )  # fmt: skip
     return chosen

@@ -13,6 +13,7 @@ from torch import Tensor
 from gpu_attention.attention.kv_softmax import as_operand, cache_factors, load_rows
 from gpu_attention.attention.softmax import NO_SCORE, close_split
 from gpu_attention.card import LEAST_SIDE, block_for
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import PAGE_TOKENS, Tokens
 
 WIDEST_HEAD = 128  # of which a block's keys and values fit shared memory
@@ -34,19 +35,19 @@ def attend_by_block(
     means = queries.new_empty((count * top_k, members, width))
     log_sums = queries.new_empty((count * top_k, members), dtype=torch.float32)
     out = torch.empty_like(queries)
-    member_block = triton.next_power_of_2(members)
+    member_block = next_power_of_2(members)
     shape = {
         "TOP_K": top_k, "GROUPS": groups, "MEMBERS": members, "MEMBER_BLOCK": member_block, "WIDTH": width,
         "BLOCK": block_for(width),
     }  # fmt: skip
     for group in range(groups):
-        _pairs_kernel[(triton.cdiv(count * top_k, _PAIRS),)](
+        _pairs_kernel[(cdiv(count * top_k, _PAIRS),)](
             queries, float(scale), means, log_sums, blocks, pairs, count * top_k, group, pages, *pages.stride()[:2],
             scales, tokens.page_table, tokens.page_table.stride(0), tokens.lanes, tokens.positions,
             PAGE_ROWS=PAGE_TOKENS, BLOCK_TOKENS=block_tokens, KEYS=max(block_tokens, LEAST_SIDE), PAIRS=_PAIRS,
             ROWS=max(_ROWS, member_block), **shape, num_warps=_WARPS, num_stages=_STAGES,
         )  # fmt: skip
-        _join_kernel[(count,)](means, log_sums, out, group, SLOTS=triton.next_power_of_2(top_k), **shape)
+        _join_kernel[(count,)](means, log_sums, out, group, SLOTS=next_power_of_2(top_k), **shape)
     return out
 
 

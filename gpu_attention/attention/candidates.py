@@ -31,6 +31,7 @@ from gpu_attention.attention.top_entries import SEGMENT, Shortlists, keep_best, 
 from gpu_attention.card import await_inputs, block_for, starts_early
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import Arguments, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -121,13 +122,13 @@ def select_candidates(
     ratio = PAGE_TOKENS // keys.shape[1]
     decoding = count <= FEW_TOKENS
     segments = segments_at_once(keys, tokens)
-    block_segments = triton.cdiv(segments, block_size)
+    block_segments = cdiv(segments, block_size)
     best = Shortlists.empty(segments + 1, count, top_k, queries.device)
     best_blocks = Shortlists.empty(block_segments + 1, count, top_blocks - 1, queries.device)
     block_span = block_segments * SEGMENT
     block_scores = best.scores.new_empty((count, block_span))
     last_older = best.entries.new_empty(count)
-    programs = min(segments * SEGMENT // _REDUCED_SCORES, triton.cdiv(_REDUCING_PROGRAMS, count))
+    programs = min(segments * SEGMENT // _REDUCED_SCORES, cdiv(_REDUCING_PROGRAMS, count))
 
     queries = prepare_queries(queries, keys, frequencies, tokens, with_hadamard=False)
     for first, scores in score_entries(queries, head_weights, keys, tokens, min(top_k, top_blocks * block_size)):
@@ -158,23 +159,23 @@ def select_among_candidates(
     if keys.dtype == torch.float32:
         tile = _FLOAT32_TILE
     most = min((blocks.shape[1] + 1) * block_size, most_entries(keys, tokens))
-    segments = triton.cdiv(most, SEGMENT)
+    segments = cdiv(most, SEGMENT)
     best = Shortlists.empty(segments, count, top_k, queries.device)
     scores = best.scores.new_empty((count, segments * SEGMENT))
     last_place = best.entries.new_empty(count)
     shape = {"RATIO": ratio, "OLDER": blocks.shape[1], "SIZE": block_size, "TOP_K": top_k}
 
     queries = prepare_queries(queries, keys, frequencies, tokens, with_hadamard=False)
-    _score_kernel[(count, min(triton.cdiv(most, tile.keys), triton.cdiv(tile.programs, count)))](
+    _score_kernel[(count, min(cdiv(most, tile.keys), cdiv(tile.programs, count)))](
         queries, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), blocks, blocks.stride(0),
         tokens.positions, tokens.lanes, tokens.page_table, tokens.page_table.stride(0), scores, scores.shape[1],
         last_place, **shape, PAGE_ROWS=keys.shape[1], HEADS=heads, WIDTH=width,
-        HEAD_BLOCK=block_for(heads), BLOCK=triton.next_power_of_2(width), KEYS=tile.keys,
+        HEAD_BLOCK=block_for(heads), BLOCK=next_power_of_2(width), KEYS=tile.keys,
         num_warps=tile.warps, num_stages=1, launch_pdl=starts_early(),
     )  # fmt: skip
     keep_best(best, scores, 0, last_place, 1, decoding)
     _renumber_kernel[(count,)](
-        best.entries, blocks, blocks.stride(0), tokens.positions, **shape, TOP_K_BLOCK=triton.next_power_of_2(top_k),
+        best.entries, blocks, blocks.stride(0), tokens.positions, **shape, TOP_K_BLOCK=next_power_of_2(top_k),
         launch_pdl=starts_early(),
     )  # fmt: skip
     return best.entries[0]

@@ -20,6 +20,7 @@ from gpu_attention.checks.differences import share_of_other_codes
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.dense.norm import normed, rms
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 _POOLED_ROWS = 16  # at a time
@@ -134,7 +135,7 @@ def window_rows(
     rows = x.new_empty((len(x), length), dtype=row_type)
     _window_kernel[(len(x),)](
         x, x.stride(0), norm, eps, frequencies, tokens.positions, rows, length, width, rotary,
-        triton.next_power_of_2(width), all_fp8, launch_pdl=starts_early(),
+        next_power_of_2(width), all_fp8, launch_pdl=starts_early(),
     )  # fmt: skip
     return rows
 
@@ -148,9 +149,9 @@ def compress(
 ) -> None:
     ratio, channels = weights.position_bias.shape
     width = len(weights.norm)
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     step = 1 if len(tokens) <= FEW_TOKENS else ratio
-    _compress_kernel[(triton.cdiv(len(tokens), step),)](
+    _compress_kernel[(cdiv(len(tokens), step),)](
         fresh, fresh.stride(0), ring, ring.stride(0), ring.stride(1), weights.position_bias, weights.norm, weights.eps,
         frequencies, tokens.positions, tokens.starts, tokens.ends, tokens.lanes, tokens.page_table,
         tokens.page_table.stride(0), pages, pages.stride(0), pages.stride(1), step, RATIO=ratio,

@@ -17,6 +17,7 @@ from gpu_attention.card import await_inputs, block_for, starts_early
 from gpu_attention.checks.differences import share_of_other_choices
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -130,7 +131,7 @@ def most_entries(keys: Tensor, tokens: Tokens) -> int:
 
 def segments_at_once(keys: Tensor, tokens: Tokens) -> int:
     """Decode scores all entries in one pass. Prefill takes a segment in each, so that its scratch does not grow."""
-    return triton.cdiv(most_entries(keys, tokens), SEGMENT) if len(tokens) <= FEW_TOKENS else 1
+    return cdiv(most_entries(keys, tokens), SEGMENT) if len(tokens) <= FEW_TOKENS else 1
 
 
 def score_entries(
@@ -150,9 +151,9 @@ def prepare_queries(queries: Tensor, keys: Tensor, frequencies: Tensor, tokens: 
     count, heads, width = queries.shape
     out = queries.new_empty(queries.shape, dtype=torch.bfloat16 if keys.dtype == torch.uint8 else torch.float32)
     head_block = _DECODE_HEADS if count <= FEW_TOKENS else _PREFILL_HEADS
-    _prepare_kernel[(count, triton.cdiv(heads, head_block))](
+    _prepare_kernel[(count, cdiv(heads, head_block))](
         queries, queries.stride(0), queries.stride(1), frequencies, tokens.positions, out, heads, width,
-        2 * len(frequencies), triton.next_power_of_2(width), head_block, with_hadamard, num_warps=1,
+        2 * len(frequencies), next_power_of_2(width), head_block, with_hadamard, num_warps=1,
         launch_pdl=starts_early(),
     )  # fmt: skip
     return out
@@ -175,11 +176,11 @@ def _score(
     if keys.dtype == torch.float32:
         tile = _FLOAT32_TILE
     group = tile.tokens
-    programs = triton.cdiv(most, tile.keys)
+    programs = cdiv(most, tile.keys)
     if decoding:
         group = 1
-        programs = min(programs, triton.cdiv(_DECODE_PROGRAMS, len(tokens)))
-    _score_kernel[(programs, triton.cdiv(len(tokens), group))](
+        programs = min(programs, cdiv(_DECODE_PROGRAMS, len(tokens)))
+    _score_kernel[(programs, cdiv(len(tokens), group))](
         queries, head_weights, head_weights.stride(0), keys, keys.stride(0), keys.stride(1), tokens.positions,
         tokens.lanes, tokens.page_table, tokens.page_table.stride(0), out, len(tokens), first, out.shape[1],
         TOP_K=top_k, PAGE_ROWS=keys.shape[1], RATIO=PAGE_TOKENS // keys.shape[1], HEADS=heads, WIDTH=width,

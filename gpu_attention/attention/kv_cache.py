@@ -20,6 +20,7 @@ from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.dense.norm import rms
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import PAGE_TOKENS, Run, Tokens
 
 FP8_PAGES = torch.uint8
@@ -150,13 +151,13 @@ def store_heads(
     if stored * width != pages.shape[2]:
         raise ValueError(f"{stored} heads of {width} channels do not fill a row of {pages.shape[2]}")
     queries = heads.new_empty((count, transform.queries, width))
-    _store_kernel[(count, triton.cdiv(transform.queries + stored, _STORED_HEADS))](
+    _store_kernel[(count, cdiv(transform.queries + stored, _STORED_HEADS))](
         heads, *heads.stride()[:2], transform.norm, float(transform.eps), transform.frequencies, queries, pages,
         *pages.stride()[:2], scales, tokens.positions, tokens.lanes, tokens.page_table, tokens.page_table.stride(0),
         *(lags or (None, None)), PAGE_ROWS=PAGE_TOKENS, QUERIES=transform.queries, KEYS=transform.keys, STORED=stored,
         SPACING=transform.first_key // transform.queries, OVER_ALL_HEADS=transform.norm_over_all_heads,
-        PAIRS=len(transform.frequencies), WIDTH=width, BLOCK=triton.next_power_of_2(width), HEAD_BLOCK=_STORED_HEADS,
-        QUERY_BLOCK=triton.next_power_of_2(transform.queries), KEY_BLOCK=triton.next_power_of_2(transform.keys),
+        PAIRS=len(transform.frequencies), WIDTH=width, BLOCK=next_power_of_2(width), HEAD_BLOCK=_STORED_HEADS,
+        QUERY_BLOCK=next_power_of_2(transform.queries), KEY_BLOCK=next_power_of_2(transform.keys),
         launch_pdl=starts_early(),
     )  # fmt: skip
     return queries

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpu_attention.attention.softmax import LOG2_E, NO_SCORE, softmax_step
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.sizes import cdiv, next_power_of_2
 
 LEAST_SPLIT = tl.constexpr(128)  # keys. A short sequence uses fewer splits than there are
 _JOINED_SPLITS = 64  # at a time
@@ -26,8 +27,8 @@ def join_splits(means: Tensor, log_sums: Tensor, gates: Tensor | None, ends: Ten
     """[T, H, d] of means [T, H, splits, d]. Where the runs' `ends` are given, only the `used_splits` were written."""
     count, heads, splits, width = means.shape
     out = means.new_empty((count, heads, width))
-    block = min(_JOINED_CHANNELS, triton.next_power_of_2(width))
-    _join_kernel[(count, heads, triton.cdiv(width, block))](
+    block = min(_JOINED_CHANNELS, next_power_of_2(width))
+    _join_kernel[(count, heads, cdiv(width, block))](
         means, log_sums, *gate_arguments(gates), ends, out, splits, heads, width, block, _JOINED_SPLITS,
         launch_pdl=starts_early(),
     )  # fmt: skip

@@ -27,6 +27,7 @@ from gpu_attention.attention.softmax import NO_SCORE, close_split, split_scratch
 from gpu_attention.card import HOPPER, await_inputs, block_for, capability, multiprocessors, starts_early
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 WIDEST_HEAD = 256
@@ -122,7 +123,7 @@ def paged_attention(
         return join_splits(means, log_sums, gates, tokens.ends)
 
     rows = max(tile.rows, lone_rows)
-    tiles = triton.cdiv(count, rows // members)
+    tiles = cdiv(count, rows // members)
     splits = max(min(multiprocessors(queries.device) // (groups * tiles), tokens.longest // _LEAST_PREFILL_SPLIT), 1)
     means, log_sums = split_scratch(queries, heads, splits)
     _prefill_kernel[(tiles, splits, groups)](

@@ -14,6 +14,7 @@ from torch import Tensor
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv
 from gpu_attention.tokens import FEW_TOKENS, Run, Tokens
 
 _COLUMNS = 1024
@@ -42,7 +43,7 @@ def _examples(random: RandomInputs, ring: Tensor, fresh: Tensor, tokens: Tokens)
 def remember(ring: Tensor, fresh: Tensor, tokens: Tokens) -> None:
     _, length, width = ring.shape
     count = min(len(tokens), max(length, FEW_TOKENS))
-    _remember_kernel[(count, triton.cdiv(width, _COLUMNS))](
+    _remember_kernel[(count, cdiv(width, _COLUMNS))](
         ring, ring.stride(0), ring.stride(1), fresh, fresh.stride(0), tokens.positions, tokens.ends, tokens.lanes,
         len(tokens) - count, length, width, _COLUMNS, launch_pdl=starts_early(),
     )  # fmt: skip

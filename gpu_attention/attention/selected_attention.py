@@ -32,6 +32,7 @@ from gpu_attention.attention.sparse_attention import (
 from gpu_attention.card import await_inputs
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import Tokens
 
 
@@ -75,15 +76,15 @@ def selected_attention(queries: Tensor, memory: Memory, sinks: Tensor, frequenci
     tile = choose_tile(queries)
     chosen, chosen_stride = (0, 0) if selected is None else (selected.shape[1], selected.stride(0))
     page_stride, row_stride, page_entries = (0, 0, 0) if entries is None else (*entries.stride()[:2], entries.shape[1])
-    key_tiles = triton.cdiv(memory.window, tile.keys) + triton.cdiv(chosen, tile.keys)
+    key_tiles = cdiv(memory.window, tile.keys) + cdiv(chosen, tile.keys)
     out, log_sums, splits = make_outputs(queries, tile, key_tiles)
-    _attend_kernel[(count, triton.cdiv(heads, tile.heads), splits)](
+    _attend_kernel[(count, cdiv(heads, tile.heads), splits)](
         queries, queries.stride(0), queries.stride(1), memory.fresh, memory.fresh.stride(0), memory.ring,
         memory.ring.stride(0), memory.ring.stride(1), entries, page_stride, row_stride, selected, chosen_stride, sinks,
         frequencies, tokens.positions, tokens.starts, tokens.ends if memory.sees_ahead else None, tokens.lanes,
         tokens.page_table, tokens.page_table.stride(0), out, log_sums, WINDOW=memory.window,
         LENGTH=memory.ring.shape[1], PAGE_ROWS=page_entries, SELECTED=chosen,
-        SELECTED_BLOCK=triton.next_power_of_2(chosen), HEADS=heads, WIDTH=width, ROTARY=2 * len(frequencies),
+        SELECTED_BLOCK=next_power_of_2(chosen), HEADS=heads, WIDTH=width, ROTARY=2 * len(frequencies),
         HEAD_BLOCK=tile.heads, KEYS=tile.keys, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
     return out if log_sums is None else join_splits(out, log_sums, sinks, frequencies, tokens.positions)

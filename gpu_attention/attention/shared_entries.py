@@ -20,6 +20,7 @@ from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.dense.norm import normed, rms
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import next_power_of_2
 from gpu_attention.tokens import PAGE_TOKENS, Tokens
 
 
@@ -91,7 +92,7 @@ def pool_pairs(fresh: Tensor, ring: Tensor, norm: Norm, tokens: Tokens, dtype: t
     latents = fresh.new_empty((len(fresh), width), dtype=dtype)
     _pool_kernel[(len(fresh),)](
         fresh, fresh.stride(0), ring, ring.stride(0), ring.stride(1), norm.weight, norm.eps, tokens.positions,
-        tokens.starts, tokens.lanes, latents, ring.shape[1], width, triton.next_power_of_2(width),
+        tokens.starts, tokens.lanes, latents, ring.shape[1], width, next_power_of_2(width),
         launch_pdl=starts_early(),
     )  # fmt: skip
     return latents
@@ -111,8 +112,8 @@ def store_entries(
         latents, latents.stride(0), raw_keys, raw_keys.stride(0), key_norm.weight, key_norm.eps, frequencies,
         tokens.positions, tokens.lanes, tokens.page_table, tokens.page_table.stride(0), entries, entries.stride(0),
         entries.stride(1), keys, keys.stride(0), keys.stride(1), RATIO=PAGE_TOKENS // entries.shape[1],
-        PAGE_ROWS=entries.shape[1], ROTARY=2 * len(frequencies), WIDTH=width, BLOCK=triton.next_power_of_2(width),
-        KEY_WIDTH=key_width, KEY_BLOCK=triton.next_power_of_2(key_width), num_warps=2, launch_pdl=starts_early(),
+        PAGE_ROWS=entries.shape[1], ROTARY=2 * len(frequencies), WIDTH=width, BLOCK=next_power_of_2(width),
+        KEY_WIDTH=key_width, KEY_BLOCK=next_power_of_2(key_width), num_warps=2, launch_pdl=starts_early(),
     )  # fmt: skip
 
 

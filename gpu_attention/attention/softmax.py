@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpu_attention.attention.rotary import rotated, tail_frequencies
 from gpu_attention.card import await_inputs
+from gpu_attention.sizes import cdiv, next_power_of_2
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a split without keys makes no NaN
@@ -32,8 +33,8 @@ def join_splits(means: Tensor, log_sums: Tensor, sinks: Tensor, frequencies: Ten
     count, heads, splits, width = means.shape
     out = means.new_empty((count, heads, width))
     split_block = _FEW_SPLITS if splits <= _FEW_SPLITS else MOST_SPLITS
-    block = min(_JOINED_VALUES // split_block, triton.next_power_of_2(width))
-    _join_kernel[(heads, count, triton.cdiv(width, block))](
+    block = min(_JOINED_VALUES // split_block, next_power_of_2(width))
+    _join_kernel[(heads, count, cdiv(width, block))](
         means, log_sums, sinks, frequencies, positions, out, splits, heads, width, 2 * len(frequencies), block,
         split_block, num_warps=2,
     )  # fmt: skip

@@ -29,6 +29,7 @@ from gpu_attention.card import HOPPER, await_inputs, block_for, capability
 from gpu_attention.checks.inputs import RandomInputs, page_count
 from gpu_attention.dense.norm import rms
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 
 
@@ -150,7 +151,7 @@ def make_outputs(queries: Tensor, tile: _Tile, key_tiles: int) -> tuple[Tensor, 
     count, heads, _ = queries.shape
     if count > FEW_TOKENS:
         return queries.new_empty(queries.shape), None, 1
-    splits = min(triton.cdiv(_DECODE_PROGRAMS, count * triton.cdiv(heads, tile.heads)), MOST_SPLITS, key_tiles)
+    splits = min(cdiv(_DECODE_PROGRAMS, count * cdiv(heads, tile.heads)), MOST_SPLITS, key_tiles)
     return *split_scratch(queries, heads, splits), splits
 
 
@@ -170,10 +171,10 @@ def sparse_attention(
     chosen = 0 if selected is None else selected.shape[1]
     page_stride, row_stride, page_entries = (0, 0, 0) if entries is None else (*entries.stride()[:2], entries.shape[1])
     is_bounded = entries is None or selected is not None
-    key_tiles = triton.cdiv(memory.window + chosen, tile.keys) if is_bounded else MOST_SPLITS
+    key_tiles = cdiv(memory.window + chosen, tile.keys) if is_bounded else MOST_SPLITS
     out, log_sums, splits = make_outputs(queries, tile, key_tiles)
     # Neither this kernel nor the join starts early: that makes a batch of eight tokens a quarter slower.
-    _attend_kernel[(count, triton.cdiv(heads, tile.heads), splits)](
+    _attend_kernel[(count, cdiv(heads, tile.heads), splits)](
         queries, queries.stride(0), queries.stride(1), memory.fresh, memory.fresh.stride(0), memory.ring,
         memory.ring.stride(0), memory.ring.stride(1), entries, page_stride, row_stride, selected, sinks, eps,
         frequencies, tokens.positions, tokens.starts, tokens.ends if memory.sees_ahead else None, tokens.lanes,

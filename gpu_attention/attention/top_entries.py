@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
+from gpu_attention.sizes import cdiv, next_power_of_2
 
 SEGMENT = 8192
 _WARPS = 8
@@ -49,11 +50,11 @@ def keep_best(best: Shortlists, scores: Tensor, first: int, positions: Tensor, r
     tokens, span = scores.shape
     top_k = best.entries.shape[2]
     _shortlist_kernel[(tokens, span // SEGMENT)](
-        scores, first, positions, *best, ratio, top_k, SEGMENT, triton.next_power_of_2(top_k), num_warps=_WARPS,
+        scores, first, positions, *best, ratio, top_k, SEGMENT, next_power_of_2(top_k), num_warps=_WARPS,
         launch_pdl=starts_early(),
     )  # fmt: skip
-    block = SEGMENT if decoding else max(2 * triton.next_power_of_2(top_k), 8)
-    warps = triton.cdiv(block * _WARPS, SEGMENT)
+    block = SEGMENT if decoding else max(2 * next_power_of_2(top_k), 8)
+    warps = cdiv(block * _WARPS, SEGMENT)
     _merge_kernel[(tokens,)](
         first, span, positions, *best, ratio, top_k, SEGMENT, block, num_warps=warps, launch_pdl=starts_early(),
     )  # fmt: skip

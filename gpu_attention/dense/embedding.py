@@ -8,6 +8,7 @@ from torch.nn.functional import embedding
 from gpu_attention.dense.linear import Matrix
 from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.kernels import Check, kernel
+from gpu_attention.sizes import cdiv
 
 _SPAN = 1024
 
@@ -36,5 +37,5 @@ def look_up(ids: Tensor, matrix: Matrix | QuantizedMatrix) -> Tensor:
     values = matrix.values
     width = values.shape[1]
     rows = ids.new_empty(len(ids), width, dtype=values.dtype)
-    _copy_rows[len(ids), triton.cdiv(width, _SPAN)](ids.contiguous(), values, values.stride(0), rows, width, _SPAN)
+    _copy_rows[len(ids), cdiv(width, _SPAN)](ids.contiguous(), values, values.stride(0), rows, width, _SPAN)
     return rows

@@ -9,6 +9,7 @@ from torch import Tensor
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import next_power_of_2
 
 
 def apply_gate_twin(out: Tensor, x: Tensor, weights: Tensor) -> None:
@@ -23,7 +24,7 @@ def _examples(random: RandomInputs, out: Tensor, x: Tensor, weights: Tensor) -> 
 
 @kernel(apply_gate_twin, Check(writes="out", examples=_examples, tolerance=ROUNDING), adds_to="out")
 def apply_gate(out: Tensor, x: Tensor, weights: Tensor) -> None:
-    block = triton.next_power_of_2(len(weights))
+    block = next_power_of_2(len(weights))
     _gate_kernel[(len(x),)](
         out, out.stride(0), x, x.stride(0), weights, len(weights), block, num_warps=min(max(block // 256, 1), 8),
         launch_pdl=starts_early(),

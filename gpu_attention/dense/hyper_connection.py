@@ -15,6 +15,7 @@ from gpu_attention.checks.inputs import PREFILL_TOKENS, RandomInputs
 from gpu_attention.dense.norm import normed, rms
 from gpu_attention.dense.sinkhorn import sinkhorn, sinkhorn_twin
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS
 
 STREAMS = 4
@@ -99,13 +100,13 @@ def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnect
     old = streams.values
     count, _, width = streams.values.shape
     tile = _DECODE_TILE if count <= FEW_TOKENS else _PREFILL_TILE
-    steps = triton.cdiv(width, tile.channels * tile.slices)
-    slices = triton.cdiv(width, tile.channels * steps)
+    steps = cdiv(width, tile.channels * tile.slices)
+    slices = cdiv(width, tile.channels * steps)
     if streams.gates is None:
         update = None
     values = old if update is None else old.new_empty(old.shape)
     sums = old.new_empty((count, slices, _SUMS.value), dtype=torch.float32)
-    _write_kernel[(slices, triton.cdiv(count, tile.tokens))](
+    _write_kernel[(slices, cdiv(count, tile.tokens))](
         old, old.stride(0), old.stride(1), None if update is None else streams.gates, update,
         0 if update is None else update.stride(0), values, weights.projection, sums, count, width, slices, steps,
         tile.tokens, tile.channels, num_warps=tile.write_warps, num_stages=tile.stages, launch_pdl=starts_early(),
@@ -114,11 +115,11 @@ def hyper_connect(streams: Streams, update: Tensor | None, weights: HyperConnect
     reads = None if streams.reads is None else sums.new_empty((count, STREAMS))
     read_warps = tile.read_warps if reads is None else _LAGGED_READ_WARPS
     x = old.new_empty((count, width))
-    gate_programs = triton.cdiv(count, tile.gate_tokens)
+    gate_programs = cdiv(count, tile.gate_tokens)
     _read_kernel[(gate_programs + count,)](
         values, values.stride(0), values.stride(1), sums, weights.base, weights.scale, weights.norm, weights.norm_eps,
         weights.gate_eps, streams.reads, reads, gates, x, count, weights.sinkhorn_rounds, width,
-        triton.next_power_of_2(width), slices, triton.next_power_of_2(slices), tile.gate_tokens, num_warps=read_warps,
+        next_power_of_2(width), slices, next_power_of_2(slices), tile.gate_tokens, num_warps=read_warps,
         launch_pdl=starts_early(),
     )  # fmt: skip
     return Streams(values, gates, reads), x

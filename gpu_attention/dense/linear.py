@@ -20,6 +20,7 @@ from gpu_attention.formats.fp8 import FP8_BLOCK, FP8_ROW
 from gpu_attention.formats.fp8_inputs import FP8_STEP, may_round, rounded_to_fp8, rounding_warps
 from gpu_attention.formats.numbers import expand_scales
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS
 
 _SLAB_WEIGHTS = 1 << 24  # that the twin expands at a time. A whole head would take gigabytes
@@ -202,7 +203,7 @@ def _multiply_fp8(x: Tensor, matrix: Matrix | QuantizedMatrix, y: Tensor, activa
         weights = values.view(torch.float8_e4m3fn), scales.view(torch.float32)
         block = 1, width if gpu_format(matrix.format).has_row_scales else matrix.format.block
     tile = tiles.fp8_tile()
-    token_tiles = -(-len(x) // tile.tokens)
+    token_tiles = cdiv(len(x), tile.tokens)
     codes = x.new_empty(token_tiles * tile.tokens, width, dtype=torch.float8_e4m3fn)
     token_scales = x.new_empty(len(codes), dtype=torch.float32)
     round_tokens[len(x),](x, codes, token_scales, x.stride(0), width, num_warps=rounding_warps(width))
@@ -256,15 +257,15 @@ def _multiply_floats(
         tile = tiles.vector_tile(rows, width, block is not None, parts)
     else:
         tile = tiles.matrix_tile(like_tokens, x.dtype, rows, matrix.values.itemsize)
-    programs = -(-rows // groups // tile.rows), groups
+    programs = cdiv(rows, groups * tile.rows), groups
     operands = x, matrix.values, matrix.scales, y, activation
     alike = math.gcd(block[0], outputs, tile.rows // parts) if block else 1
     shape = outputs, width, block, alike, tile.rows
     if isinstance(tile, tiles.VectorTile):
-        step = min(32 * tile.warps * tile.chunk, max(1 << (width - 1).bit_length(), tile.chunk))
+        step = min(32 * tile.warps * tile.chunk, max(next_power_of_2(width), tile.chunk))
         vector_product[programs](*operands, *shape, step, tile.chunk, num_warps=tile.warps)
     else:
-        matrix_product[-(-len(x) // tile.tokens), *programs](
+        matrix_product[cdiv(len(x), tile.tokens), *programs](
             *operands, len(x), x.stride(0), y.stride(0), *shape, tile.step, tile.tokens, tile.splits,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
@@ -289,13 +290,13 @@ def _multiply_quantized(
         tile = tiles.quantized_vector_tile(rows, width)
     else:
         tile = tiles.quantized_matrix_tile(len(x), x.dtype, rows, weight_format)
-    programs = -(-rows // groups // tile.rows), groups
+    programs = cdiv(rows, groups * tile.rows), groups
     operands = x, matrix.memory, weight_format.grid_on(x.device), y, activation
     shape = y.shape[1] // groups, width, rows, weight_format, tile.rows
     if isinstance(tile, tiles.VectorTile):
         quantized_vector_product[programs](*operands, *shape, 32 * tile.warps, num_warps=tile.warps)
     else:
-        quantized_matrix_product[-(-len(x) // tile.tokens), *programs](
+        quantized_matrix_product[cdiv(len(x), tile.tokens), *programs](
             *operands, len(x), x.stride(0), y.stride(0), *shape, tile.step, tile.tokens, tile.splits,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

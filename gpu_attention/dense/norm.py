@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpu_attention.card import await_inputs, starts_early
 from gpu_attention.kernels import ROUNDING, Check, kernel
+from gpu_attention.sizes import next_power_of_2
 
 
 def rms(x: Tensor, eps: float) -> Tensor:
@@ -50,7 +51,7 @@ def add_rms_norm(
 
 
 def _row_tile(width: int) -> dict[str, int]:
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 256, 1), 8)}
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from gpu_attention.dense.quantized_kernels import expand_rows
 from gpu_attention.formats import gpu_format
 from gpu_attention.formats.format import WeightFormat
+from gpu_attention.sizes import cdiv
 
 _SAMPLE_STRIDE = 127
 
@@ -48,7 +49,7 @@ class QuantizedMatrix:
         weights = torch.empty(len(ids), width, dtype=dtype, device=ids.device)
         rows = 16
         step = 256
-        expand_rows[-(-len(ids) // rows), -(-width // step)](
+        expand_rows[cdiv(len(ids), rows), cdiv(width, step)](
             ids.contiguous(), self.memory, weight_format.grid_on(ids.device), weights, len(ids), height, width,
             weight_format, rows, step,
         )  # fmt: skip

@@ -13,6 +13,7 @@ from torch import Tensor
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.experts.router import Routing
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tickets import load_acquire, nanoseconds, system_fence
 from gpu_attention.tokens import FEW_TOKENS
 
@@ -296,9 +297,9 @@ def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, be
         tokens,
         fetches.first_slot,
         top_k,
-        triton.next_power_of_2(tokens) * triton.next_power_of_2(top_k),
+        next_power_of_2(tokens) * next_power_of_2(top_k),
         hidden,
-        triton.next_power_of_2(hidden),
+        next_power_of_2(hidden),
         0 if fetches.guessed is None else len(fetches.guessed),
         num_warps=8,
     )
@@ -313,7 +314,7 @@ def post_misses(x: Tensor, routing: Routing, homes: Tensor, fetches: Fetches, be
 def collect_answers(bell: Doorbell, out: Tensor) -> None:
     tokens, hidden = out.shape
     # Every warp polls across PCIe, so there are few of them.
-    _collect_answers[(triton.cdiv(hidden, _COLLECT_SPAN), tokens)](
+    _collect_answers[(cdiv(hidden, _COLLECT_SPAN), tokens)](
         bell.state,
         bell.done,
         bell.answers,

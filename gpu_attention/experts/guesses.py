@@ -12,6 +12,7 @@ from torch import Tensor
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.experts.router import Routing
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _examples(random: RandomInputs, routing: Routing, homes: Tensor, guesses: Gu
 @kernel(post_guesses_twin, Check(writes="guesses", examples=_examples, only_examples=True, tolerance=0))
 def post_guesses(routing: Routing, homes: Tensor, guesses: Guesses) -> None:
     tokens, top_k = routing.experts.shape
-    span = triton.next_power_of_2(tokens) * triton.next_power_of_2(top_k)
+    span = next_power_of_2(tokens) * next_power_of_2(top_k)
     _post_guesses[(1,)](
         routing.experts,
         routing.places,

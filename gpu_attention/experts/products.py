@@ -20,6 +20,7 @@ from gpu_attention.formats import gpu_format
 from gpu_attention.formats.format import GpuFormat, WeightFormat
 from gpu_attention.formats.unpacking import GROUP
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS
 
 
@@ -138,7 +139,7 @@ def mix_experts(x: Tensor, places: Tensor, weights: Tensor, slots: ExpertSlots, 
     inputs = x.new_empty(count, tile.pairs, padded(slots.hidden))
     pair_kernels.plan_mix[count,](
         x, places, blocks, pairs, inputs, count, slots.hidden, places.shape[1], tile.pairs,
-        1 << (FEW_TOKENS * places.shape[1] - 1).bit_length(),
+        next_power_of_2(FEW_TOKENS * places.shape[1]),
     )  # fmt: skip
     pair_outputs = out.new_empty(count, slots.hidden)
     _run_blocks(inputs, pairs, blocks, weights, slots, pair_outputs, (tile,))
@@ -166,7 +167,7 @@ def sum_pairs(pair_outputs: Tensor, written: Tensor, out: Tensor) -> None:
 def _sum_pairs(pair_outputs: Tensor, marks: Tensor, least_mark: int, out: Tensor) -> None:
     count, hidden = out.shape
     step = 1024
-    pair_kernels.add_pairs[count, -(-hidden // step)](
+    pair_kernels.add_pairs[count, cdiv(hidden, step)](
         pair_outputs, marks, out, hidden, marks.shape[1], least_mark, step
     )
 
@@ -239,7 +240,7 @@ def _run_blocks(
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         tile = tiles.fit_tile(wanted, slots.gpu_formats[2:], slots.widths)
-        pair_kernels.pairs_down[-(-slots.hidden // tile.rows), len(blocks)](
+        pair_kernels.pairs_down[cdiv(slots.hidden, tile.rows), len(blocks)](
             activations, pairs, blocks, out, *down, width, room, fewest,
             tile.pairs, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import next_power_of_2
 from gpu_attention.tokens import PADDING_LANE
 
 Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
@@ -167,10 +168,10 @@ def route(logits: Tensor, router: Router, ids: Tensor, lanes: Tensor, slot_of: T
         *out,
         router.total,
         experts,
-        triton.next_power_of_2(experts),
+        next_power_of_2(experts),
         top_k,
         out.experts.stride(0),
-        triton.next_power_of_2(top_k),
+        next_power_of_2(top_k),
         router.scoring,
         PADDING_LANE,
         num_warps=1,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv
 
 _FETCH_PROGRAMS = 128
 _FETCH_SPAN = 4096
@@ -75,7 +76,7 @@ def _fetch_examples(
 
 @kernel(copy_words_twin, Check(writes="target", examples=_copy_examples))
 def copy_words(source: Tensor, target: Tensor) -> None:
-    _copy_words[(triton.cdiv(len(source), _COPY_SPAN),)](source, target, len(source), _COPY_SPAN)
+    _copy_words[(cdiv(len(source), _COPY_SPAN),)](source, target, len(source), _COPY_SPAN)
 
 
 @kernel(fetch_experts_twin, Check(writes="slots", examples=_fetch_examples, only_examples=True))

@@ -12,6 +12,7 @@ from torch import Tensor
 from gpu_attention.card import capability, is_hopper
 from gpu_attention.formats.numbers import pack_fp8, unpack_fp8
 from gpu_attention.formats.unpacking import expand_scales
+from gpu_attention.sizes import cdiv, next_power_of_2
 
 FP8_STEP = tl.constexpr(128)  # channels. Hopper sums FP8 products in about 14 bits, so longer sums are made in float32
 _FIRST_CARD = 89
@@ -33,7 +34,7 @@ def rounded_to_fp8(x: Tensor) -> Tensor:
 
 def rounding_warps(width: int) -> int:
     """For `round_token`, so that a thread holds about 32 values."""
-    return min(triton.next_power_of_2(-(-width // 1024)), 16)
+    return min(next_power_of_2(cdiv(width, 1024)), 16)
 
 
 @triton.jit

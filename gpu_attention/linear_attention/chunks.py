@@ -12,6 +12,7 @@ from gpu_attention.dense.norm import normed
 from gpu_attention.linear_attention.convolution import convolve
 from gpu_attention.linear_attention.memory import DeltaMemory, DeltaWeights
 from gpu_attention.linear_attention.pieces import inverted, log_decay, with_pending, within_chunk
+from gpu_attention.sizes import cdiv
 from gpu_attention.tokens import Tokens
 
 CHUNK = 64
@@ -34,7 +35,7 @@ def run_chunks(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, to
     key_block = block_for(weights.key_dim)
     value_block = block_for(weights.value_dim)
     tile = _FLOAT32_TILE if projected.dtype == torch.float32 else _TILE
-    chunks = triton.cdiv(count, tile.tokens)
+    chunks = cdiv(count, tile.tokens)
     common = {**weights.sizes(), "launch_pdl": starts_early()}
 
     mixed = convolve(projected, weights, memory, tokens)
@@ -48,12 +49,12 @@ def run_chunks(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, to
 
     out = projected.new_empty(count, heads * weights.value_dim)
     scanned = min(tile.values, value_block)
-    _scan_kernel[(triton.cdiv(weights.value_dim, scanned), heads)](
+    _scan_kernel[(cdiv(weights.value_dim, scanned), heads)](
         mixed, squares, totals, out, count, *memory.with_strides("matrices", "folded", "pending", "log_decays"),
         tokens.starts, tokens.lanes, VALUE_BLOCK=scanned, PENDING_ROWS=memory.pending.shape[1], num_stages=tile.stages,
         **common_to_chunks,
     )  # fmt: skip
-    _finish_kernel[(heads, triton.cdiv(count, _ROWS))](
+    _finish_kernel[(heads, cdiv(count, _ROWS))](
         projected, projected.stride(0), out, count, weights.norm, weights.eps, *memory.with_strides("folded"),
         tokens.ends, tokens.lanes, ROWS=_ROWS, BLOCK=value_block, **common,
     )  # fmt: skip

@@ -7,6 +7,7 @@ from torch import Tensor
 from gpu_attention.attention.rings import recalled_rows, remember
 from gpu_attention.card import await_inputs, block_for, starts_early
 from gpu_attention.linear_attention.memory import UNIT_EPS, DeltaMemory, DeltaWeights
+from gpu_attention.sizes import cdiv
 from gpu_attention.tokens import FEW_TOKENS, Tokens
 
 _ROWS = 16  # tokens of a prompt for each program
@@ -18,7 +19,7 @@ def convolve(projected: Tensor, weights: DeltaWeights, memory: DeltaMemory, toke
     is_few = count <= FEW_TOKENS
     rows = 1 if is_few else _ROWS
     mixed = projected.new_empty(count, weights.channels)
-    _convolution_kernel[(2 * weights.key_heads + weights.heads, triton.cdiv(count, rows))](
+    _convolution_kernel[(2 * weights.key_heads + weights.heads, cdiv(count, rows))](
         projected, projected.stride(0), mixed, count, weights.convolution, UNIT_EPS, *memory.with_strides("inputs"),
         tokens.positions, tokens.starts, tokens.lanes, **weights.sizes(), TAPS=len(weights.convolution),
         INPUT_ROWS=memory.inputs.shape[1], ROWS=rows, BLOCK=block_for(max(weights.key_dim, weights.value_dim)),

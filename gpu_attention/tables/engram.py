@@ -11,6 +11,7 @@ from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.dense.hyper_connection import STREAMS, Streams
 from gpu_attention.dense.norm import rms
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
+from gpu_attention.sizes import next_power_of_2
 from gpu_attention.tokens import FEW_TOKENS
 
 _LEAST_MATCH = 1e-6
@@ -50,7 +51,7 @@ def add_engram(streams: Streams, update: Tensor | None, looked_up: Tensor, weigh
     count, _, width = old.shape
     gates = None if update is None else streams.gates
     new = old.new_empty(old.shape)
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     _engram_kernel[(count * STREAMS,)](
         old, old.stride(0), old.stride(1), gates, 0 if gates is None else gates.stride(0), update,
         0 if update is None else update.stride(0), looked_up, looked_up.stride(0), weight, eps, new, width, block,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import next_power_of_2
 from gpu_attention.tokens import PADDING_LANE, Tokens
 
 _PADDING_LANE = tl.constexpr(PADDING_LANE)
@@ -57,7 +58,7 @@ def hash_ngrams(ids: Tensor, history: Tensor, tokens: Tokens, hashing: NgramHash
     _hash_kernel[(len(ids),)](
         ids, history, history.stride(0), tokens.positions, tokens.starts, tokens.lanes, hashing.classes,
         hashing.padding_class, hashing.multipliers, hashing.primes, hashing.offsets, rows, history.shape[1],
-        len(hashing.multipliers), count, triton.next_power_of_2(count), num_warps=2,
+        len(hashing.multipliers), count, next_power_of_2(count), num_warps=2,
     )  # fmt: skip
     return rows
 

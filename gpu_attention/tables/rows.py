@@ -16,6 +16,7 @@ from gpu_attention.attention.scaled_rows import WINDOW_BLOCK, fp8_row, load_fp8_
 from gpu_attention.checks.inputs import RandomInputs
 from gpu_attention.formats.unpacking import expand_scales
 from gpu_attention.kernels import Arguments, Check, kernel
+from gpu_attention.sizes import cdiv, next_power_of_2
 from gpu_attention.tickets import load_acquire, nanoseconds, system_fence
 from gpu_attention.tokens import FEW_TOKENS
 
@@ -121,7 +122,7 @@ def post_rows(rows: Tensor, bell: RowBell) -> None:
     faults = bell.state[FAULTS:]
     _post_kernel[(1,)](
         rows, bell.state, faults, bell.request, bell.rows, len(rows), rows[0].numel(),
-        triton.next_power_of_2(rows.numel()), len(faults), triton.next_power_of_2(len(faults)),
+        next_power_of_2(rows.numel()), len(faults), next_power_of_2(len(faults)),
     )  # fmt: skip
 
 
@@ -131,9 +132,9 @@ def collect_rows(bell: RowBell, table: int, tokens: int, width: int, dtype: torc
     per_token = records.shape[1]
     out = bell.state.new_empty((tokens, per_token * width), dtype=dtype)
     # A program is one warp, so that all its threads agree on whether the answer came in time.
-    _collect_kernel[(tokens, triton.cdiv(per_token, _ROWS.value))](
+    _collect_kernel[(tokens, cdiv(per_token, _ROWS.value))](
         bell.state, bell.done[table:], bell.faults[table], _faults_of(bell, table), bell.deadline_ms, records, out,
-        triton.next_power_of_2(per_token), **_record_shape(records, width), num_warps=1,
+        next_power_of_2(per_token), **_record_shape(records, width), num_warps=1,
     )  # fmt: skip
     return out
 
@@ -142,13 +143,13 @@ def collect_rows(bell: RowBell, table: int, tokens: int, width: int, dtype: torc
 def unpack_rows(records: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     tokens, per_token, _ = records.shape
     out = records.new_empty((tokens, per_token * width), dtype=dtype)
-    _unpack_kernel[(tokens, triton.cdiv(per_token, _ROWS.value))](records, out, **_record_shape(records, width))
+    _unpack_kernel[(tokens, cdiv(per_token, _ROWS.value))](records, out, **_record_shape(records, width))
     return out
 
 
 def _record_shape(records: Tensor, width: int) -> dict[str, int]:
     _, per_token, size = records.shape
-    blocks = triton.next_power_of_2(width // WINDOW_BLOCK)
+    blocks = next_power_of_2(width // WINDOW_BLOCK)
     return {"PER_TOKEN": per_token, "RECORD": size, "WIDTH": width, "BLOCKS": blocks}
 
 

@@ -62,11 +62,14 @@ def plan_layer(
     An upload costs the same whatever an expert's count, so the heavily used experts are the ones to upload.
     They queue behind the uploads that are already `under_way`.
     """
+    resident = np.flatnonzero((counts > 0) & is_resident)
     missed = np.flatnonzero((counts > 0) & ~is_resident)
+    if not len(missed):
+        return LayerPlan(resident, missed, missed)
     missed = missed[np.argsort(-counts[missed], kind="stable")]
     overflow = int((np.cumsum(counts[missed][::-1]) > pool_capacity).sum())
     uploads = max(_upload_count(counts[missed], rates, forced_share, under_way), overflow)
-    return LayerPlan(np.flatnonzero((counts > 0) & is_resident), missed[:uploads], missed[uploads:])
+    return LayerPlan(resident, missed[:uploads], missed[uploads:])
 
 
 def _upload_count(falling_counts: np.ndarray, rates: Rates, forced_share: float | None, under_way: int) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import triton
 from torch import Tensor
 
 from gpu_attention.attention.cache_rows import key_row, store_keys, store_vectors, vector_row
@@ -16,6 +15,7 @@ from gpu_attention.attention.rings import remember
 from gpu_attention.attention.sparse_attention import Memory, sparse_attention
 from gpu_attention.dense.hyper_connection import HyperConnection, Streams, hyper_connect
 from gpu_attention.dense.norm import add_rms_norm, rms_norm
+from gpu_attention.sizes import cdiv
 from gpu_attention.tokens import FEW_TOKENS, PAGE_TOKENS, Tokens
 from ktlite.tools.bench.kernels.cases import Cases, Work
 
@@ -162,7 +162,7 @@ class Layer:
         return Tokens(ends - length + numbers % length, ends - length, ends, numbers // length, table, longest)
 
     def _pages(self) -> int:
-        return triton.cdiv(self.context, PAGE_TOKENS)
+        return cdiv(self.context, PAGE_TOKENS)
 
     def _vectors(self, *shape: int) -> Tensor:
         return store_vectors(self._floats(*shape, WIDTH), ROTARY, vector_row(WIDTH, ROTARY, self.packed)[0])
