@@ -78,7 +78,7 @@ def test_what_fp8_would_gain_is_what_it_gives(real):
 
 
 def test_a_card_that_is_too_small_for_the_dense_weights_is_told_so(real):
-    with pytest.raises(ConfigError, match=r"the dense weights alone take 14\.\d GB"):
+    with pytest.raises(ConfigError, match=r"the dense weights alone take 12\.\d GB"):
         plan_of(real("m3"), machine(12, 384))
 
 
