@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint test-clients soak full-size
+.PHONY: install serve test pytest lint test-clients soak full-size
 
 install: .venv/.installed
 
 serve: install
 	$(BIN)/ktlite serve $(MODEL) $(ARGS)
 
+# Side by side, since the tests leave a core idle while they wait for servers.
+test: .venv/.installed-test
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
 # The tests start many processes, and without cached bytecode each would compile the source again.
-test: lint
+pytest: .venv/.installed-test
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-test
@@ -37,5 +41,5 @@ full-size: .venv/.installed-test
 # The tests' own packages may change no version, or the tests would not see what users get.
 .venv/.installed-test: .venv/.installed
 	$(BIN)/python -m pip freeze --exclude-editable > .venv/installed.txt
-	$(BIN)/python -m pip install --constraint .venv/installed.txt --editable '.[test]'
+	$(BIN)/python -m pip install --no-compile --constraint .venv/installed.txt --editable '.[test]'
 	touch $@

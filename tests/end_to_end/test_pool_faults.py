@@ -12,9 +12,11 @@ from tests.end_to_end.servers import serving
 REQUEST = {"prompt": random_ids(200), "max_tokens": 20, "temperature": 1, "seed": 1, "ignore_eos": True}
 REQUEST |= {"cache_prompt": False, "stream": True, "return_token_ids": True}
 NOTICED_WITHIN_S = 5
+# Only decode depends on the dispatch.
+PHASES = [("zmq", "decode"), ("doorbell", "decode"), ("doorbell", "prefill"), ("doorbell", "idle")]
 
 
-@pytest.fixture(scope="module", params=["zmq", "doorbell"])
+@pytest.fixture(scope="module")
 def server(request, tiny_flags):
     with serving(*tiny_flags, "--dispatch", request.param, "--prefill-chunk", 32) as server:
         yield server
@@ -26,7 +28,7 @@ def quiet_tokens(server):
         return http.post("/v1/completions", json=REQUEST | {"stream": False}).json()["choices"][0]["token_ids"]
 
 
-@pytest.mark.parametrize("phase", ["prefill", "decode", "idle"])
+@pytest.mark.parametrize(("server", "phase"), PHASES, indirect=["server"], scope="module")
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_requests_finish_with_the_right_tokens(server, quiet_tokens, phase, fault):
     (pool,) = server.pools

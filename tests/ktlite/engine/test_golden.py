@@ -41,9 +41,10 @@ def test_prefill_in_chunks(shared_engine, tiny, golden, ids, device, chunk):
     # The least chunk has a start of its own, because buffers are sized by it.
     harness = shared_engine(running, tiny, device=device, prefill_chunk=1 if chunk == 1 else 512)
     harness.cut_chunks(chunk)
-    logits = harness.logits_of(ids)
-    assert largest_error(logits, golden["logits.f32"]) < 1e-4
-    assert (logits.logsumexp(1).cpu() - golden["logsumexp.f32"]).abs().max() < 1e-4
+    length = 140 if chunk == 1 else len(ids)  # past the window and the first page
+    logits = harness.logits_of(ids[:length])
+    assert largest_error(logits, golden["logits.f32"][:length]) < 1e-4
+    assert (logits.logsumexp(1).cpu() - golden["logsumexp.f32"][:length]).abs().max() < 1e-4
 
 
 def test_greedy_tokens(shared_engine, tiny, golden, ids, device):
