@@ -11,13 +11,13 @@ from torch import Tensor
 from gpu_attention.checks.inputs import PREFILL_TOKENS, RandomInputs
 from gpu_attention.dense import tiles
 from gpu_attention.dense.activation import Activation, swiglu
+from gpu_attention.dense.fp8_inputs import FP8_STEP, may_round, rounded_to_fp8, rounding_warps
 from gpu_attention.dense.fp8_kernels import fp8_product, round_tokens
 from gpu_attention.dense.linear_kernels import matrix_product, vector_product
 from gpu_attention.dense.quantized import QuantizedMatrix
 from gpu_attention.dense.quantized_kernels import quantized_matrix_product, quantized_vector_product
 from gpu_attention.formats import gpu_format
 from gpu_attention.formats.fp8 import FP8_BLOCK, FP8_ROW
-from gpu_attention.formats.fp8_inputs import FP8_STEP, may_round, rounded_to_fp8, rounding_warps
 from gpu_attention.formats.numbers import expand_scales
 from gpu_attention.kernels import ROUNDING, Arguments, Check, kernel
 from gpu_attention.sizes import cdiv, next_power_of_2

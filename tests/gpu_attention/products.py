@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpu_attention.formats import fp8_inputs
+from gpu_attention.dense import fp8_inputs
 from tests.conftest import HAS_GPU
 from tests.gpu_attention.interpreter import mend_narrow_floats
 

@@ -5,8 +5,8 @@ from cpu_experts.activation import Activation
 from cpu_experts.formats import FORMATS
 from gpu_attention.checks.comparison import compare_examples
 from gpu_attention.dense.activation import swiglu
+from gpu_attention.dense.fp8_inputs import rounded_to_fp8
 from gpu_attention.dense.linear import gated_linear, gated_linear_twin, linear, linear_twin
-from gpu_attention.formats.fp8_inputs import rounded_to_fp8
 from gpu_attention.formats.numbers import pack_fp8, unpack_fp8
 from tests.gpu_attention.compilation import assert_fits_blackwell
 from tests.gpu_attention.dense.test_linear import BF16, random_inputs, random_matrix
