@@ -1,17 +1,17 @@
 """Granite MoE as the engine sees it."""
 
-from msgspec.structs import replace
-
 from cpu_experts.activation import Activation
 from cpu_experts.formats import Quantized
 from gpu_attention.kernels import Kernels
 from gpu_attention.tokens import PAGE_TOKENS
 from ktlite.checkpoint import Checkpoint
+from ktlite.family.blocks.parts import Parts
+from ktlite.family.blocks.vocabulary import VocabularyShape, head_unless_tied
 from ktlite.family.contract import Architecture, Footprint, Model, Numerics, choose_draft_head
 from ktlite.family.expert_weights import conversion_of, formats_of, read_matrix, read_stacked_expert
 from ktlite.family.experts import ExpertShape
 from ktlite.family.state import Field, State, StateLayout
-from ktlite.family.weights import WeightReader, embedding_bytes
+from ktlite.family.weights import WeightReader
 from ktlite.models.granite.config import Config
 from ktlite.models.granite.network import Network
 from ktlite.models.granite.tensors import dense_tensors, expert_matrices, expert_stacks, expert_tensors
@@ -23,12 +23,11 @@ class Granite:
     def __init__(self, checkpoint: Checkpoint, speculate: str) -> None:
         self.draft_head: str | None = choose_draft_head(None, speculate)
         self._checkpoint = checkpoint
-        config = checkpoint.settings(Config)
-        if "lm_head.weight" in checkpoint.tensors:  # as in transformers: a fine-tune may have untied it
-            config = replace(config, tie_word_embeddings=False)
-        self._config = config
+        self._config = config = checkpoint.settings(Config)
+        head = head_unless_tied("lm_head", config.tie_word_embeddings, checkpoint.tensors)
+        self._vocabulary = VocabularyShape(config.vocab_size, config.hidden_size, head=head)
         self._stacked = expert_matrices(0, 0)[0] not in checkpoint.tensors
-        dense = dense_tensors(config)
+        dense = self._vocabulary.tensors() | dense_tensors(config)
         checkpoint.verify(dense | expert_tensors(config, self._stacked))
         self._dense_bytes = sum(checkpoint.tensors[name].size for name in dense)
         self.full_attention_width = config.num_hidden_layers * config.num_attention_heads * config.head_dim
@@ -54,8 +53,7 @@ class Granite:
     def footprint(self, numerics: Numerics) -> Footprint:
         # Three float32 residuals or updates, and attention's input, heads and results.
         per_token = self._config.hidden_size * (12 + 6 * numerics.activations.itemsize)
-        embedding = 0 if self._config.tie_word_embeddings else embedding_bytes(self._checkpoint, "model.embed_tokens")
-        return Footprint(self._dense_bytes, per_token, 0, embedding)
+        return Footprint(self._dense_bytes, per_token, 0, self._vocabulary.untied_bytes(self._checkpoint))
 
     def read_expert(self, layer: int, expert: int) -> list[Quantized]:
         if not self._stacked:
@@ -64,7 +62,7 @@ class Granite:
         return read_stacked_expert(self._checkpoint, gate_and_up, down, expert)
 
     def load(self, weights: WeightReader, kernels: Kernels, state: State, numerics: Numerics) -> Model:
-        return Network(self._config, weights, kernels, state, numerics.activations)
+        return Network(self._config, Parts(weights, kernels, state, numerics), self._vocabulary)
 
     def _first_expert(self, layer: int) -> list[str]:
         """The tensors that hold its gate, up and down."""

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from gpu_attention.attention.kv_cache import HeadTransform
 from gpu_attention.experts.router import Router
-from gpu_attention.kernels import Kernels
 from ktlite.family.batch import Batch, Gate
+from ktlite.family.blocks.parts import Parts
+from ktlite.family.blocks.vocabulary import Vocabulary, VocabularyShape
 from ktlite.family.state import State
 from ktlite.family.weights import WeightReader
 from ktlite.models.granite.config import Config
@@ -29,26 +30,24 @@ class Layer:
 class Network:
     draft_head = None
 
-    def __init__(
-        self, config: Config, weights: WeightReader, kernels: Kernels, state: State, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, config: Config, parts: Parts, vocabulary: VocabularyShape) -> None:
+        weights = parts.weights
         self._config = config
-        self._kernels = kernels
-        self._embedding = weights.embedding("model.embed_tokens")
-        self._layers = [Layer(layer, weights, state) for layer in range(config.num_hidden_layers)]
+        self._kernels = kernels = parts.kernels
+        self._vocabulary = Vocabulary(parts, vocabulary)
+        self._layers = [Layer(layer, weights, parts.state) for layer in range(config.num_hidden_layers)]
         self._head_norm = weights.floats("model.norm.weight") / config.logits_scaling
-        self._head = self._embedding if config.tie_word_embeddings else weights.matrix("lm_head")
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         frequencies = (1 / config.rope_base**exponents).to(self._head_norm.device)
         self._transform = HeadTransform(config.num_attention_heads, config.num_key_value_heads, frequencies)
         self._router = Router("softmax")
-        self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=dtype)
+        self._add_and_norm = partial(kernels.add_rms_norm, eps=config.rms_norm_eps, dtype=parts.numerics.activations)
 
     def forward(self, batch: Batch) -> Generator[None, None, Tensor]:
         return (yield from self.run_layers(self.embed(batch.ids), batch))
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._kernels.look_up(ids, self._embedding).float()
+        return self._vocabulary.embed(ids)
 
     def run_layers(self, update: Tensor, batch: Batch) -> Generator[None, None, Tensor]:
         """The embeddings are the first `update`, to an empty residual."""
@@ -67,7 +66,7 @@ class Network:
         return self._add_and_norm(residual, update, scale, self._head_norm)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._kernels.linear(hidden, self._head, torch.float32)
+        return self._vocabulary.logits(hidden)
 
     def _attend(self, layer: Layer, x: Tensor, batch: Batch) -> Tensor:
         config = self._config

@@ -1,4 +1,4 @@
-"""Every tensor of a Granite MoE checkpoint."""
+"""The tensors of a Granite MoE checkpoint."""
 
 from cpu_experts.layout import matrix_shapes
 from ktlite.checkpoint.checkpoint import Expected
@@ -16,6 +16,7 @@ def expert_matrices(layer: int, expert: int) -> list[str]:
 
 
 def dense_tensors(config: Config) -> dict[str, Expected]:
+    """Beside the embedding and the head."""
     hidden = config.hidden_size
     keys = config.num_key_value_heads * config.head_dim
     layer = {
@@ -27,9 +28,7 @@ def dense_tensors(config: Config) -> dict[str, Expected]:
         "post_attention_layernorm": (hidden,),
         "block_sparse_moe.router.layer": (config.num_local_experts, hidden),
     }
-    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens": (config.vocab_size, hidden), "model.norm": (hidden,)}
-    if not config.tie_word_embeddings:
-        shapes["lm_head"] = (config.vocab_size, hidden)
+    shapes: dict[str, tuple[int, ...]] = {"model.norm": (hidden,)}
     for index in range(config.num_hidden_layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return {f"{name}.weight": Expected(shape) for name, shape in shapes.items()}

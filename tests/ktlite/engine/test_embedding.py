@@ -25,7 +25,7 @@ def assert_right_before_and_after_a_sleep(harness, folder):
 
 
 def table_of(harness):
-    return harness.engine.runner.prefiller._model._embedding.values
+    return harness.engine.runner.prefiller._model._vocabulary._embedding.values
 
 
 def test_the_model_looks_it_up_in_the_memory_that_was_planned(quickest_model, monkeypatch):
