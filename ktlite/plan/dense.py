@@ -24,12 +24,11 @@ def dense_work(checkpoint: Checkpoint, model: Architecture) -> DenseWork:
         for name, stored in checkpoint.tensors.items()
         if len(stored.shape) == 2 and name.endswith(".weight") and ".experts." not in name and name not in table_names
     ]
-    of_vocabulary = sorted(each.size for each in matrices if each.shape == (model.vocab_size, model.experts.hidden))
     of_layers = [each for each in matrices if each.shape[0] != model.vocab_size]
     # A token reads one row of the embedding, unless that is the head too. Of the two, the head is never the coarser.
-    head = of_vocabulary[-1]
-    loaded = head if checkpoint.config.get("tie_word_embeddings") else sum(of_vocabulary[-2:])
-    layer_bytes = model.footprint(PRECISIONS["fast"]).weights - loaded
+    head = max(each.size for each in matrices if each.shape == (model.vocab_size, model.experts.hidden))
+    footprint = model.footprint(PRECISIONS["fast"])
+    layer_bytes = footprint.weights - footprint.embedding - head
     parameters_per_byte = sum(math.prod(each.shape) for each in of_layers) / sum(each.size for each in of_layers)
     attention_width = getattr(model, "full_attention_width", 0)
     return DenseWork(layer_bytes + head, int(layer_bytes * parameters_per_byte), attention_width)
