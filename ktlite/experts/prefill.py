@@ -39,7 +39,7 @@ class _LayerWork:
     slot_of: np.ndarray  # among the hot and staging slots, or among those of `UploadsAhead`; -1 for the pools
     hot: np.ndarray  # the chosen experts that are in hot slots
     ahead: np.ndarray  # and those that were uploaded ahead
-    groups: list[np.ndarray]  # of uploads, numbered across layers
+    groups: list[np.ndarray]  # of those that pass through the ring
     pooled_tokens: Tensor | None
 
 
@@ -94,11 +94,10 @@ class PrefillExperts:
         plan = self._planner(layer, counts, slot_of >= 0, self._ahead.under_way if self._ahead else 0)
         slot_of[plan.uploaded] = ring.slots(own, len(plan.uploaded))
 
-        uploads = layer * shape.per_layer + plan.uploaded
+        uploads = plan.uploaded
         groups = [uploads[first : first + ring.group_size] for first in range(0, len(uploads), ring.group_size)]
         for group, members in enumerate(groups[:2]):
-            ring.release(group)
-            ring.upload(own, group, members)
+            ring.upload(layer, group, members)
         pooled_tokens = None
         if len(plan.pooled):
             pooled_tokens = self._submit(x, np.where(slot_of < 0, self._homes(layer), -1).take(experts), weights)
@@ -195,8 +194,7 @@ class PrefillExperts:
             ring.await_upload(group)
             compute(blocks, work.slots.weights)
             if group + 2 < len(groups):
-                ring.release(group)
-                ring.upload(work.slots, group + 2, work.groups[group + 2])
+                ring.upload(work.layer, group + 2, work.groups[group + 2])
         self._kernels.sum_pairs(outputs, self._uploader.integers(work.slot_of >= 0)[experts], out)
 
 
@@ -212,7 +210,7 @@ def _blocks_by_call(work: _LayerWork) -> list[np.ndarray]:
 
     def blocks_of(experts: np.ndarray) -> np.ndarray:
         is_wanted = np.zeros(per_layer, bool)
-        is_wanted[experts % per_layer] = True
+        is_wanted[experts] = True
         return blocks[is_wanted[owners]]
 
     first, *shares = np.array_split(blocks_of(work.hot), max(len(work.groups), 1))
